@@ -1,0 +1,1 @@
+"""LLM inference on JAX from losslessly compressed weights."""

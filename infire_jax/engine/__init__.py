@@ -1,0 +1,1 @@
+"""Scheduling and running requests, in token ids."""

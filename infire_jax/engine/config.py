@@ -1,0 +1,49 @@
+"""The engine's options: one field for each flag of the `infire` command and each keyword of `LLM`."""
+
+import dataclasses
+import os
+from typing import Any
+
+from infire_jax.errors import ConfigError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+def option(default: Any, description: str, **argument: Any) -> Any:
+    """A field whose metadata are the keywords of its `argparse` flag."""
+    return dataclasses.field(default=default, metadata={"help": description, **argument})
+
+
+def count(default: int | None, description: str) -> Any:
+    return option(default, description, type=int, metavar="N")
+
+
+@dataclasses.dataclass(frozen=True)
+class EngineConfig:
+    model: str | os.PathLike[str] = option(
+        DEFAULT_MODEL, "a Hugging Face id, a local Hugging Face folder or a bundle", metavar="MODEL"
+    )
+    weights: str = option("unweight", "how weights lie in device memory", choices=("unweight", "dense"))
+    sharding: Any = option(None, "a sharding file, which lays the model on devices", metavar="FILE")
+    tensor_parallel_size: int | None = count(None, "devices that share each layer")
+    pipeline_parallel_size: int | None = count(None, "stages that the layers are cut into")
+    max_model_len: int | None = count(None, "the most tokens in a prompt and its reply (default: the model's)")
+    max_num_seqs: int = count(64, "the most sequences that run at once")
+    max_num_batched_tokens: int = count(512, "the most prompt tokens in one step")
+    kv_cache_tokens: int | None = count(None, "tokens that the KV cache holds (default: by free memory)")
+    cpu_threads: int | None = count(None, "threads for each CPU device (default: the cores, shared evenly)")
+    cpu_devices: int | None = count(None, "virtual CPU devices, to try a sharding without GPUs")
+    kernels: str = option(
+        "auto",
+        "the kernels to use; auto takes the fastest that the device can run",
+        choices=("auto", "reference", "cpu-portable", "cpu-avx2", "cpu-avx512", "cpu-avx512bf16", "hopper"),
+    )
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value, choices = getattr(self, field.name), field.metadata.get("choices")
+            if choices and value not in choices:
+                raise ConfigError(f"{field.name} is {value!r}; choose from {', '.join(choices)}")
+            unset = value is None and field.default is None
+            if field.metadata.get("type") is int and not unset and (type(value) is not int or value < 1):
+                raise ConfigError(f"{field.name} must be a whole number of at least 1, not {value!r}")

@@ -1,0 +1,123 @@
+"""What the front doors and the engine say to each other. It speaks of token ids only, and needs no JAX."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, Protocol, TypeAlias
+
+FinishReason: TypeAlias = Literal["stop", "length"]
+
+MAX_TOP_LOGPROBS = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    """`SamplingParams`, validated and with every default filled in. The engine checks nothing again."""
+
+    max_tokens: int  # 0 only scores the prompt; with the prompt it fits in max_model_len
+    seed: int  # below 2**64
+    min_tokens: int = 0
+    temperature: float = 1.0  # 0 is greedy; every float here is finite as a float32
+    top_p: float = 1.0
+    top_k: int = 0  # 0 is off
+    min_p: float = 0.0
+    n: int = 1
+    stop_ids: frozenset[int] = frozenset()  # the caller's and, unless ignore_eos, the model's
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    request_id: str  # for logs; callers may repeat one
+    prompt_ids: tuple[int, ...]
+    sampling: Sampling
+
+
+@dataclasses.dataclass(frozen=True)
+class Score:
+    """A token's log-probability under the model, before any penalty, bias or temperature."""
+
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()  # the likeliest tokens, likeliest first
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenEvent:
+    """One step of one sample. A stop id is reported like any token, with the reason "stop"."""
+
+    index: int  # which of the n samples
+    token_id: int | None  # None only where max_tokens is 0
+    score: Score | None = None
+    finish_reason: FinishReason | None = None
+    prompt_scores: tuple[Score, ...] | None = None  # on a sample's first event: prompt tokens 1 and on
+    cached_tokens: int = 0  # on a sample's first event: prompt tokens that came from the prefix cache
+
+
+Sink: TypeAlias = Callable[[TokenEvent | Exception], None]
+"""Called on the engine's thread, so it must not block. An exception ends all samples of the request."""
+
+
+class Ticket(Protocol):
+    def cancel(self, index: int | None = None) -> None:
+        """Stop one sample, or all, and free their pages. Safe from any thread, a sink too, and at any time.
+
+        An event that was already on its way may still arrive.
+        """
+
+
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """Real device buffers, summed over devices."""
+
+    weight_bytes: int
+    dense_weight_bytes: int  # the same tensors as the checkpoint stores them, each once
+    kv_cache_bytes: int
+    kv_cache_tokens: int
+
+
+@dataclasses.dataclass(frozen=True)
+class EngineInfo:
+    model: str  # as the user named it
+    folder: Path  # holds config.json, generation_config.json, the tokenizer and the chat template
+    architecture: str
+    vocab_size: int
+    max_model_len: int
+    weights: str  # "unweight" or "dense"
+    kernels: str  # the back end's name, such as "cpu-avx512"
+    memory: Memory
+
+
+@dataclasses.dataclass(frozen=True)
+class EngineStats:
+    running: int  # samples
+    waiting: int
+    pages_in_use: int  # held by live samples
+    pages: int
+    preemptions: int
+
+
+class TokenEngine(Protocol):
+    """All methods are safe from any thread."""
+
+    @property
+    def info(self) -> EngineInfo: ...
+
+    @property
+    def failure(self) -> Exception | None:
+        """Why the engine stopped by itself, if it did. Open requests got `Unavailable`."""
+
+    def submit(self, request: Request, sink: Sink) -> Ticket:
+        """Queue a request and return at once. Raises `Unavailable` once the engine has stopped."""
+
+    def stats(self) -> EngineStats: ...
+
+    def warm_up(self) -> None:
+        """Compile every program now, so that no request waits for the compiler."""
+
+    def close(self) -> None:
+        """Fail open requests with `Unavailable`, and release the devices' memory."""

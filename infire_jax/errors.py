@@ -1,0 +1,21 @@
+"""The errors that a user can cause and mend. Front doors show their message and no traceback."""
+
+
+class InfireError(Exception):
+    """The base of all of them."""
+
+
+class InvalidRequest(InfireError, ValueError):
+    """A prompt or a sampling value that cannot be served; `INVALID_ARGUMENT` over gRPC."""
+
+
+class CheckpointError(InfireError):
+    """A model that is missing, damaged, or uses a setting that is not implemented."""
+
+
+class ConfigError(InfireError, ValueError):
+    """Engine options or a sharding that cannot work."""
+
+
+class Unavailable(InfireError):
+    """The engine or the service has stopped or cannot be reached; `UNAVAILABLE` over gRPC."""

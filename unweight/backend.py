@@ -1,0 +1,88 @@
+"""The plain-JAX back end. It is the reference, and each kernel back end overrides what it speeds up."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, Shaped
+
+from unweight.layouts.panels import CodedPanels
+from unweight.layouts.plain import Plain
+from unweight.packed import Arrays, CodedLayout, Layout, Packed, Shape, count_bytes
+
+BLOCK_WEIGHTS = 1 << 22  # the most weights that the reference expands at a time
+
+
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    """Runs anywhere and keeps weights compressed, but rebuilds them through memory, which is slow."""
+
+    coded: type[CodedLayout] = CodedPanels
+
+    @property
+    def name(self) -> str:
+        return "reference"
+
+    def reads(self, layout: Layout) -> bool:
+        return True
+
+    def dense_layout(self, shape: Shape, dtype: np.dtype) -> Layout:
+        return Plain()
+
+    def layout_for(self, shape: Shape, dtype: np.dtype, escapes: int | None) -> Layout:
+        """The smallest coded layout with room for `escapes`, if it shrinks the matrix. None asks for dense."""
+        dense = self.dense_layout(shape, dtype)
+        if escapes is None:
+            return dense
+        roomy = [self.coded(capacity) for capacity in self.coded.capacities(shape) if capacity >= escapes]
+        # `min` keeps the first of equals: the dense layout wins a tie, and loses only to its own padding.
+        return min([dense, Plain(), *roomy[:1]], key=lambda layout: count_bytes(layout.abstract(shape, dtype)))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def count_escapes(self, w: Shaped[Array, "out in"]) -> Int[Array, ""]:
+        return self.coded.count_escapes(w)
+
+    @functools.partial(jax.jit, static_argnums=(0, 2))
+    def encode(self, w: Shaped[Array, "out in"], layout: Layout) -> Arrays:
+        return layout.encode(w)
+
+    def decode(self, packed: Packed) -> Shaped[Array, "out in"]:
+        return packed.layout.decode_rows(packed, 0, packed.shape[0])
+
+    def lookup(self, packed: Packed, ids: Int[Array, " ids"]) -> Shaped[Array, "ids in"]:
+        return packed.layout.lookup(packed, ids)
+
+    def matmul(self, x: Float[Array, "tokens in"], packed: Packed) -> Float[Array, "tokens out"]:
+        """`x @ w.T`, summed and returned in float32. `x` is bfloat16 only if `w` is, and else float32."""
+        rows, columns = packed.shape
+        if isinstance(packed.layout, Plain):
+            return dot(x, packed.arrays["weights"])
+        # Decoding depends on nothing but the weights, so XLA would expand every matrix of a model before
+        # the first is used. It does not hoist work out of a loop whose counter that work depends on.
+        block = min(max(BLOCK_WEIGHTS // columns // 64, 1) * 64, rows)
+        whole, rest = divmod(rows, block)
+
+        def multiply(out: Array, first: int, count: int, size: int) -> Array:
+            def step(index: Array, out: Array) -> Array:
+                start = first + index * size
+                part = dot(x, packed.layout.decode_rows(packed, start, size))
+                return jax.lax.dynamic_update_slice(out, part, (0, start))
+
+            return jax.lax.fori_loop(0, opaque(count, x), step, out)
+
+        out = multiply(jnp.zeros((x.shape[0], rows), jnp.float32), 0, whole, block)
+        return multiply(out, whole * block, 1, rest) if rest else out
+
+
+def dot(x: Float[Array, "tokens in"], w: Float[Array, "out in"]) -> Float[Array, "tokens out"]:
+    precision = jax.lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
+    return jnp.einsum("ti,oi->to", x, w.astype(x.dtype), precision=precision, preferred_element_type=jnp.float32)
+
+
+def opaque(value: int, after: Float[Array, "..."]) -> Int[Array, ""]:
+    """`value`, in a form that XLA cannot know before it has computed `after`: no float's magnitude is below 0."""
+    return value + (jnp.abs(after.reshape(-1)[0]) < -1).astype(jnp.int32)

@@ -1,0 +1,1 @@
+"""The resident layouts, each defined in plain JAX."""

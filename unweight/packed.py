@@ -1,0 +1,106 @@
+"""The resident matrix, and the contract of the layouts that it can take."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import math
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import jax
+import numpy as np
+from jaxtyping import Array, Int, Shaped
+
+if TYPE_CHECKING:
+    from unweight.backend import Backend
+
+Shape: TypeAlias = tuple[int, int]
+Arrays: TypeAlias = dict[str, Any]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    """A matrix [out, in] as it lies in device memory.
+
+    Only `shape`, `dtype`, `nbytes`, `compressed` and `with_backend` are public; what `arrays` holds may
+    change in any release. The back end is static data of the pytree, so `jax.jit` tells two back ends
+    apart with no global setting.
+    """
+
+    arrays: Arrays
+    shape: Shape = dataclasses.field(metadata={"static": True})
+    dtype: np.dtype = dataclasses.field(metadata={"static": True})
+    layout: Layout = dataclasses.field(metadata={"static": True})
+    backend: Backend = dataclasses.field(metadata={"static": True})
+
+    @property
+    def nbytes(self) -> int:
+        return count_bytes(self.arrays)
+
+    @property
+    def compressed(self) -> bool:
+        return self.layout.compressed
+
+    def with_backend(self, backend: Backend) -> Packed:
+        """The same buffers, multiplied by another back end that reads this layout."""
+        if not backend.reads(self.layout):
+            raise ValueError(f"the {backend.name} back end cannot read the layout {self.layout}")
+        return dataclasses.replace(self, backend=backend)
+
+
+def count_bytes(arrays: Arrays) -> int:
+    return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays.values())
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout(abc.ABC):
+    """How a matrix's bits are arranged, defined in plain JAX. Every kernel is tested against this.
+
+    A layout, a shape and a dtype fix the shapes of all arrays. Each array has at least one axis, so the
+    arrays of equal shards can be joined along axis 0 and cut again by `shard_map`.
+    """
+
+    @property
+    def compressed(self) -> bool:
+        return False
+
+    @abc.abstractmethod
+    def abstract(self, shape: Shape, dtype: np.dtype) -> Arrays:
+        """The arrays' shapes and dtypes, as `jax.ShapeDtypeStruct`s."""
+
+    @abc.abstractmethod
+    def encode(self, w: Shaped[Array, "out in"]) -> Arrays:
+        """Arrange `w`, whose escapes must fit this layout's capacity."""
+
+    @abc.abstractmethod
+    def decode_rows(self, packed: Packed, start: Int[Array, ""] | int, rows: int) -> Shaped[Array, "rows in"]:
+        """Rebuild a block of rows, in scratch that follows `rows` and not the matrix.
+
+        `start` is a multiple of 64 and may be traced. The block lies within the matrix.
+        """
+
+    @abc.abstractmethod
+    def lookup(self, packed: Packed, ids: Int[Array, " ids"]) -> Shaped[Array, "ids in"]:
+        """Rebuild the given rows, which all exist, in scratch that follows their number."""
+
+
+@dataclasses.dataclass(frozen=True)
+class CodedLayout(Layout):
+    """A BF16 layout of about 12 bits a weight, with room for `capacity` escapes."""
+
+    capacity: int
+
+    @property
+    def compressed(self) -> bool:
+        return True
+
+    @classmethod
+    @abc.abstractmethod
+    def capacities(cls, shape: Shape) -> tuple[int, ...]:
+        """The few capacities to choose from, ascending; none where the shape cannot be coded."""
+
+    @classmethod
+    @abc.abstractmethod
+    def count_escapes(cls, w: Shaped[Array, "out in"]) -> Int[Array, ""]:
+        """The capacity that `w` needs."""
