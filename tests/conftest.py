@@ -1,0 +1,81 @@
+"""The setting that every test runs in: eight virtual CPU devices, fixed seeds and empty caches."""
+
+import importlib.metadata
+import importlib.util
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+# JAX reads these when it is first imported, in this process and in those that tests start.
+os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+
+hypothesis.settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("repeatable")
+
+
+def _jax_version() -> tuple[int, ...]:
+    return tuple(int(part) for part in importlib.metadata.version("jax").split(".")[:2])
+
+
+def _installed(*modules: str) -> list[bool]:
+    return [importlib.util.find_spec(module) is not None for module in modules]
+
+
+NEEDS = {
+    "transformers": ("torch and transformers", all(_installed("torch", "transformers"))),
+    "pallas": ("JAX 0.12 or later", _jax_version() >= (0, 12)),
+    "h100": ("a JAX CUDA plugin", any(_installed("jax_cuda12_plugin", "jax_cuda13_plugin"))),
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require",
+        action="append",
+        default=[],
+        choices=list(NEEDS),
+        help="fail, rather than skip, the tests with this marker where they cannot run",
+    )
+
+
+def pytest_configure(config):
+    cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    os.environ.setdefault("HF_HOME", str(Path(cache) / "huggingface"))  # downloads outlive the run
+    os.environ["XDG_CACHE_HOME"] = fresh = tempfile.mkdtemp(prefix="infire-tests-")
+    config.add_cleanup(lambda: shutil.rmtree(fresh, ignore_errors=True))
+    for marker in config.getoption("require"):
+        what, present = NEEDS[marker]
+        if not present:
+            raise pytest.UsageError(f"the {marker} tests are required, but they need {what}")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for marker, (what, present) in NEEDS.items():
+            if not present and item.get_closest_marker(marker):
+                item.add_marker(pytest.mark.skip(reason=f"needs {what}"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    required = [marker for marker in item.config.getoption("require") if item.get_closest_marker(marker)]
+    if required and report.skipped and not hasattr(report, "wasxfail"):
+        report.outcome = "failed"
+        report.longrepr = f"a required {required[0]} test was skipped: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """A module that skips itself on import hides its markers, so it could hide required tests."""
+    report = yield
+    if report.skipped and collector.config.getoption("require"):
+        report.outcome = "failed"
+        report.longrepr = f"use a marker to skip, not a skip at import: {report.longrepr}"
+    return report
