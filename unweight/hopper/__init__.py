@@ -1,0 +1,1 @@
+"""Pallas kernels for H100 and H200 cards."""
