@@ -1,0 +1,130 @@
+"""Which files of a model matter, and how to read them with errors that name them."""
+
+import fnmatch
+import json
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from infire_jax.errors import CheckpointError
+
+# Settings, tokenizer and chat template. No pattern matches code or a pickle.
+SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.tiktoken")
+PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl")
+SINGLE = "model.safetensors"
+INDEX_SUFFIX = ".index.json"
+
+
+def matches(name: str, patterns: Collection[str]) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def is_plain_name(name: object) -> bool:
+    """Whether a name that a file supplies stays inside that file's folder."""
+    return (
+        isinstance(name, str)
+        and name.isprintable()
+        and 0 < len(name.encode()) <= 255
+        and name not in (".", "..")
+        and not set(name) & set("/\\")
+    )
+
+
+def list_folder(folder: Path) -> list[str]:
+    try:
+        return sorted(path.name for path in folder.iterdir() if not path.is_dir())
+    except OSError as error:
+        raise CheckpointError(f"cannot read the folder {folder}: {error.strerror}") from error
+
+
+def weights_entry(model: str | Path, names: Collection[str]) -> str:
+    """The one safetensors file, or the index of the shards, among a model's file names."""
+    for name in (SINGLE, SINGLE + INDEX_SUFFIX):  # transformers looks in this order
+        if name in names:
+            return name
+    for suffix in (".safetensors" + INDEX_SUFFIX, ".safetensors"):
+        found = sorted(name for name in names if name.endswith(suffix) and "/" not in name)
+        if len(found) == 1 and not fnmatch.fnmatchcase(found[0], "*-of-[0-9]*.safetensors"):
+            return found[0]
+        if found:
+            raise CheckpointError(
+                f"{model} has neither {SINGLE} nor {SINGLE + INDEX_SUFFIX}, so it is unclear which files"
+                f" hold the weights: {', '.join(found[:4])}{', ...' * (len(found) > 4)}"
+            )
+    if pickles := sorted(name for name in names if matches(name, PICKLES)):
+        raise CheckpointError(
+            f"{model} has its weights only as a pickle ({pickles[0]}), which can run code and is never"
+            " loaded; convert it to safetensors"
+        )
+    raise CheckpointError(f"{model} has no weights: {SINGLE} is missing")
+
+
+def read_index(path: Path) -> dict[str, str]:
+    """The shard of each tensor."""
+    weight_map = read_json(path).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise CheckpointError(f"{path} has no weight_map")
+    for name, shard in weight_map.items():
+        if not is_plain_name(shard) or not shard.endswith(".safetensors"):
+            raise CheckpointError(
+                f"{path} puts tensor {name} in {shard!r}, not in a safetensors file beside it"
+            )
+    return weight_map
+
+
+def read_json(path: str | Path) -> dict[str, Any]:
+    with File(Path(path)) as file:
+        return parse_json(file.read(0, file.size).tobytes(), str(path))
+
+
+def parse_json(text: bytes, where: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{where} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise CheckpointError(f"{where} must hold a JSON object, not a {type(value).__name__}")
+    return value
+
+
+class File:
+    """Reads by position, so that threads share it. Mapped pages would count as resident memory."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            if not path.is_file():  # opening a named pipe would block for ever
+                raise CheckpointError(f"{path} is {'not a file' if path.exists() else 'missing'}")
+            self._file = path.open("rb", buffering=0)
+        except OSError as error:
+            raise CheckpointError(f"cannot read {path}: {error.strerror}") from error
+        self.size = os.fstat(self._file.fileno()).st_size
+
+    def read(self, offset: int, size: int) -> np.ndarray:
+        out = np.empty(size, np.uint8)
+        self.read_into(offset, out, "its contents")
+        return out
+
+    def read_into(self, offset: int, out: np.ndarray, what: str) -> None:
+        """Fill the flat bytes `out`."""
+        done = 0
+        while done < out.size:
+            try:  # macOS refuses a read of 2 GiB, and Linux cuts it short
+                count = os.preadv(self._file.fileno(), [out[done : done + (1 << 30)].data], offset + done)
+            except OSError as error:
+                raise CheckpointError(f"cannot read {what} from {self.path}: {error.strerror}") from error
+            if count == 0:
+                raise CheckpointError(f"{self.path} is truncated: it ends within {what}")
+            done += count
+
+    def close(self) -> None:
+        self._file.close()
+
+    def __enter__(self) -> "File":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
