@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from infire_jax.layers.attention.hopper import HopperAttention
 from infire_jax.layers.attention.paged import NULL_PAGE, Batch, PagedAttention
 
 BF16, F16, F32 = np.dtype(jnp.bfloat16), np.dtype(np.float16), np.dtype(np.float32)
@@ -21,6 +22,9 @@ class Kernel:
 
 KERNELS = [
     pytest.param(Kernel(PagedAttention), id="reference"),
+    pytest.param(
+        Kernel(lambda: HopperAttention(interpret=True), float32=False), id="hopper", marks=pytest.mark.pallas
+    ),
 ]
 
 
@@ -115,20 +119,18 @@ class Driver:
         return out
 
 
-def driver_for(kernel, *, group, head_dim, dtype, **options):
-    unsupported = getattr(kernel.build(), "unsupported", None)
-    if unsupported and (reason := unsupported(head_dim, group, dtype)):
-        pytest.skip(reason)
-    return Driver(kernel, group=group, head_dim=head_dim, dtype=dtype, **options)
-
-
 @pytest.mark.parametrize(
     ("kv_heads", "group", "head_dim", "dtype"),
     [(2, 3, 64, BF16), (1, 5, 128, F16), (2, 1, 24, BF16), (1, 16, 80, F16), (2, 2, 40, F32)],
     ids=str,
 )
-def test_prefill_then_decode_matches_the_formula(kernel, kv_heads, group, head_dim, dtype):
-    driver = driver_for(kernel, kv_heads=kv_heads, group=group, head_dim=head_dim, dtype=dtype)
+def test_a_shape_matches_the_formula_or_is_refused(kernel, kv_heads, group, head_dim, dtype):
+    driver = Driver(kernel, kv_heads=kv_heads, group=group, head_dim=head_dim, dtype=dtype)
+    unsupported = getattr(driver.attention, "unsupported", None)
+    if unsupported and (reason := unsupported(head_dim, group, dtype)):
+        with pytest.raises(ValueError, match=reason):
+            driver.decode(["a"])
+        return
     driver.prefill({"a": 21, "b": 1}, tokens=24, seqs=3)
     driver.decode(["b", "a"], seqs=3)
 
