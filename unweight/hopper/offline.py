@@ -119,7 +119,7 @@ def machine_code(function: Callable[..., Any], *arguments: Any, card: str = "H10
 
 
 def _salt_kernels(lowered: jax.stages.Lowered) -> None:
-    """Give each kernel a new identity: the plugin keeps compiled kernels by hash for the life of the process."""
+    """Give each kernel a new identity: the plugin compiles a hash only once in a process."""
     module: Any = lowered.compiler_ir()
     salt = os.urandom(16)
 

@@ -1,0 +1,110 @@
+"""The Hopper back end: it pads the operands, picks a kernel, and adds up what the kernel returns."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import einops
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, BFloat16, Float, Float32, Shaped
+
+from unweight.backend import Backend
+from unweight.hopper import choices
+from unweight.hopper.choices import Choice, Expand, LargeBatch, SmallBatch
+from unweight.hopper.expand import expand, matmul_expanded
+from unweight.hopper.large_batch import matmul_large_batch
+from unweight.hopper.small_batch import matmul_small_batch
+from unweight.layouts.fragments import TILE, Fragments, count_tiles
+from unweight.layouts.plain import Plain, as_floats
+from unweight.packed import CodedLayout, Layout, Packed, Shape
+
+OLDEST_JAX, FIRST_UNTESTED_JAX = (0, 11, 2), (0, 13)
+
+_KERNELS: dict[type, Callable[..., Array]] = {
+    SmallBatch: matmul_small_batch,
+    LargeBatch: matmul_large_batch,
+    Expand: matmul_expanded,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Hopper(Backend):
+    """Pallas kernels for compressed weights. Dense ones stay `Plain`, and go to XLA's matmul.
+
+    `interpret` runs the kernels on any device, very slowly, with race detection. `tuned` overrides the
+    default choice for some shapes and batch buckets: see `with_choice`.
+    """
+
+    coded: type[CodedLayout] = Fragments
+    interpret: bool = False
+    tuned: frozenset[tuple[Shape, int, Choice]] = frozenset()
+
+    @property
+    def name(self) -> str:
+        return "hopper"
+
+    def reads(self, layout: Layout) -> bool:
+        return isinstance(layout, Fragments | Plain)
+
+    def choice(self, shape: Shape, tokens: int) -> Choice:
+        """What multiplies a matrix of this shape with this many rows of bfloat16."""
+        table = {entry[:2]: entry[2] for entry in self.tuned}
+        return table.get((shape, choices.bucket(tokens))) or choices.default(shape, tokens)
+
+    def with_choice(self, shape: Shape, tokens: int, choice: Choice) -> Hopper:
+        """This back end, but using `choice` for the shape and for the bucket of `tokens`."""
+        key = (shape, choices.bucket(tokens))
+        if not choice.suits(*key):
+            raise ValueError(f"{choice} cannot multiply a matrix {shape} with {key[1]} tokens")
+        others = frozenset(entry for entry in self.tuned if entry[:2] != key)
+        return dataclasses.replace(self, tuned=others | {(*key, choice)})
+
+    def decode(self, packed: Packed) -> Shaped[Array, "out in"]:
+        if not packed.compressed:
+            return super().decode(packed)
+        bits = expand(packed.arrays, range(count_tiles(packed.shape)[0]), jnp.uint16, self.interpret)
+        return as_floats(bits[: packed.shape[0], : packed.shape[1]], packed.dtype)
+
+    def matmul(self, x: Float[Array, "tokens in"], packed: Packed) -> Float[Array, "tokens out"]:
+        if not packed.compressed:
+            return super().matmul(x, packed)
+        if x.dtype == jnp.bfloat16:
+            return self._multiply(x, packed)
+        products = self._multiply(
+            einops.rearrange(split(x), "part token column -> (part token) column"), packed
+        )
+        return einops.reduce(products, "(part token) row -> token row", "sum", token=x.shape[0])
+
+    def _multiply(self, x: BFloat16[Array, "tokens in"], packed: Packed) -> Float32[Array, "tokens out"]:
+        tokens, columns = x.shape
+        choice = self.choice(packed.shape, tokens)
+        x = jnp.pad(x, ((0, choice.padded(tokens) - tokens), (0, -columns % TILE)))
+        sums = _KERNELS[type(choice)](x, packed.arrays, choice, self.interpret)
+        return sums[:, :tokens, : packed.shape[0]].sum(axis=0)
+
+
+def split(x: Float32[Array, "*shape"]) -> BFloat16[Array, "3 *shape"]:
+    """Three parts that add up to `x`: 8 of its 24 significant bits in each."""
+
+    def leading(value: Array) -> Array:
+        # Masked, not converted: rounding may overflow, and XLA may skip a conversion there and back.
+        bits = jax.lax.bitcast_convert_type(value, jnp.uint32) & np.uint32(0xFFFF0000)
+        return jax.lax.bitcast_convert_type(bits, jnp.float32)
+
+    finite = jnp.isfinite(x)
+    rest = jnp.where(finite, x - leading(x), 0)
+    parts = [jnp.where(finite, leading(x), x), leading(rest), rest - leading(rest)]
+    return jnp.stack(parts).astype(jnp.bfloat16)
+
+
+def unsupported(device: Any) -> str | None:
+    """Why the kernels cannot run on this device or with this JAX, or None if they can."""
+    if device.platform not in ("gpu", "cuda") or getattr(device, "compute_capability", None) != "9.0":
+        return f"the kernels need a Hopper GPU (compute capability 9.0), and this is a {device.device_kind}"
+    if not OLDEST_JAX <= jax.__version_info__ < FIRST_UNTESTED_JAX:
+        return f"the kernels need JAX 0.11.2 to 0.12 (and so Python 3.12), and this is JAX {jax.__version__}"
+    return None

@@ -1,0 +1,163 @@
+"""The ways to multiply a matrix at a batch size: which kernel, and with what tiles.
+
+The defaults follow from the card's limits by arithmetic. None has been timed on a GPU.
+"""
+
+import dataclasses
+import itertools
+from typing import TypeAlias
+
+from unweight.layouts.fragments import LINE_WORDS, TILE, TILE_LINES, count_tiles
+from unweight.packed import Shape
+
+MULTIPROCESSORS = 132  # of an H100 SXM or an H200
+SHARED_BYTES = 228 << 10  # of a multiprocessor
+BLOCK_OVERHEAD = 2 << 10  # CUDA keeps 1 KiB of it for each block, and the barriers need a little
+MOST_STAGES = 8
+LEAST_TILES = 8  # a split with fewer spends more on starting and storing than on its weights
+SMALL_TOKENS = 32  # beyond this, a block that does not share `x` fetches more of it than of weights
+FUSED_TOKENS = 2048  # beyond this, an expansion costs under a tenth of the matmul that follows it
+SCRATCH_WEIGHTS = 1 << 27  # the most that an expansion writes at a time: 256 MiB
+
+
+@dataclasses.dataclass(frozen=True)
+class SmallBatch:
+    """One warpgroup a block: `tiles` a copy, `stages` copies in flight, and `splits` blocks to a strip."""
+
+    tiles: int
+    stages: int
+    splits: int
+
+    def padded(self, tokens: int) -> int:
+        return _round_up(tokens, 8)
+
+    def stage_bytes(self, tokens: int) -> int:
+        return self.tiles * _bytes(1, self.padded(tokens))
+
+    def suits(self, shape: Shape, tokens: int) -> bool:
+        tiles = count_tiles(shape)[1]
+        return (
+            1 <= self.tiles <= 4
+            and tiles % self.tiles == 0
+            and 1 <= self.splits <= tiles // self.tiles
+            and tokens <= 2 * SMALL_TOKENS
+            and 1 <= self.stages <= _stages(self.stage_bytes(tokens), blocks=1)
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class LargeBatch:
+    """A block multiplies `strips` strips with up to `tokens` tokens; the rest is as in `SmallBatch`."""
+
+    strips: int
+    tokens: int
+    stages: int
+    splits: int
+
+    def padded(self, tokens: int) -> int:
+        """Equal batches, of which each warpgroup fetches whole groups of 8 tokens."""
+        return _round_up(tokens, _divide_up(tokens, self.tokens) * self.strips * 8)
+
+    def stage_bytes(self, tokens: int) -> int:
+        return _bytes(self.strips, min(self.tokens, self.padded(tokens)))
+
+    def suits(self, shape: Shape, tokens: int) -> bool:
+        most_tokens = {2: 256, 4: 64}.get(self.strips, 0)  # what the registers of a multiprocessor hold
+        return (
+            0 < self.tokens <= most_tokens
+            and self.tokens % (8 * self.strips) == 0
+            and 1 <= self.splits <= count_tiles(shape)[1]
+            and 2 <= self.stages <= _stages(self.stage_bytes(tokens), blocks=1)
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Expand:
+    """Expand `strips` strips at a time into scratch, and hand them to XLA's matmul."""
+
+    strips: int
+
+    def padded(self, tokens: int) -> int:
+        return tokens
+
+    def suits(self, shape: Shape, tokens: int) -> bool:
+        return self.strips >= 1
+
+
+Choice: TypeAlias = SmallBatch | LargeBatch | Expand
+
+
+def bucket(tokens: int) -> int:
+    """The batch size whose choice serves `tokens`: a power of two, from 8."""
+    return max(8, 1 << (tokens - 1).bit_length())
+
+
+def default(shape: Shape, tokens: int) -> Choice:
+    tokens = bucket(tokens)
+    if tokens <= SMALL_TOKENS:
+        tiles = next(size for size in (2, 3, 1) if count_tiles(shape)[1] % size == 0)
+        return _small_batch(shape, tokens, tiles, blocks=2)
+    if tokens <= FUSED_TOKENS:
+        # The widest batch rebuilds least, but only if it leaves work for nearly every multiprocessor.
+        blocks = _divide_up(count_tiles(shape)[0], 2) * (tokens // 256)
+        return _large_batch(shape, tokens, 2, min(tokens, 256 if 4 * blocks >= 3 * MULTIPROCESSORS else 128))
+    return _expand(shape, SCRATCH_WEIGHTS)
+
+
+def candidates(shape: Shape, tokens: int) -> tuple[Choice, ...]:
+    """The choices worth timing for the bucket of `tokens`, the default first."""
+    tokens = bucket(tokens)
+    found = [default(shape, tokens)]
+    found += [_small_batch(shape, tokens, *sizes) for sizes in itertools.product((1, 2, 3, 4), (1, 2, 3, 4))]
+    for strips, batch in itertools.product((2, 4), (16, 32, 64, 128, 256)):
+        if tokens >= 16 and min(tokens // 4, 128) <= batch <= tokens:
+            split = _large_batch(shape, tokens, strips, batch)
+            found += [split, dataclasses.replace(split, splits=_divide_up(split.splits, 2))]
+    if tokens >= 128:
+        found += [_expand(shape, SCRATCH_WEIGHTS), _expand(shape, SCRATCH_WEIGHTS // 8)]  # the second fits L2
+    return tuple(choice for choice in dict.fromkeys(found) if choice.suits(shape, tokens))
+
+
+def _small_batch(shape: Shape, tokens: int, tiles: int, blocks: int) -> SmallBatch:
+    """Split for about `blocks` blocks a multiprocessor, and let all be resident at once, up to four."""
+    strips, strip_tiles = count_tiles(shape)
+    splits = _splits(round(blocks * MULTIPROCESSORS / strips), strip_tiles)
+    resident = min(_divide_up(strips * splits, MULTIPROCESSORS), 4)
+    stages = max(_stages(tiles * _bytes(1, tokens), resident), 2)
+    return SmallBatch(tiles, min(stages, max(strip_tiles // tiles // splits, 1)), splits)
+
+
+def _large_batch(shape: Shape, tokens: int, strips: int, batch: int) -> LargeBatch:
+    """Split only as far as one wave of blocks goes: partial sums are as costly as weights here."""
+    matrix_strips, tiles = count_tiles(shape)
+    blocks = _divide_up(matrix_strips, strips) * _divide_up(tokens, batch)
+    resident = 2 if strips == 2 and batch <= 64 else 1  # by their registers
+    splits = _splits(resident * MULTIPROCESSORS // blocks, tiles)
+    return LargeBatch(strips, batch, _stages(_bytes(strips, batch), resident), splits)
+
+
+def _expand(shape: Shape, weights: int) -> Expand:
+    strips, tiles = count_tiles(shape)
+    return Expand(_divide_up(strips, _divide_up(strips * tiles * TILE * TILE, weights)))
+
+
+def _splits(wanted: int, tiles: int) -> int:
+    return max(min(wanted, tiles // LEAST_TILES), 1)
+
+
+def _stages(stage_bytes: int, blocks: int) -> int:
+    """The deepest ring with which `blocks` blocks fit a multiprocessor."""
+    return min((SHARED_BYTES // blocks - BLOCK_OVERHEAD) // stage_bytes, MOST_STAGES)
+
+
+def _bytes(strips: int, tokens: int) -> int:
+    """Of one tile of each strip, and of the tokens' columns that meet them."""
+    return strips * TILE_LINES * LINE_WORDS * 4 + tokens * TILE * 2
+
+
+def _divide_up(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def _round_up(count: int, size: int) -> int:
+    return _divide_up(count, size) * size

@@ -1,0 +1,65 @@
+"""Rebuilding weights into device memory, for batches so large that XLA's own matmul repays the detour."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, BFloat16, Float32, Shaped
+
+from unweight.backend import dot
+from unweight.hopper import launch
+from unweight.hopper.choices import Expand
+from unweight.hopper.tiles import Ref, StripReader
+from unweight.layouts.fragments import TILE, TILE_LINES
+from unweight.packed import Arrays
+
+MOST_TILES = 4  # a block has no pipeline: it is small, and a multiprocessor holds many
+
+
+@functools.partial(jax.jit, static_argnames=("strips", "dtype", "interpret"))
+def expand(
+    arrays: Arrays, strips: range, dtype: Any, interpret: bool, after: tuple[Array, ...] = ()
+) -> Shaped[Array, "rows in"]:
+    """Some strips with their padding, as a 16-bit dtype. It cannot start before `after` has been computed."""
+    tiles = arrays["starts"].shape[1]
+    run = max(size for size in range(1, MOST_TILES + 1) if tiles % size == 0)
+
+    def body(matrix: dict[str, Ref], _: tuple[Ref, ...], out: Ref, staged: Ref) -> None:
+        index, step = launch.divide(jax.lax.axis_index("block"), tiles // run)
+        strip, first = strips.start + index, step * run
+        reader = StripReader(matrix, strip, interpret)
+        loaded = reader.load(matrix["words"].at[strip, pl.ds(first * TILE_LINES, run * TILE_LINES)])
+        cursor = reader.seek(first)
+        for tile, planes in enumerate(loaded):
+            staged[:, pl.ds(tile * TILE, TILE)], cursor = reader.rebuild(planes, first + tile, cursor, dtype)
+        plgpu.commit_smem()  # shows every warp's stores to the copy engine
+        plgpu.copy_smem_to_gmem(staged, out.at[pl.ds(index * TILE, TILE), pl.ds(first * TILE, run * TILE)])
+        plgpu.wait_smem_to_gmem(0)
+
+    return launch.kernel(
+        body,
+        "expand",
+        len(strips) * (tiles // run),
+        interpret,
+        out_type=jax.ShapeDtypeStruct((len(strips) * TILE, tiles * TILE), dtype),
+        scratch_types=[launch.swizzled((TILE, run * TILE), dtype)],
+    )(arrays, after)
+
+
+@functools.partial(jax.jit, static_argnames=("choice", "interpret"))
+def matmul_expanded(
+    x: BFloat16[Array, "tokens in"], arrays: Arrays, choice: Expand, interpret: bool
+) -> Float32[Array, "1 tokens out"]:
+    """`x @ w.T`, with `x` padded to whole tiles.
+
+    An expansion needs only the weights, so XLA would be free to run a whole model's first, or to lift them
+    out of a loop. It cannot see that the kernel ignores an operand: each waits for `x` or the last product.
+    """
+    strips, products = arrays["starts"].shape[0], [x]
+    for first in range(0, strips, choice.strips):
+        block = range(first, min(first + choice.strips, strips))
+        products.append(dot(x, expand(arrays, block, jnp.bfloat16, interpret, after=(products[-1],))))
+    return jnp.concatenate(products[1:], axis=1)[None]

@@ -1,0 +1,124 @@
+"""The fused matmul for many tokens, where the tensor cores must not wait.
+
+A block has one warpgroup for each of its strips, and they share the tiles of `x`. A warpgroup multiplies a
+rebuilt tile with up to 256 tokens, and rebuilds the next while the tensor cores do so. Each fetches its own
+weights and an equal part of `x`, so no warpgroup is spent on copies and all may use 255 registers.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, BFloat16, Float32, Int
+
+from unweight.hopper import launch
+from unweight.hopper.choices import LargeBatch
+from unweight.hopper.tiles import Cursor, Ref, StripReader
+from unweight.layouts.fragments import LINE_WORDS, TILE, TILE_LINES
+from unweight.packed import Arrays
+
+
+class _State(NamedTuple):
+    """A tile that is rebuilt but not yet multiplied."""
+
+    tile: Int[Array, ""]
+    previous_slot: Int[Array, ""]
+    slot: Int[Array, ""]
+    weights: BFloat16[Array, "64 64"]
+    cursor: Cursor
+
+
+@functools.partial(jax.jit, static_argnames=("choice", "interpret"))
+def matmul_large_batch(
+    x: BFloat16[Array, "tokens in"], arrays: Arrays, choice: LargeBatch, interpret: bool
+) -> Float32[Array, "splits tokens out"]:
+    """Partial sums of `x @ w.T`, with `x` padded to whole tiles and to `choice.padded` tokens."""
+    strips, tiles = arrays["starts"].shape
+    batches = pl.cdiv(x.shape[0], choice.tokens)
+    tokens = x.shape[0] // batches
+    part, stages = tokens // choice.strips, min(choice.stages, pl.cdiv(tiles, choice.splits))
+
+    def body(
+        x: Ref, matrix: dict[str, Ref], out: Ref, word_slots: Ref, x_slots: Ref, arrived: Ref, released: Ref
+    ) -> None:
+        # Blocks that start together read the same weights, so all but one find them in the L2 cache.
+        block, batch = launch.divide(jax.lax.axis_index("block"), batches)
+        group, split = launch.divide(block, choice.splits)
+        member = jax.lax.axis_index("member")
+        # A member beyond the last strip repeats it and stores nothing: the others need its part of `x`.
+        own = group * choice.strips + member
+        strip = jnp.minimum(own, strips - 1)
+        first, count = launch.share(tiles, choice.splits, split)
+
+        def fetch(tile: Array, slot: Array | int) -> None:
+            words = matrix["words"].at[strip, pl.ds(tile * TILE_LINES, TILE_LINES)]
+            plgpu.copy_gmem_to_smem(words, word_slots.at[slot, member], arrived.at[slot])
+            rows = x.at[pl.ds(batch * tokens + member * part, part), pl.ds(tile * TILE, TILE)]
+            plgpu.copy_gmem_to_smem(rows, x_slots.at[slot, pl.ds(member * part, part)], arrived.at[slot])
+
+        for slot in range(stages):
+            pl.when(slot < tiles // choice.splits or slot < count)(
+                functools.partial(fetch, first + slot, slot)
+            )
+        reader = StripReader(matrix, strip, interpret)
+
+        def rebuild(tile: Array, slot: Array | int, cursor: Cursor) -> tuple[Array, Cursor]:
+            plgpu.barrier_wait(arrived.at[slot])
+            return reader.rebuild(reader.load(word_slots.at[slot, member])[0], tile, cursor)
+
+        def accumulate(sums: Ref) -> Array:
+            def multiply(state: _State) -> _State:
+                tile, previous, slot, weights, cursor = state
+                plgpu.wgmma(sums, weights, x_slots.at[slot].transpose((1, 0)))
+
+                # A step late, so that the other members have most likely left the slot too.
+                @pl.when((tile > first) & (tile - 1 + stages < first + count))
+                def refill() -> None:
+                    plgpu.barrier_wait(released.at[previous])
+                    fetch(tile - 1 + stages, previous)
+
+                following = launch.next_slot(slot, stages)
+                weights, cursor = rebuild(tile + 1, following, cursor)
+                plgpu.wgmma_wait(0)
+
+                @pl.when(tile + stages < first + count)
+                def release() -> None:
+                    plgpu.commit_smem()  # orders this warpgroup's loads before the copy that overwrites them
+                    plgpu.barrier_arrive(released.at[slot])
+
+                return _State(tile + 1, slot, following, weights, cursor)
+
+            # Two tiles a turn, so that two sets of registers alternate. With one, ptxas would find a tile
+            # overwritten while the tensor cores read it, and make every wgmma wait for the last.
+            state = _State(first, jnp.int32(0), jnp.int32(0), *rebuild(first, 0, reader.seek(first)))
+            turns, odd = launch.divide(count - 1, 2)
+            state = jax.lax.fori_loop(0, turns, lambda _, state: multiply(multiply(state)), state)
+
+            def finish(state: _State) -> None:
+                plgpu.wgmma(sums, state.weights, x_slots.at[state.slot].transpose((1, 0)))
+                plgpu.wgmma_wait(0)
+
+            jax.lax.cond(odd == 1, lambda: finish(multiply(state)), lambda: finish(state))
+            return sums[...]
+
+        sums = pl.run_scoped(accumulate, plgpu.ACC((TILE, tokens), jnp.float32))
+        pl.when(own < strips)(lambda: launch.store_sums(out.at[split], batch * tokens, strip, sums))
+
+    return launch.kernel(
+        body,
+        "matmul_large_batch",
+        pl.cdiv(strips, choice.strips) * choice.splits * batches,
+        interpret,
+        num_threads=choice.strips,
+        thread_name="member",
+        out_type=jax.ShapeDtypeStruct((choice.splits, x.shape[0], strips * TILE), jnp.float32),
+        scratch_types=[
+            plgpu.SMEM((stages, choice.strips, TILE_LINES, LINE_WORDS), jnp.uint32),
+            launch.swizzled((stages, tokens, TILE)),
+            plgpu.Barrier(num_arrivals=2 * choice.strips, num_barriers=stages),
+            plgpu.Barrier(num_arrivals=choice.strips, num_barriers=stages),
+        ],
+    )(x, arrays)

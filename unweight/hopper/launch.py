@@ -1,0 +1,59 @@
+"""What the kernels share around their loops: the launch, the division of work, and the store of the sums."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Int
+
+from unweight.hopper.tiles import Ref
+from unweight.layouts.fragments import TILE
+
+
+def kernel(body: Callable[..., None], name: str, blocks: int, interpret: bool, **options: Any) -> Any:
+    """A kernel over the grid axis "block". Interpreted, it looks for races and reads unset memory as NaN."""
+    return plgpu.kernel(
+        body,
+        grid=(blocks,),
+        grid_names=("block",),
+        kernel_name=name,
+        # Automatic barriers would surround every load. The kernels order their shared memory themselves.
+        compiler_params=plgpu.CompilerParams(
+            unsafe_no_auto_barriers=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+        ),
+        interpret=plgpu.InterpretGPUParams(detect_races=True, on_race="raise") if interpret else None,
+        **options,
+    )
+
+
+def swizzled(shape: tuple[int, ...], dtype: Any = jnp.bfloat16) -> Any:
+    """Shared memory for 16-bit rows, arranged as wgmma and the copy engine both expect."""
+    return plgpu.SMEM(
+        shape, dtype, transforms=(plgpu.TilingTransform((8, TILE)), plgpu.SwizzleTransform(128))
+    )
+
+
+def divide(index: Int[Array, ""], size: int) -> tuple[Int[Array, ""], Int[Array, ""]]:
+    """`divmod` of what is never negative, without the instructions that floor division spends on signs."""
+    return jax.lax.div(index, jnp.int32(size)), jax.lax.rem(index, jnp.int32(size))
+
+
+def share(steps: int, splits: int, split: Int[Array, ""]) -> tuple[Int[Array, ""], Int[Array, ""]]:
+    """The first step of a split and its number of steps, which is at least `steps // splits`."""
+    first = divide(split * steps, splits)[0]
+    return first, divide((split + 1) * steps, splits)[0] - first
+
+
+def next_slot(slot: Int[Array, ""], stages: int) -> Int[Array, ""]:
+    return jnp.where(slot == stages - 1, 0, slot + 1)
+
+
+def store_sums(
+    out: Ref, token: Int[Array, ""] | int, strip: Int[Array, ""], sums: Float[Array, "64 tokens"]
+) -> None:
+    """Write a strip's sums to `out` [tokens, rows]. A warp's store fills whole 32-byte sectors."""
+    window = out.at[pl.ds(token, sums.shape[1]), pl.ds(strip * TILE, TILE)]
+    window.transpose((1, 0))[...] = plgpu.layout_cast(sums, plgpu.Layout.WGMMA_TRANSPOSED)
