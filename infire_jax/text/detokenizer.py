@@ -1,0 +1,28 @@
+"""Token ids to text, one token at a time."""
+
+import codecs
+from collections.abc import Sequence
+
+from infire_jax.text.tokenizer import Tokenizer
+
+
+class Detokenizer:
+    """Gives whole characters only. Bytes that can never form one become U+FFFD."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int] = ()) -> None:
+        self._tokenizer = tokenizer
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        # After a prompt with any text, a leading space is a real one: "is" + " Paris".
+        self._drop_space = tokenizer.spelling.drops_first_space and not any(
+            map(tokenizer.token_bytes, prompt_ids)
+        )
+
+    def push(self, token_id: int) -> str:
+        data = self._tokenizer.token_bytes(token_id)
+        if data and self._drop_space:
+            data, self._drop_space = data.removeprefix(b" "), False
+        return self._utf8.decode(data)
+
+    def flush(self) -> str:
+        """What is left of a character that the reply's end cut short."""
+        return self._utf8.decode(b"", final=True)

@@ -1,0 +1,61 @@
+"""What a checkpoint says about its tokenizer outside `tokenizer.json`, in each published spelling."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from infire_jax.checkpoint import read_json
+from infire_jax.errors import CheckpointError
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenizerSettings:
+    named_tokens: dict[str, str]  # such as {"bos_token": "<s>"}; a chat template sees them as variables
+    unnamed_tokens: tuple[str, ...]  # the other special tokens
+    added_tokens: dict[int, dict[str, Any]]
+    chat_template: str | None
+
+
+def read_optional(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.is_file() else {}
+
+
+def read_settings(folder: Path) -> TokenizerSettings:
+    config = read_optional(folder / "tokenizer_config.json")
+    older = read_optional(folder / "special_tokens_map.json")
+    # As in transformers, the older file wins only over a configuration of its own age.
+    tokens = older | config if "added_tokens_decoder" in config else config | older
+    try:
+        extra = tokens.get("extra_special_tokens") or []
+        named = tokens | extra if isinstance(extra, dict) else tokens
+        unnamed = [*(tokens.get("additional_special_tokens") or []), *(extra if type(extra) is list else [])]
+        return TokenizerSettings(
+            named_tokens={
+                name: _content(token)
+                for name, token in named.items()
+                if name.endswith("_token") and isinstance(token, str | dict)
+            },
+            unnamed_tokens=tuple(map(_content, unnamed)),
+            added_tokens={
+                int(key): dict(token) for key, token in config.get("added_tokens_decoder", {}).items()
+            },
+            chat_template=_chat_template(folder, config),
+        )
+    except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
+        raise CheckpointError(f"the tokenizer's settings in {folder} are damaged: {error!r}") from error
+
+
+def _content(token: str | dict[str, Any]) -> str:
+    return token if isinstance(token, str) else token["content"]
+
+
+def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
+    for name in ("chat_template.jinja", "additional_chat_templates/default.jinja"):
+        if (folder / name).is_file():
+            return (folder / name).read_text(encoding="utf-8")
+    template = config.get("chat_template") or read_optional(folder / "chat_template.json").get(
+        "chat_template"
+    )
+    if isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}
+    return template.get("default") if isinstance(template, dict) else template
