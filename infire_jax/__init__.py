@@ -1,1 +1,56 @@
-"""LLM inference on JAX from losslessly compressed weights."""
+"""LLM inference on JAX from losslessly compressed weights.
+
+The names below are the public API. Each is imported on first use, so that `Client` never loads JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from infire_jax.bundle import compress, export, inspect, verify
+    from infire_jax.client import Client
+    from infire_jax.engine.contract import Memory
+    from infire_jax.errors import CheckpointError, ConfigError, InfireError, InvalidRequest, Unavailable
+    from infire_jax.frontend.params import SamplingParams
+    from infire_jax.frontend.results import Output, Result, Usage
+    from infire_jax.llm import LLM
+
+__all__ = [
+    "LLM",
+    "CheckpointError",
+    "Client",
+    "ConfigError",
+    "InfireError",
+    "InvalidRequest",
+    "Memory",
+    "Output",
+    "Result",
+    "SamplingParams",
+    "Unavailable",
+    "Usage",
+    "compress",
+    "export",
+    "inspect",
+    "verify",
+]
+
+_EXPORTS = {
+    "bundle": ("compress", "export", "inspect", "verify"),
+    "client": ("Client",),
+    "engine.contract": ("Memory",),
+    "errors": ("CheckpointError", "ConfigError", "InfireError", "InvalidRequest", "Unavailable"),
+    "frontend.params": ("SamplingParams",),
+    "frontend.results": ("Output", "Result", "Usage"),
+    "llm": ("LLM",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,148 @@
+"""`generate`, `chat` and `stream`, written once for `LLM` and `Client`."""
+
+import abc
+import contextlib
+import functools
+import queue
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar, overload
+
+from infire_jax.errors import InvalidRequest
+from infire_jax.frontend import values
+from infire_jax.frontend.params import SamplingParams
+from infire_jax.frontend.prompts import Prompt, read_chat, read_prompt
+from infire_jax.frontend.results import Result
+
+Messages: TypeAlias = Sequence[Mapping[str, Any]]
+ParamsForMany: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+_Prepared = TypeVar("_Prepared")
+
+
+class Running(Protocol):
+    def cancel(self) -> object: ...
+
+
+class BlockingApi(abc.ABC, Generic[_Prepared]):
+    _max_in_flight: int  # of the prompts of one call
+
+    @overload
+    def generate(  # type: ignore[overload-overlap]  # to a type checker, a string is a list of strings
+        self, prompts: str | Sequence[int], params: SamplingParams | None = None
+    ) -> Result: ...
+    @overload
+    def generate(
+        self, prompts: Sequence[str | Sequence[int]], params: ParamsForMany = None
+    ) -> list[Result]: ...
+    def generate(self, prompts: Any, params: ParamsForMany = None) -> Result | list[Result]:
+        """Continue a text or a list of token ids, with no chat template.
+
+        A list of prompts runs as a batch and gives a list of results, in order. `params` is then one for
+        all, or a list with one for each.
+        """
+        prompts = values.plain(prompts)
+        if isinstance(_first(prompts), Mapping):
+            raise InvalidRequest("generate takes text or token ids; give messages to chat")
+        many = isinstance(_first(prompts), str) or values.is_list(_first(prompts))
+        return self._complete(prompts, params, read_prompt, many)
+
+    @overload
+    def chat(self, messages: Messages, params: SamplingParams | None = None) -> Result: ...
+    @overload
+    def chat(self, messages: Sequence[Messages], params: ParamsForMany = None) -> list[Result]: ...
+    def chat(self, messages: Any, params: ParamsForMany = None) -> Result | list[Result]:
+        """Answer a conversation, through the model's chat template. A list of them runs as in `generate`."""
+        return self._complete(messages, params, read_chat, many=values.is_list(_first(messages)))
+
+    def stream(
+        self, prompt: str | Sequence[int] | Messages, params: SamplingParams | None = None
+    ) -> Generator[Result, None, None]:
+        """Give a delta for each new token of one text, list of token ids or conversation.
+
+        The request starts with the first `next`. Closing or dropping the generator cancels it.
+        """
+        if isinstance(_first(prompt), str):
+            raise InvalidRequest("stream takes one prompt, not a list of them")
+        read = read_chat if isinstance(_first(prompt), Mapping) else read_prompt
+        return self._stream(self._prepare(read(prompt), _read_params(params)))
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @abc.abstractmethod
+    def _prepare(self, prompt: Prompt, params: SamplingParams) -> _Prepared:
+        """Check all that can be checked without starting anything."""
+
+    @abc.abstractmethod
+    def _start(self, prepared: _Prepared, deliver: Callable[[Result | Exception], None]) -> Running:
+        """Return at once, and deliver the whole result or an error later, from any thread."""
+
+    @abc.abstractmethod
+    def _stream(self, prepared: _Prepared) -> Generator[Result, None, None]: ...
+
+    def _complete(
+        self, prompts: Any, params: Any, read: Callable[[Any], Prompt], many: bool
+    ) -> Result | list[Result]:
+        prompts = prompts if many else [prompts]
+        each = params if many and values.is_list(params) else [params] * len(prompts)
+        if len(each) != len(prompts):
+            raise InvalidRequest(f"there are {len(prompts)} prompts but {len(each)} SamplingParams")
+        prepared = []
+        for index, (prompt, its_params) in enumerate(zip(prompts, each, strict=True)):
+            with _naming_prompt(index, many):
+                prepared.append(self._prepare(read(prompt), _read_params(its_params)))
+        results = self._run(prepared, many)
+        return results if many else results[0]
+
+    def _run(self, prepared: list[_Prepared], many: bool) -> list[Result]:
+        outcomes: queue.SimpleQueue[tuple[int, Result | Exception]] = queue.SimpleQueue()
+        running: dict[int, Running] = {}
+        results: dict[int, Result] = {}
+
+        def deliver(index: int, outcome: Result | Exception) -> None:
+            outcomes.put((index, outcome))
+
+        def collect_one() -> None:
+            index, outcome = outcomes.get()
+            del running[index]
+            with _naming_prompt(index, many):
+                if isinstance(outcome, Exception):
+                    raise outcome
+            results[index] = outcome
+
+        try:
+            for index, one in enumerate(prepared):
+                if len(running) == self._max_in_flight:
+                    collect_one()
+                running[index] = self._start(one, functools.partial(deliver, index))
+            while running:
+                collect_one()
+        finally:  # after an error or Ctrl-C, nobody will read the others
+            for request in running.values():
+                request.cancel()
+        return [results[index] for index in range(len(prepared))]
+
+
+def _first(value: Any) -> Any:
+    return values.plain(value[0]) if values.is_list(value) and value else None
+
+
+def _read_params(params: Any) -> SamplingParams:
+    if params is not None and not isinstance(params, SamplingParams):
+        values.refuse("params", "a SamplingParams", params)
+    return params or SamplingParams()
+
+
+@contextlib.contextmanager
+def _naming_prompt(index: int, many: bool) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequest as error:
+        if not many:
+            raise
+        raise InvalidRequest(f"prompt {index}: {error}") from None

@@ -1,0 +1,127 @@
+"""One running request: turns the engine's token events into deltas of text."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import TypeAlias
+
+from infire_jax.engine.contract import FinishReason, Ticket, TokenEngine, TokenEvent
+from infire_jax.frontend.results import Output, Result, Usage, join
+from infire_jax.frontend.validator import Job
+from infire_jax.text.detokenizer import Detokenizer
+from infire_jax.text.stop_strings import StopStrings
+from infire_jax.text.tokenizer import Tokenizer
+
+Deliver: TypeAlias = Callable[[Result | Exception], None]
+"""Called on another thread, so it must not block. Nothing follows an exception or a result with `usage`."""
+
+
+class Generation:
+    """Starts at once, and delivers a delta for each token or else one whole result.
+
+    The text is made on the engine's thread. That takes microseconds, and lets a stop string free its
+    sample at once, however slowly the caller reads.
+    """
+
+    def __init__(
+        self, engine: TokenEngine, tokenizer: Tokenizer, job: Job, deliver: Deliver, *, stream: bool
+    ) -> None:
+        self._request, self._deliver = job.request, deliver
+        self._samples = [_Sample(tokenizer, job) for _ in range(job.request.sampling.n)]
+        self._unfinished = len(self._samples)
+        self._withheld: list[Result] | None = None if stream else []
+        self._cached_tokens: int | None = None  # known from the first event on
+        self._over = False
+        self._ticket: Ticket | None = None
+        self._ticket = engine.submit(job.request, self._on_event)
+        # Events can arrive before `submit` returns, when there is no ticket to cancel with.
+        for index, sample in enumerate(self._samples):
+            if sample.finished or self._over:
+                self._ticket.cancel(index)
+
+    def cancel(self) -> None:
+        """Free whatever still runs. Safe from any thread, at any time."""
+        if not self._over:
+            self._over = True
+            if self._ticket:
+                self._ticket.cancel()
+
+    def _on_event(self, event: TokenEvent | Exception) -> None:
+        if self._over:
+            return
+        if isinstance(event, Exception):
+            self._over = True
+            self._deliver(event)
+        elif not self._samples[event.index].finished:
+            try:
+                self._on_token(event)
+            except Exception as error:  # must fail this request alone, and not the engine's thread
+                self.cancel()
+                self._deliver(error)
+
+    def _on_token(self, event: TokenEvent) -> None:
+        output = self._samples[event.index].advance(event)
+        if output.finish_reason and not event.finish_reason and self._ticket:
+            self._ticket.cancel(event.index)
+        delta = Result(outputs=[output], seed=self._request.sampling.seed)
+        if self._cached_tokens is None:
+            self._cached_tokens = event.cached_tokens
+            delta = self._with_prompt(delta, event)
+        self._unfinished -= output.finish_reason is not None
+        if not self._unfinished:
+            self._over = True
+            usage = Usage(
+                prompt_tokens=len(self._request.prompt_ids),
+                completion_tokens=sum(sample.length for sample in self._samples),
+                cached_tokens=self._cached_tokens,
+            )
+            delta = dataclasses.replace(delta, usage=usage)
+        if self._withheld is None:
+            self._deliver(delta)
+            return
+        self._withheld.append(delta)
+        if delta.usage:
+            self._deliver(join(self._withheld))
+
+    def _with_prompt(self, delta: Result, event: TokenEvent) -> Result:
+        wanted, scores = self._request.sampling.prompt_logprobs, event.prompt_scores or ()
+        return dataclasses.replace(
+            delta,
+            prompt_token_ids=list(self._request.prompt_ids),
+            prompt_logprobs=None if wanted is None else [None, *(score.logprob for score in scores)],
+            prompt_top_logprobs=[None, *(dict(score.top) for score in scores)] if wanted else None,
+        )
+
+
+class _Sample:
+    def __init__(self, tokenizer: Tokenizer, job: Job) -> None:
+        self._sampling = job.request.sampling
+        self._detokenizer = Detokenizer(tokenizer, job.request.prompt_ids)
+        self._stops = StopStrings(job.stop)
+        self.length = 0
+        self.finished = False
+
+    def advance(self, event: TokenEvent) -> Output:
+        token_ids = [] if event.token_id is None else [event.token_id]
+        self.length += len(token_ids)
+        text, reason = self._text(event)
+        self.finished = reason is not None
+        wanted, scores = self._sampling.logprobs, [event.score] if event.score else []
+        return Output(
+            index=event.index,
+            text=text,
+            token_ids=token_ids,
+            finish_reason=reason,
+            logprobs=None if wanted is None else [score.logprob for score in scores],
+            top_logprobs=[dict(score.top) for score in scores] if wanted else None,
+        )
+
+    def _text(self, event: TokenEvent) -> tuple[str, FinishReason | None]:
+        text = ""
+        if event.token_id is not None and event.finish_reason != "stop":
+            text = self._detokenizer.push(event.token_id)
+        if event.finish_reason:
+            text += self._detokenizer.flush()
+        text = self._stops.push(text, armed=self.length > self._sampling.min_tokens)
+        if self._stops.matched:
+            return text, "stop"
+        return text + self._stops.flush() if event.finish_reason else text, event.finish_reason

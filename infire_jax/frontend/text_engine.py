@@ -1,0 +1,32 @@
+"""A token engine together with its tokenizer and validator: what every front door is a skin over."""
+
+import os
+
+from infire_jax.checkpoint import locate
+from infire_jax.engine.config import EngineConfig
+from infire_jax.engine.contract import TokenEngine
+from infire_jax.frontend.generation import Deliver, Generation
+from infire_jax.frontend.model_defaults import ModelDefaults, read_model_defaults
+from infire_jax.frontend.validator import Job, Validator
+from infire_jax.text.tokenizer import Tokenizer
+
+
+class TextEngine:
+    def __init__(self, engine: TokenEngine, tokenizer: Tokenizer, defaults: ModelDefaults) -> None:
+        self.engine = engine
+        self.validator = Validator(tokenizer, defaults, engine.info.vocab_size, engine.info.max_model_len)
+
+    @classmethod
+    def load(cls, config: EngineConfig) -> "TextEngine":
+        """The small files come first, so that a fault in them does not wait for the weights."""
+        folder = locate(os.fspath(config.model), weights=False)
+        tokenizer, defaults = Tokenizer(folder), read_model_defaults(folder)
+        from infire_jax.engine.engine import Engine  # JAX takes seconds to import
+
+        return cls(Engine(config), tokenizer, defaults)
+
+    def start(self, job: Job, deliver: Deliver, *, stream: bool) -> Generation:
+        return Generation(self.engine, self.validator.tokenizer, job, deliver, stream=stream)
+
+    def close(self) -> None:
+        self.engine.close()

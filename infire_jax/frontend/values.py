@@ -1,0 +1,67 @@
+"""Checks of single values from a caller. Each returns a plain Python value, or raises `InvalidRequest`."""
+
+import numbers
+import reprlib
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from infire_jax.errors import InvalidRequest
+
+INT32_MAX = 2**31 - 1
+
+
+def refuse(name: str, wanted: str, value: Any) -> NoReturn:
+    too_long_to_print = isinstance(value, int) and value.bit_length() > 256
+    shown = "a number of that size" if too_long_to_print else reprlib.repr(value)
+    raise InvalidRequest(f"{name} must be {wanted}, not {shown}")
+
+
+def whole_number(name: str, value: Any, least: int, most: int = INT32_MAX) -> int:
+    if not is_whole_number(value) or not least <= int(value) <= most:
+        refuse(name, f"a whole number from {least} to {most}", value)
+    return int(value)
+
+
+def is_whole_number(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def number(name: str, value: Any, least: float, most: float) -> float:
+    value = plain(value)
+    real = isinstance(value, int | float) and not isinstance(value, bool)
+    if not real or not least <= value <= most:  # NaN fails every comparison
+        refuse(name, f"a number from {least:g} to {most:g}", value)
+    return float(value)
+
+
+def token_id(name: str, value: Any) -> int:
+    value = value if type(value) is int else plain(value)
+    if not is_whole_number(value) or not 0 <= value <= INT32_MAX:
+        refuse(f"each token id in {name}", "a whole number within the vocabulary", value)
+    return int(value)
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        refuse(name, "a string", value)
+    try:
+        return value.encode().decode()  # also turns a subclass into a plain string
+    except UnicodeEncodeError as error:
+        raise InvalidRequest(
+            f"{name} is not valid Unicode: character {error.start} is the lone surrogate "
+            f"U+{ord(value[error.start]):04X}"
+        ) from None
+
+
+def plain(value: Any) -> Any:
+    """An array or scalar of NumPy, JAX or torch as lists and numbers, without importing any of them."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def is_list(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes | bytearray)
+
+
+def at_most(name: str, count: int, limit: int, unit: str) -> None:
+    if count > limit:
+        raise InvalidRequest(f"{name} has {count} {unit}; the limit is {limit}")

@@ -1,0 +1,67 @@
+"""`LLM`: a model in this process."""
+
+import dataclasses
+import os
+import queue
+import weakref
+from collections.abc import Generator
+from typing import Any
+
+from infire_jax.engine.config import DEFAULT_MODEL, EngineConfig
+from infire_jax.engine.contract import Memory
+from infire_jax.errors import ConfigError
+from infire_jax.frontend.blocking import BlockingApi
+from infire_jax.frontend.generation import Deliver, Generation
+from infire_jax.frontend.params import SamplingParams
+from infire_jax.frontend.prompts import Prompt
+from infire_jax.frontend.results import Result
+from infire_jax.frontend.text_engine import TextEngine
+from infire_jax.frontend.validator import Job
+
+
+class LLM(BlockingApi[Job]):
+    """Loads a model and generates from it. Calls from many threads share the engine's batches.
+
+    Args:
+        model: A Hugging Face id, a local Hugging Face folder or a bundle.
+        **options: The engine flags of the `infire` command, such as `weights="dense"` or
+            `max_model_len=2048`.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
+        known = [field.name for field in dataclasses.fields(EngineConfig)]
+        if unknown := [name for name in options if name not in known]:
+            raise ConfigError(f"LLM has no option {unknown[0]}; it has {', '.join(known)}")
+        config = EngineConfig(model=model, **options)
+        self._text_engine = TextEngine.load(config)
+        self._max_in_flight = max(1024, 2 * config.max_num_seqs)
+        # Also runs when this object is dropped, and at exit: the engine's thread must not outlive Python.
+        self._close = weakref.finalize(self, self._text_engine.close)
+
+    def memory(self) -> Memory:
+        """The sizes of the real device buffers, summed over devices."""
+        return self._text_engine.engine.info.memory
+
+    def close(self) -> None:
+        """Release the devices' memory. Open and later requests raise `Unavailable`."""
+        self._close()
+
+    def _prepare(self, prompt: Prompt, params: SamplingParams) -> Job:
+        return self._text_engine.validator.validate(prompt, params)
+
+    def _start(self, prepared: Job, deliver: Deliver) -> Generation:
+        return self._text_engine.start(prepared, deliver, stream=False)
+
+    def _stream(self, prepared: Job) -> Generator[Result, None, None]:
+        deltas: queue.SimpleQueue[Result | Exception] = queue.SimpleQueue()
+        generation = self._text_engine.start(prepared, deltas.put, stream=True)
+        try:
+            while True:
+                delta = deltas.get()
+                if isinstance(delta, Exception):
+                    raise delta
+                yield delta
+                if delta.usage:
+                    return
+        finally:
+            generation.cancel()

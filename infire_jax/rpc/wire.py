@@ -1,0 +1,112 @@
+"""Between the front end's types and the `infire.v1` messages, in both directions."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from infire_jax.engine.contract import FinishReason
+from infire_jax.errors import InvalidRequest
+from infire_jax.frontend.params import SamplingParams, given
+from infire_jax.frontend.prompts import Chat, Prompt, read_chat, read_prompt
+from infire_jax.frontend.results import Output, Result, Usage
+from infire_jax.rpc import inference_pb2 as pb
+
+MAX_REQUEST_BYTES = 8 * 2**20
+KEEPALIVE_MS = 30_000
+
+_REASONS: dict[pb.FinishReason.ValueType, FinishReason | None] = {
+    pb.FINISH_REASON_UNSPECIFIED: None,
+    pb.FINISH_REASON_STOP: "stop",
+    pb.FINISH_REASON_LENGTH: "length",
+}
+_REASON_CODES = {reason: code for code, reason in _REASONS.items()}
+
+
+def pack_request(prompt: Prompt, params: SamplingParams) -> pb.GenerateRequest:
+    sampling = pb.SamplingParams(**given(params))
+    if isinstance(prompt, Chat):
+        messages = [pb.ChatMessage(**message) for message in prompt.messages]
+        return pb.GenerateRequest(chat=pb.Chat(messages=messages), sampling=sampling)
+    if isinstance(prompt, tuple) and prompt:  # no ids would read as no prompt at all
+        return pb.GenerateRequest(token_ids=prompt, sampling=sampling)
+    return pb.GenerateRequest(prompt=prompt or "", sampling=sampling)
+
+
+def unpack_prompt(request: pb.GenerateRequest | pb.TokenizeRequest) -> Prompt:
+    kinds = [name for name in ("prompt", "token_ids", "chat") if name in request.DESCRIPTOR.fields_by_name]
+    present = {name: value for name, value in _set_fields(request).items() if name in kinds}
+    if len(present) != 1:
+        problem = f"the request has {' and '.join(present)}" if present else "the prompt is empty"
+        raise InvalidRequest(f"{problem}; set exactly one of {', '.join(kinds)}")
+    if "chat" in present:
+        return read_chat([{"role": turn.role, "content": turn.content} for turn in request.chat.messages])
+    return read_prompt(*present.values())
+
+
+def unpack_params(sampling: pb.SamplingParams) -> SamplingParams:
+    return SamplingParams(**_set_fields(sampling))
+
+
+def pack_result(result: Result, request_id: str) -> pb.GenerateResponse:
+    outputs = [
+        pb.Output(
+            index=output.index,
+            text=output.text,
+            token_ids=output.token_ids,
+            finish_reason=_REASON_CODES[output.finish_reason],
+            logprobs=output.logprobs,
+            top_logprobs=_pack_top(output.top_logprobs or ()),
+        )
+        for output in result.outputs
+    ]
+    return pb.GenerateResponse(
+        outputs=outputs,
+        usage=pb.Usage(**dataclasses.asdict(result.usage)) if result.usage else None,
+        seed=result.seed,
+        request_id=request_id,
+        prompt_token_ids=result.prompt_token_ids,
+        prompt_logprobs=[logprob for logprob in result.prompt_logprobs or () if logprob is not None],
+        prompt_top_logprobs=_pack_top(result.prompt_top_logprobs or ()),
+    )
+
+
+def unpack_result(response: pb.GenerateResponse, asked: pb.SamplingParams) -> Result:
+    """An empty list and one that was not asked for look alike on the wire; the request tells them apart."""
+    outputs = [
+        Output(
+            index=output.index,
+            text=output.text,
+            token_ids=list(output.token_ids),
+            finish_reason=_REASONS[output.finish_reason],
+            logprobs=list(output.logprobs) if asked.HasField("logprobs") else None,
+            top_logprobs=_unpack_top(output.top_logprobs) if asked.logprobs else None,
+        )
+        for output in response.outputs
+    ]
+    usage = Usage(
+        prompt_tokens=response.usage.prompt_tokens,
+        completion_tokens=response.usage.completion_tokens,
+        cached_tokens=response.usage.cached_tokens,
+    )
+    scored = bool(response.prompt_token_ids) and asked.HasField("prompt_logprobs")
+    ranked = scored and asked.prompt_logprobs > 0
+    return Result(
+        outputs=outputs,
+        seed=response.seed,
+        usage=usage if response.HasField("usage") else None,
+        prompt_token_ids=list(response.prompt_token_ids) or None,
+        prompt_logprobs=[None, *response.prompt_logprobs] if scored else None,
+        prompt_top_logprobs=[None, *_unpack_top(response.prompt_top_logprobs)] if ranked else None,
+    )
+
+
+def _set_fields(message: pb.GenerateRequest | pb.TokenizeRequest | pb.SamplingParams) -> dict[str, Any]:
+    return {field.name: value for field, value in message.ListFields()}
+
+
+def _pack_top(positions: Iterable[dict[int, float] | None]) -> list[pb.TopLogprobs]:
+    return [pb.TopLogprobs(token_ids=top, logprobs=top.values()) for top in positions if top is not None]
+
+
+def _unpack_top(positions: Iterable[pb.TopLogprobs]) -> list[dict[int, float]]:
+    return [dict(zip(top.token_ids, top.logprobs, strict=True)) for top in positions]

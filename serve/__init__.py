@@ -1,0 +1,1 @@
+"""The front doors: the `infire` command and the gRPC service. This package is internal."""

@@ -1,0 +1,52 @@
+"""`infire serve`: answer gRPC calls until SIGINT or SIGTERM."""
+
+import argparse
+import contextlib
+import logging
+import signal
+import time
+from typing import Any
+
+from infire_jax.engine.config import EngineConfig
+from serve.engine_flags import add_engine_flags, engine_options
+
+logger = logging.getLogger("infire")
+
+
+def register(subparsers: Any) -> None:
+    summary = "serve a model over gRPC"
+    parser = subparsers.add_parser("serve", help=summary, description=summary)
+    parser.add_argument(
+        "--host", default="127.0.0.1", metavar="H", help="the address to listen on (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--grpc-port", type=int, default=50051, metavar="P", help="0 takes a free one (default: %(default)s)"
+    )
+    add_engine_flags(parser)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    config = EngineConfig(**engine_options(arguments))
+    # Both signals unwind this thread, whether it is loading, compiling or waiting. SIGINT is named too,
+    # because a shell starts a background job with it ignored.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt):
+        _serve(config, arguments.host, arguments.grpc_port)
+    logger.info("stopped")
+
+
+def _serve(config: EngineConfig, host: str, port: int) -> None:
+    from infire_jax.frontend.text_engine import TextEngine
+    from serve.rpc.server import Server
+
+    with contextlib.ExitStack() as stop_last, Server(host, port) as server:
+        logger.info("listening on %s; not ready until the model is loaded and compiled", server.address)
+        text_engine = TextEngine.load(config)
+        stop_last.callback(text_engine.close)
+        text_engine.engine.warm_up()
+        server.serve(text_engine)
+        logger.info("ready: serving %s on %s", config.model, server.address)
+        while True:
+            time.sleep(0.2)  # Python sees a signal that another thread took only when this one wakes

@@ -1,0 +1,26 @@
+"""The flags of every command that runs a model, made from the fields of `EngineConfig`."""
+
+import argparse
+import dataclasses
+from typing import Any
+
+from infire_jax.engine.config import EngineConfig
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("engine")
+    for field in dataclasses.fields(EngineConfig):
+        keywords = dict(field.metadata)
+        if field.default is not None:
+            keywords["help"] += f" (default: {field.default})"
+        group.add_argument(flag(field.name), default=argparse.SUPPRESS, **keywords)
+
+
+def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Those that the user gave, as keywords of `EngineConfig`."""
+    names = (field.name for field in dataclasses.fields(EngineConfig))
+    return {name: getattr(arguments, name) for name in names if name in arguments}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,1 @@
+"""The `infire.v1` service on grpc.aio."""
