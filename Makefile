@@ -1,0 +1,56 @@
+# make run    install into .venv and stream a reply; PROMPT="..." and MODEL=... choose which
+# make test   install and run the tests that need no real model; TEST_FLAGS go to pytest
+# make lint   ruff, mypy, import-linter, and the gRPC stubs against their .proto
+# make lock   resolve requirements/{run,test,lint}.txt again; LOCK_FLAGS=--upgrade takes the newest versions
+
+PYTHON ?= python3
+VENV ?= .venv
+PROMPT = Explain in three sentences why the sky is blue.
+MODEL =
+
+BIN = $(VENV)/bin
+PIP = $(BIN)/python -m pip install --quiet --disable-pip-version-check
+KERNEL_SOURCES := $(shell find unweight infire_jax -name '*.cc' -o -name '*.h')
+
+.PHONY: run test lint lock
+.SILENT:
+
+# The prompt travels in the environment, so that neither make nor the shell reads its quotes and dollars.
+unexport PROMPT
+run: export INFIRE_PROMPT := $(value PROMPT)
+run: $(VENV)/.project
+	$(BIN)/infire generate --temperature 0 $(if $(MODEL),--model "$(MODEL)") -- "$$INFIRE_PROMPT"
+
+test: $(VENV)/.project $(VENV)/.locked-test
+	$(BIN)/python -m pytest -m "not slow" $(TEST_FLAGS)
+
+lint: $(VENV)/.project $(VENV)/.locked-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python scripts/generate_stubs.py --check
+
+# One file serves every Python and platform, through markers. The smaller two take the largest one's versions.
+COMPILE = $(BIN)/uv pip compile pyproject.toml --quiet --universal --python-version 3.11 --no-annotate \
+	--custom-compile-command "make lock" $(LOCK_FLAGS)
+lock: $(VENV)/.created
+	$(PIP) uv
+	$(COMPILE) --group lint --output-file requirements/lint.txt
+	$(COMPILE) --group test --constraint requirements/lint.txt --output-file requirements/test.txt
+	$(COMPILE) --constraint requirements/lint.txt --output-file requirements/run.txt
+
+$(VENV)/.created:
+	$(PYTHON) -c 'import sys; sys.exit("infire-jax needs Python 3.11 or later; name one with PYTHON=python3.12" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv $(VENV)
+	touch $@
+
+$(VENV)/.locked-%: requirements/%.txt $(VENV)/.created
+	echo "Installing $< into $(VENV)" >&2
+	$(PIP) --no-deps --requirement $< >&2
+	touch $@
+
+$(VENV)/.project: $(VENV)/.locked-run pyproject.toml setup.py $(KERNEL_SOURCES)
+	echo "Building the CPU kernels" >&2
+	$(PIP) --no-deps --editable . >&2
+	touch $@
