@@ -13,6 +13,8 @@ LOG_INTERVAL = 10.0  # seconds between lines where there is no terminal
 class _Lines(tqdm):
     """Whole lines, since a log keeps every carriage return."""
 
+    disable: bool
+
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:
         if msg is None:  # tqdm passes a message only to erase the bar
             print(self, file=self.fp, flush=True)

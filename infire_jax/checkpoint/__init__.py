@@ -1,15 +1,21 @@
-"""Finds a model's files and reads its tensors, on the host and without JAX."""
+"""Finds a model's files and reads its tensors on the host, from safetensors or a bundle."""
 
 from pathlib import Path
 
 from infire_jax.checkpoint.files import read_json
 from infire_jax.checkpoint.hub import locate
+from infire_jax.checkpoint.manifest import holds_bundle
 from infire_jax.checkpoint.safetensors import Safetensors
-from infire_jax.checkpoint.source import TensorInfo, TensorSource, aligned_empty
+from infire_jax.checkpoint.source import Checkpoint, TensorInfo, TensorSource, aligned_empty
 
 __all__ = ["TensorInfo", "TensorSource", "aligned_empty", "locate", "open_tensors", "read_json"]
 
 
-def open_tensors(folder: str | Path) -> TensorSource:
+def open_tensors(folder: str | Path) -> Checkpoint:
     """The tensors in a folder that `locate` returned."""
-    return Safetensors(Path(folder))
+    folder = Path(folder)
+    if not holds_bundle(folder):
+        return Safetensors(folder)
+    from infire_jax.checkpoint.bundle import Bundle  # `unweight` brings JAX with it
+
+    return Bundle(folder)

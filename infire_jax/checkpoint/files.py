@@ -11,8 +11,11 @@ import numpy as np
 
 from infire_jax.errors import CheckpointError
 
-# Settings, tokenizer and chat template. No pattern matches code or a pickle.
-SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.tiktoken")
+# Settings, tokenizer, chat template, and the terms that must travel with a copy. Never code or a pickle.
+SMALL_FILES = (
+    *("*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.tiktoken"),
+    *("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE", "NOTICE.md", "NOTICE.txt", "USE_POLICY.md"),
+)
 PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl")
 SINGLE = "model.safetensors"
 INDEX_SUFFIX = ".index.json"

@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from infire_jax.checkpoint.files import INDEX_SUFFIX, SMALL_FILES, read_index, weights_entry
+from infire_jax.checkpoint.manifest import check_file, holds_bundle, is_bundle, read_manifest
 from infire_jax.errors import CheckpointError
 from infire_jax.progress import progress
 
@@ -20,21 +21,34 @@ DOWNLOAD_THREADS = 8
 
 def locate(model: str | Path, weights: bool = True) -> Path:
     """The folder of a local model, or of a Hugging Face id in the cache. `weights=False` skips tensors."""
-    folder = Path(os.path.expanduser(model))  # noqa: PTH111  Path.expanduser raises for an unknown user
     if not str(model):
         raise CheckpointError("the model's name is empty; give a folder or a Hugging Face id")
-    if os.path.isdir(folder):  # noqa: PTH112  Path.is_dir raises for a name that is too long
-        return folder
-    if os.path.exists(folder):  # noqa: PTH110
+    # Unlike pathlib's, these functions do not raise for an unknown user or a name that is too long.
+    folder = Path(os.path.expanduser(model))  # noqa: PTH111
+    if os.path.isfile(folder):  # noqa: PTH113
         raise CheckpointError(f"{model} is a file; give the folder that holds the model")
-    repo = str(model)
-    with _explained(repo):
-        folder = _download_small_files(repo)
-        if weights:
-            sizes = _list_files(repo, folder)
-            entry = weights_entry(repo, sizes)
-            shards = set(read_index(folder / entry).values()) if entry.endswith(INDEX_SUFFIX) else {entry}
-            _download(repo, folder, {name: sizes.get(name, 0) for name in sorted(shards)})
+    if not os.path.isdir(folder):  # noqa: PTH112
+        with _explained(str(model)):
+            folder = _fetch(str(model), weights)
+    if holds_bundle(folder):  # callers read the config and the tokenizer before they open the tensors
+        manifest = read_manifest(folder)
+        for name in manifest.model_files:
+            check_file(folder / name, manifest.files[name])
+    return folder
+
+
+def _fetch(repo: str, weights: bool) -> Path:
+    folder = _download_small_files(repo)
+    sizes = _list_files(repo, folder)
+    if is_bundle(sizes):
+        manifest = read_manifest(folder)
+        needed = list(manifest.sizes) if weights else manifest.model_files
+    elif weights:
+        entry = weights_entry(repo, sizes)
+        needed = sorted(set(read_index(folder / entry).values())) if entry.endswith(INDEX_SUFFIX) else [entry]
+    else:
+        needed = []
+    _download(repo, folder, {name: sizes.get(name, 0) for name in needed})
     return folder
 
 
@@ -88,13 +102,14 @@ def _download(repo: str, folder: Path, sizes: dict[str, int]) -> None:
 
 class _Hidden(tqdm):
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"disable": True})
+        options["disable"] = True
+        super().__init__(*args, **options)
 
 
 class _Feeder(_Hidden):
     """Adds one file's progress to the bar of all, and ends its download after a failure or Ctrl-C."""
 
-    def __init__(self, bar: tqdm, stop: threading.Event, **options: Any) -> None:
+    def __init__(self, bar: Any, stop: threading.Event, **options: Any) -> None:
         super().__init__()
         self._bar, self._stop = bar, stop
         self.update(options.get("initial", 0))
@@ -131,6 +146,8 @@ def _explained(repo: str) -> Iterator[None]:
                 f"is not a folder, and Hugging Face has no such model or denies access to it (HTTP {status});"
                 " check the name, and for a private model run `hf auth login`"
             )
+        elif isinstance(error, errors.IncompleteSnapshotError):
+            reason = f"cannot be loaded: {error}"
         elif isinstance(cause, errors.OfflineModeIsEnabled):
             reason = "is not a folder and not wholly in the Hugging Face cache, and HF_HUB_OFFLINE is set"
         elif wrapped:

@@ -1,15 +1,26 @@
-"""Reads single and sharded safetensors.
+"""Single and sharded safetensors.
 
 The safetensors package maps whole files, cannot fill a given array, and has no NumPy view of FP8.
 """
 
 import dataclasses
+import json
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
-from infire_jax.checkpoint.files import INDEX_SUFFIX, File, list_folder, parse_json, read_index, weights_entry
-from infire_jax.checkpoint.source import TensorInfo, as_bytes, is_sizes, prepare_read
+from infire_jax.checkpoint.files import (
+    INDEX_SUFFIX,
+    SMALL_FILES,
+    File,
+    list_folder,
+    matches,
+    parse_json,
+    read_index,
+    weights_entry,
+)
+from infire_jax.checkpoint.source import Shard, TensorInfo, as_bytes, is_sizes, prepare_read
 from infire_jax.errors import CheckpointError
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -24,41 +35,53 @@ class Header:
 
 
 class Safetensors:
-    """A `TensorSource`. Every header is checked against its file's size at open."""
+    """A `Checkpoint`. Every header is checked against its file's size at open."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.infos: dict[str, TensorInfo] = {}
-        self.headers: dict[str, Header] = {}
-        self.shard_of: dict[str, str] = {}
-        self._files: dict[str, File] = {}
-        self.entry = weights_entry(folder, list_folder(folder))
-        index = read_index(folder / self.entry) if self.entry.endswith(INDEX_SUFFIX) else {}
+        self.shards: list[Shard] = []
+        self._places: dict[str, tuple[File, int]] = {}
+        self._files: list[File] = []
+        names = list_folder(folder)
+        entry = weights_entry(folder, names)
+        self.model_files = [
+            name
+            for name in names
+            if matches(name, SMALL_FILES) and not name.startswith(".") and not name.endswith(INDEX_SUFFIX)
+        ]
+        index = {}
+        if entry.endswith(INDEX_SUFFIX):
+            index = read_index(folder / entry)
+            self.model_files.append(entry)
         try:
-            for shard in sorted(set(index.values())) or [self.entry]:
+            for shard in sorted(set(index.values())) or [entry]:
                 self._open(shard, index)
             for name, shard in index.items():
-                if name not in self.headers[shard].infos:
-                    raise CheckpointError(
-                        f"{folder / shard} lacks tensor {name}, which {self.entry} puts there"
-                    )
+                if name not in self.infos:
+                    raise CheckpointError(f"{folder / shard} lacks tensor {name}, which {entry} puts there")
         except BaseException:
             self.close()
             raise
 
     def _open(self, shard: str, index: dict[str, str]) -> None:
-        path = self.folder / shard
-        if index and not path.exists():
-            first = next(name for name in index if index[name] == shard)
-            raise CheckpointError(f"{path} is missing; {self.entry} puts tensor {first} there")
-        self._files[shard] = File(path)
-        self.headers[shard] = read_header(self._files[shard])
-        for name, info in self.headers[shard].infos.items():
-            if index.get(name, shard) != shard:
-                continue
+        try:
+            file = File(self.folder / shard)
+        except CheckpointError as error:
+            held = [name for name in index if index[name] == shard]
+            raise CheckpointError(
+                f"{error}; it should hold tensor {held[0]}" if held else str(error)
+            ) from error
+        self._files.append(file)
+        header = read_header(file)
+        names = tuple(name for name in header.infos if index.get(name, shard) == shard)
+        for name in names:
             if name in self.infos:
-                raise CheckpointError(f"tensor {name} is in both {self.shard_of[name]} and {path}")
-            self.infos[name], self.shard_of[name] = info, shard
+                raise CheckpointError(
+                    f"tensor {name} is in both {self._places[name][0].path} and {file.path}"
+                )
+            self.infos[name], self._places[name] = header.infos[name], (file, header.offsets[name])
+        self.shards.append(Shard(shard, header.metadata, names))
 
     def read(self, name: str, rows: slice = slice(None), out: np.ndarray | None = None) -> np.ndarray:
         if name not in self.infos:
@@ -68,12 +91,11 @@ class Safetensors:
         return out
 
     def read_bytes(self, name: str, offset: int, out: np.ndarray) -> None:
-        """Fill the flat bytes `out` from the tensor's byte `offset` on."""
-        shard = self.shard_of[name]
-        self._files[shard].read_into(self.headers[shard].offsets[name] + offset, out, f"tensor {name}")
+        file, start = self._places[name]
+        file.read_into(start + offset, out, f"tensor {name}")
 
     def close(self) -> None:
-        for file in self._files.values():
+        for file in self._files:
             file.close()
 
 
@@ -109,6 +131,19 @@ def read_header(file: File) -> Header:
     if position != file.size:
         raise CheckpointError(f"{file.path} has {file.size - position:,} bytes that belong to no tensor")
     return Header(metadata, infos, offsets)
+
+
+def dump_header(shard: Shard, infos: Mapping[str, TensorInfo]) -> bytes:
+    """Spelt as the safetensors package spells it, so that a file that it wrote comes back byte for byte."""
+    entries: dict[str, object] = {} if shard.metadata is None else {METADATA: shard.metadata}
+    position = 0
+    for name in shard.tensors:
+        (dtype, shape), end = infos[name].declared, position + infos[name].nbytes
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": [position, end]}
+        position = end
+    text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode(errors="backslashreplace")
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
 
 
 def is_metadata(value: object) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Protocol
 
 import ml_dtypes
@@ -75,6 +76,26 @@ class TensorSource(Protocol):
         """
 
     def close(self) -> None: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """A safetensors file, or what is needed to write it again."""
+
+    name: str
+    metadata: dict[str, str] | None
+    tensors: tuple[str, ...]  # in the order of their bytes
+
+
+class Checkpoint(TensorSource, Protocol):
+    """A whole model on disk, as the tools that convert between formats see it."""
+
+    folder: Path
+    shards: list[Shard]
+    model_files: list[str]  # the config, the tokenizer and the like
+
+    def read_bytes(self, name: str, offset: int, out: np.ndarray) -> None:
+        """Fill the flat bytes `out` from the tensor's byte `offset` on."""
 
 
 def is_sizes(value: object) -> bool:

@@ -1,0 +1,36 @@
+"""Turns a bundle back into the Hugging Face folder that it came from."""
+
+import contextlib
+import shutil
+from pathlib import Path
+
+from infire_jax.bundle.staging import Destination
+from infire_jax.bundle.summary import BundleSummary, summarize
+from infire_jax.bundle.verification import open_bundle
+from infire_jax.checkpoint.safetensors import dump_header
+from infire_jax.progress import progress
+
+
+def export(
+    bundle: str | Path, folder: str | Path, *, overwrite: bool = False, threads: int | None = None
+) -> BundleSummary:
+    """Write the original shards, config and tokenizer. The folder appears only when all of it is checked."""
+    destination = Destination(folder, overwrite, "a safetensors model", _holds_safetensors)
+    with (
+        contextlib.closing(open_bundle(bundle, threads)) as source,
+        destination.staged(source.folder) as staged,
+        progress("Exporting", sum(info.nbytes for info in source.infos.values())) as bar,
+    ):
+        for shard in source.shards:
+            with (staged / shard.name).open("xb") as file:
+                file.write(dump_header(shard, source.infos))
+                for name in shard.tensors:
+                    for chunk in source.stream(name):
+                        bar.update(file.write(chunk.data))
+        for name in source.model_files:
+            shutil.copyfile(source.folder / name, staged / name)
+        return summarize(source.folder, source.manifest)
+
+
+def _holds_safetensors(folder: Path) -> bool:
+    return any(folder.glob("*.safetensors"))

@@ -1,0 +1,67 @@
+"""Saves arrays as one Orbax checkpoint, making each only when its turn comes."""
+
+import dataclasses
+import logging
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp  # type: ignore[import-untyped]
+
+from infire_jax.checkpoint.manifest import part_name
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pending:
+    """Stands in the tree for an array that does not exist yet."""
+
+
+class _StreamingHandler(ocp.type_handlers.NumpyHandler):
+    """Orbax wants the whole tree at once. This writes ordinary NumPy leaves, but holds at most two."""
+
+    def __init__(self, arrays: Iterator[np.ndarray]) -> None:
+        super().__init__(deepcopy_host_arrays=False)
+        self._arrays = arrays
+
+    async def serialize(self, values: Sequence[Any], infos: Sequence[Any], args: Any = None) -> list[Any]:
+        writing: Sequence[Any] = []
+        for info in infos:
+            try:
+                array = next(self._arrays)
+            finally:  # after an error too: the folder is about to be removed
+                for future in writing:
+                    future.result()
+            writing = await super().serialize([array], [info])
+            del array
+        return list(writing)
+
+
+def save_parts(folder: Path, arrays: Iterator[np.ndarray], count: int) -> None:
+    """Raises OSError when the disk refuses."""
+    registry = ocp.type_handlers.create_type_handler_registry(
+        (_Pending, _StreamingHandler(arrays)), (jax.Array, ocp.type_handlers.ArrayHandler())
+    )
+    # With no database and no compression, each array is one file of its own bytes, which readers rely on.
+    handler = ocp.PyTreeCheckpointHandler(
+        use_ocdbt=False, use_zarr3=False, use_compression=False, type_handler_registry=registry
+    )
+    logger = logging.getLogger("absl")
+    logger.addFilter(_is_news)
+    try:
+        with ocp.Checkpointer(handler) as checkpointer:
+            checkpointer.save(folder, {part_name(index): _Pending() for index in range(count)})
+    except ValueError as error:  # TensorStore's type for every failure
+        if code := re.search(r"os_error_code='(\d+)'", str(error)):
+            raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
+        raise
+    finally:
+        logger.removeFilter(_is_news)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Orbax narrates each step, and warns that it found no database to merge."""
+    return record.levelno >= logging.WARNING and "Skipping merge of OCDBT" not in str(record.msg)

@@ -1,0 +1,33 @@
+"""What `compress`, `verify` and `export` report."""
+
+import dataclasses
+from pathlib import Path
+
+from infire_jax.checkpoint.manifest import MANIFEST, Manifest
+from infire_jax.checkpoint.safetensors import dump_header
+
+
+@dataclasses.dataclass(frozen=True)
+class BundleSummary:
+    """The config and the tokenizer are the same files in both formats, and count on neither side."""
+
+    folder: Path
+    tensors: int
+    safetensors_bytes: int
+    bundle_bytes: int  # the Orbax checkpoint and the manifest
+
+    @property
+    def ratio(self) -> float:
+        return self.bundle_bytes / self.safetensors_bytes
+
+
+def summarize(folder: Path, manifest: Manifest) -> BundleSummary:
+    infos = {name: record.info for name, record in manifest.tensors.items()}
+    headers = sum(len(dump_header(shard, infos)) for shard in manifest.shards)
+    stored = sum(size for path, size in manifest.sizes.items() if "/" in path)
+    return BundleSummary(
+        folder,
+        tensors=len(infos),
+        safetensors_bytes=headers + sum(info.nbytes for info in infos.values()),
+        bundle_bytes=stored + (folder / MANIFEST).stat().st_size,
+    )

@@ -1,0 +1,88 @@
+"""Checks every byte of a bundle, alone or against a model."""
+
+import contextlib
+import filecmp
+from pathlib import Path
+
+import numpy as np
+
+from infire_jax.bundle.summary import BundleSummary, summarize
+from infire_jax.checkpoint import locate, open_tensors
+from infire_jax.checkpoint.bundle import Bundle
+from infire_jax.checkpoint.files import INDEX_SUFFIX
+from infire_jax.checkpoint.manifest import MANIFEST, holds_bundle
+from infire_jax.checkpoint.source import Checkpoint
+from infire_jax.errors import CheckpointError
+from infire_jax.progress import progress
+
+
+def open_bundle(bundle: str | Path, threads: int | None) -> Bundle:
+    folder = locate(bundle, weights=False)  # a model that is no bundle is not worth its download
+    if not holds_bundle(folder):
+        raise CheckpointError(f"{bundle} is not a bundle: it has no {MANIFEST}")
+    return Bundle(locate(bundle), threads)
+
+
+def verify(
+    bundle: str | Path, against: str | Path | None = None, *, threads: int | None = None
+) -> BundleSummary:
+    """Decode every tensor and check all checksums. Raises `CheckpointError` at the first fault.
+
+    With `against`, the tensors, config and tokenizer must also equal that model's, however it is sharded.
+    """
+    with contextlib.ExitStack() as stack:
+        source = stack.enter_context(contextlib.closing(open_bundle(bundle, threads)))
+        other = None
+        if against is not None:
+            other = stack.enter_context(contextlib.closing(open_tensors(locate(against))))
+            _compare_infos(source, other)
+        bar = stack.enter_context(progress("Verifying", sum(info.nbytes for info in source.infos.values())))
+        for name in source.infos:
+            offset = 0
+            for chunk in source.stream(name):
+                if other is not None:
+                    _compare_bytes(name, offset, chunk, other)
+                offset += chunk.size
+                bar.update(chunk.size)
+        if other is not None:
+            _compare_files(source, other)
+        return summarize(source.folder, source.manifest)
+
+
+def _compare_infos(source: Bundle, other: Checkpoint) -> None:
+    for name in sorted({*source.infos, *other.infos}):
+        if source.infos.get(name) != other.infos.get(name):
+            ours, theirs = (
+                "{} {}".format(*side.infos[name].declared) if name in side.infos else "absent"
+                for side in (source, other)
+            )
+            raise CheckpointError(
+                f"tensor {name} is {ours} in {source.folder}, but {theirs} in {other.folder}"
+            )
+
+
+def _compare_bytes(name: str, offset: int, chunk: np.ndarray, other: Checkpoint) -> None:
+    expected = np.empty_like(chunk)
+    other.read_bytes(name, offset, expected)
+    if (differs := chunk != expected).any():
+        position = offset + int(differs.argmax())
+        raise CheckpointError(
+            f"tensor {name} differs from that in {other.folder}, first at byte {position:,}"
+        )
+
+
+def _compare_files(source: Bundle, other: Checkpoint) -> None:
+    for name in sorted({*source.model_files, *other.model_files}):
+        if name.endswith(INDEX_SUFFIX):
+            continue
+        for side in (source, other):
+            if name not in side.model_files:
+                raise CheckpointError(f"the tensors are identical, but {side.folder} has no {name}")
+        try:
+            same = filecmp.cmp(source.folder / name, other.folder / name, shallow=False)
+        except OSError as error:
+            raise CheckpointError(f"cannot read {error.filename}: {error.strerror}") from error
+        if not same:
+            raise CheckpointError(
+                f"the tensors are identical, but {name} differs from that in {other.folder}"
+            )

@@ -1,0 +1,141 @@
+"""Reads tensors from a bundle: only the blocks asked for, in parallel, each checked before it is decoded."""
+
+import concurrent.futures
+import itertools
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from infire_jax.checkpoint.files import File
+from infire_jax.checkpoint.manifest import check_file, part_path, read_manifest
+from infire_jax.checkpoint.source import as_bytes, prepare_read
+from infire_jax.errors import CheckpointError, ConfigError
+from unweight import entropy
+
+MAX_THREADS = 8  # each block takes the interpreter's lock several times, so more would queue for it
+STREAM_BYTES = 1 << 24
+
+
+def thread_count(threads: int | None) -> int:
+    if threads is None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return min(cores or 1, MAX_THREADS)
+    if threads < 1:
+        raise ConfigError(f"threads must be at least 1, not {threads}")
+    return threads
+
+
+class _Workspace(threading.local):
+    def __init__(self, block_bytes: int) -> None:
+        self.decoder = entropy.Decoder()
+        self.stored = np.empty(block_bytes + entropy.MAX_OVERHEAD, np.uint8)
+
+
+class Bundle:
+    """A `Checkpoint`. Opening checks the manifest, every small file and the size of every part.
+
+    The parts are read as plain files. Orbax would add over a second of imports and restore them whole.
+    """
+
+    def __init__(self, folder: Path, threads: int | None = None) -> None:
+        self.folder = folder
+        self.manifest = manifest = read_manifest(folder)
+        self.infos = {name: record.info for name, record in manifest.tensors.items()}
+        self.shards = manifest.shards
+        self.model_files = manifest.model_files
+        for path, record in manifest.files.items():
+            check_file(folder / path, record)
+        for index, size in enumerate(manifest.parts):
+            with File(folder / part_path(index)) as file:
+                if file.size != size:
+                    how = "truncated" if file.size < size else "damaged"
+                    raise CheckpointError(f"{file.path} is {how}: it has {file.size:,} bytes, not {size:,}")
+        self._part_starts = np.cumsum([0, *manifest.parts])
+        self._block_starts, position = {}, 0
+        for name, tensor in manifest.tensors.items():
+            self._block_starts[name] = np.cumsum(np.append(position, tensor.blocks["size"]), dtype=np.int64)
+            position = self._block_starts[name][-1]
+        self._threads = thread_count(threads)
+        self._pool = concurrent.futures.ThreadPoolExecutor(self._threads, "bundle")
+        self._workspace = _Workspace(manifest.block_bytes)
+
+    def read(self, name: str, rows: slice = slice(None), out: np.ndarray | None = None) -> np.ndarray:
+        if name not in self.infos:
+            raise CheckpointError(f"{self.folder} has no tensor {name}")
+        offset, out = prepare_read(self.infos[name], rows, out)
+        self.read_bytes(name, offset, as_bytes(out))
+        return out
+
+    def read_bytes(self, name: str, offset: int, out: np.ndarray) -> None:
+        if not out.size:
+            return
+        step = self.manifest.block_bytes
+        blocks = range(offset // step, -(-(offset + out.size) // step))
+        share = -(-len(blocks) // self._threads)
+        first, *others = (blocks[start : start + share] for start in range(0, len(blocks), share))
+        futures = [self._pool.submit(self._decode, name, run, offset, out) for run in others]
+        try:
+            self._decode(name, first, offset, out)
+        finally:
+            concurrent.futures.wait(futures)  # nothing may write to `out` once the caller has it back
+        for future in futures:
+            future.result()
+
+    def stream(self, name: str) -> Iterator[np.ndarray]:
+        """A tensor's bytes, in chunks that share one buffer. The end checks them against the original's."""
+        record, digest = self.manifest.tensors[name], xxhash.xxh3_64()
+        buffer = np.empty(min(STREAM_BYTES, record.info.nbytes), np.uint8)
+        for offset in range(0, record.info.nbytes, STREAM_BYTES):
+            chunk = buffer[: record.info.nbytes - offset]
+            self.read_bytes(name, offset, chunk)
+            digest.update(chunk.data)
+            yield chunk
+        if digest.hexdigest() != record.checksum:
+            raise CheckpointError(f"{self.folder} is damaged: tensor {name} fails its checksum")
+
+    def _decode(self, name: str, blocks: range, offset: int, out: np.ndarray) -> None:
+        record, step, decoder = (
+            self.manifest.tensors[name],
+            self.manifest.block_bytes,
+            self._workspace.decoder,
+        )
+        nbytes = record.info.nbytes
+        for index, stored, path in self._fetch(name, blocks):
+            start, stop = index * step - offset, min((index + 1) * step, nbytes) - offset
+            inside = start >= 0 and stop <= out.size
+            target = out[start:stop] if inside else np.empty(stop - start, np.uint8)
+            try:
+                decoder.decode(stored, target)
+            except ValueError as error:
+                raise CheckpointError(
+                    f"{path} is damaged in block {index} of tensor {name}: {error}"
+                ) from error
+            if not inside:
+                out[max(start, 0) : stop] = target[max(-start, 0) : out.size - start]
+
+    def _fetch(self, name: str, blocks: range) -> Iterator[tuple[int, np.ndarray, Path]]:
+        """Each block's stored bytes. Parts are opened as needed: a large model has more than may be open."""
+        run = slice(blocks.start, blocks.stop)
+        starts = self._block_starts[name][run]
+        parts = np.searchsorted(self._part_starts, starts, side="right") - 1
+        offsets = starts - self._part_starts[parts]
+        records = self.manifest.tensors[name].blocks[run].tolist()
+        places = zip(parts.tolist(), blocks, offsets.tolist(), records, strict=True)
+        buffer, what = self._workspace.stored, f"tensor {name}"
+        for part, group in itertools.groupby(places, key=lambda place: place[0]):
+            with File(self.folder / part_path(part)) as file:
+                for _, index, offset, (size, checksum) in group:
+                    stored = buffer[:size]
+                    file.read_into(offset, stored, what)
+                    if xxhash.xxh3_64_intdigest(stored.data) != checksum:
+                        raise CheckpointError(
+                            f"{file.path} is damaged: block {index} of {what} fails its checksum"
+                        )
+                    yield index, stored, file.path
+
+    def close(self) -> None:
+        self._pool.shutdown()
