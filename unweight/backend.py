@@ -34,13 +34,15 @@ class Backend:
         return Plain()
 
     def layout_for(self, shape: Shape, dtype: np.dtype, escapes: int | None) -> Layout:
-        """The smallest coded layout with room for `escapes`, if it shrinks the matrix. None asks for dense."""
+        """The smallest coded layout with room for `escapes`, if it shrinks the matrix; dense for None."""
         dense = self.dense_layout(shape, dtype)
         if escapes is None:
             return dense
         roomy = [self.coded(capacity) for capacity in self.coded.capacities(shape) if capacity >= escapes]
         # `min` keeps the first of equals: the dense layout wins a tie, and loses only to its own padding.
-        return min([dense, Plain(), *roomy[:1]], key=lambda layout: count_bytes(layout.abstract(shape, dtype)))
+        return min(
+            [dense, Plain(), *roomy[:1]], key=lambda layout: count_bytes(layout.abstract(shape, dtype))
+        )
 
     @functools.partial(jax.jit, static_argnums=0)
     def count_escapes(self, w: Shaped[Array, "out in"]) -> Int[Array, ""]:
@@ -58,31 +60,32 @@ class Backend:
 
     def matmul(self, x: Float[Array, "tokens in"], packed: Packed) -> Float[Array, "tokens out"]:
         """`x @ w.T`, summed and returned in float32. `x` is bfloat16 only if `w` is, and else float32."""
-        rows, columns = packed.shape
         if isinstance(packed.layout, Plain):
             return dot(x, packed.arrays["weights"])
         # Decoding depends on nothing but the weights, so XLA would expand every matrix of a model before
-        # the first is used. It does not hoist work out of a loop whose counter that work depends on.
-        block = min(max(BLOCK_WEIGHTS // columns // 64, 1) * 64, rows)
-        whole, rest = divmod(rows, block)
+        # the first is used. It cannot enter a branch before it has x, nor tell that this one is always taken.
+        never = jnp.abs(x[0, 0]) < -1
+        skipped = jnp.zeros((len(x), packed.shape[0]), jnp.float32)
+        return jax.lax.cond(never, lambda: skipped, lambda: dot_by_blocks(x, packed))
 
-        def multiply(out: Array, first: int, count: int, size: int) -> Array:
-            def step(index: Array, out: Array) -> Array:
-                start = first + index * size
-                part = dot(x, packed.layout.decode_rows(packed, start, size))
-                return jax.lax.dynamic_update_slice(out, part, (0, start))
 
-            return jax.lax.fori_loop(0, opaque(count, x), step, out)
+def dot_by_blocks(x: Float[Array, "tokens in"], packed: Packed) -> Float[Array, "tokens out"]:
+    rows, columns = packed.shape
+    block = min(max(BLOCK_WEIGHTS // columns // 64, 1) * 64, rows)
+    whole, rest = divmod(rows, block)
 
-        out = multiply(jnp.zeros((x.shape[0], rows), jnp.float32), 0, whole, block)
-        return multiply(out, whole * block, 1, rest) if rest else out
+    def add_block(out: Array, start: Array | int, size: int) -> Array:
+        return jax.lax.dynamic_update_slice(
+            out, dot(x, packed.layout.decode_rows(packed, start, size)), (0, start)
+        )
+
+    out = jnp.zeros((len(x), rows), jnp.float32)
+    out = jax.lax.fori_loop(0, whole, lambda index, out: add_block(out, index * block, block), out)
+    return add_block(out, whole * block, rest) if rest else out
 
 
 def dot(x: Float[Array, "tokens in"], w: Float[Array, "out in"]) -> Float[Array, "tokens out"]:
     precision = jax.lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
-    return jnp.einsum("ti,oi->to", x, w.astype(x.dtype), precision=precision, preferred_element_type=jnp.float32)
-
-
-def opaque(value: int, after: Float[Array, "..."]) -> Int[Array, ""]:
-    """`value`, in a form that XLA cannot know before it has computed `after`: no float's magnitude is below 0."""
-    return value + (jnp.abs(after.reshape(-1)[0]) < -1).astype(jnp.int32)
+    return jnp.einsum(
+        "ti,oi->to", x, w.astype(x.dtype), precision=precision, preferred_element_type=jnp.float32
+    )

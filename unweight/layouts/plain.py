@@ -18,7 +18,9 @@ class Plain(Layout):
         return {"weights": w}
 
     def decode_rows(self, packed: Packed, start: Int[Array, ""] | int, rows: int) -> Shaped[Array, "rows in"]:
-        return as_floats(jax.lax.dynamic_slice_in_dim(as_bits(packed.arrays["weights"]), start, rows), packed.dtype)
+        return as_floats(
+            jax.lax.dynamic_slice_in_dim(as_bits(packed.arrays["weights"]), start, rows), packed.dtype
+        )
 
     def lookup(self, packed: Packed, ids: Int[Array, " ids"]) -> Shaped[Array, "ids in"]:
         return as_floats(as_bits(packed.arrays["weights"])[ids], packed.dtype)

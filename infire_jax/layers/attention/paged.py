@@ -10,6 +10,11 @@ from jaxtyping import Array, Float, Int, Shaped
 
 NULL_PAGE = 0  # never given to a sequence: padding writes here, and unused table entries point here
 
+# A turn of the reference's loop costs a GPU several launches and a wait for the host, so it takes many keys.
+KEYS_PER_TURN = 256
+GATHERED_KEYS = 16_384  # over all tiles, which bounds the temporaries
+LARGEST_TILE = 128  # tokens
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +53,9 @@ class PagedAttention:
         bits = np.dtype(f"uint{8 * dtype.itemsize}")
         return jax.ShapeDtypeStruct((pages, kv_heads, 2, self.page_size, head_dim), bits)
 
+    def allocate(self, pool: jax.ShapeDtypeStruct) -> Shaped[Array, "pages kv_heads ..."]:
+        return jnp.zeros(pool.shape, pool.dtype)
+
     def __call__(
         self,
         q: Float[Array, "tokens heads dim"],
@@ -70,26 +78,54 @@ class PagedAttention:
         entries = jax.lax.bitcast_convert_type(jnp.stack([k, v], axis=2), pool.dtype)
         return pool.at[batch.slots // self.page_size, :, :, batch.slots % self.page_size].set(entries)
 
-    def attend(self, q: Array, pool: Array, dtype: np.dtype, batch: Batch, firsts: Array, scale: float) -> Array:
-        """An online softmax over one page of every token at a time, as far as the longest sequence."""
-        sequences = jnp.searchsorted(batch.starts[1:-1], jnp.arange(len(q)), side="right", method="compare_all")
-        grouped = rearrange(q * scale, "t (kv group) d -> t kv group d", kv=pool.shape[1])
+    def attend(
+        self, q: Array, pool: Array, dtype: np.dtype, batch: Batch, firsts: Array, scale: float
+    ) -> Array:
+        """An online softmax over a few pages of every tile at a time, as far as the longest span."""
+        sequences, tokens, places = _cut_into_tiles(batch)
+        grouped = rearrange((q * scale)[tokens], "n t (kv group) d -> n kv t group d", kv=pool.shape[1])
+        firsts, lasts = firsts[tokens][..., None], batch.positions[tokens][..., None]
+        first_pages, last_pages = firsts[:, 0] // self.page_size, lasts[:, -1] // self.page_size
+        keys = min(KEYS_PER_TURN, GATHERED_KEYS // len(tokens))
+        stride = max(min(keys // self.page_size, batch.page_tables.shape[1]), 1)
 
-        def add_page(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        def add_pages(turn: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             peak, total, out = state
-            positions = index * self.page_size + jnp.arange(self.page_size)
-            seen = (positions >= firsts[:, None]) & (positions <= batch.positions[:, None])
-            page = jax.lax.bitcast_convert_type(pool[batch.page_tables[sequences, index]], dtype)
-            page = jnp.where(seen[:, None, None, :, None], page.astype(jnp.float32), 0)
-            scores = jnp.einsum("tkgd,tkpd->tkgp", grouped, page[:, :, 0], precision="highest")
-            scores = jnp.where(seen[:, None, None], scores, -jnp.inf)
+            indices = first_pages + turn * stride + jnp.arange(stride)
+            positions = indices[:, :1] * self.page_size + jnp.arange(stride * self.page_size)
+            seen = (positions[:, None] >= firsts) & (positions[:, None] <= lasts)
+            pages = pool[batch.page_tables[sequences[:, None], jnp.minimum(indices, last_pages)]]
+            pages = rearrange(
+                jax.lax.bitcast_convert_type(pages, dtype), "n i kv two p d -> two n kv (i p) d"
+            )
+            k, v = jnp.where(seen.any(1)[:, None, :, None], pages.astype(jnp.float32), 0)
+            scores = jnp.einsum("nktgd,nkpd->nktgp", grouped, k, precision="highest")
+            scores = jnp.where(seen[:, None, :, None], scores, -jnp.inf)
             new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
             weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-            mixed = jnp.einsum("tkgp,tkpd->tkgd", weights, page[:, :, 1], precision="highest")
+            mixed = jnp.einsum("nktgp,nkpd->nktgd", weights, v, precision="highest")
             return new_peak, total * decay + weights.sum(-1, keepdims=True), out * decay + mixed
 
         total = jnp.zeros((*grouped.shape[:-1], 1), jnp.float32)
         empty = (total + jnp.finfo(jnp.float32).min, total, jnp.zeros_like(grouped))
-        _, total, out = jax.lax.fori_loop(0, batch.positions.max() // self.page_size + 1, add_page, empty)
-        used = jnp.arange(len(q)) < batch.starts[-1]
-        return jnp.where(used[:, None, None], rearrange(out / total, "t kv group d -> t (kv group) d"), 0)
+        turns = (last_pages - first_pages).max() // stride + 1
+        _, total, out = jax.lax.fori_loop(0, turns, add_pages, empty)
+        out = rearrange(out / total, "n kv t group d -> (n t) (kv group) d")[places]
+        return jnp.where((jnp.arange(len(q)) < batch.starts[-1])[:, None, None], out, 0)
+
+
+def _cut_into_tiles(batch: Batch) -> tuple[Int[Array, " n"], Int[Array, "n size"], Int[Array, " tokens"]]:
+    """Tiles of adjacent tokens of one sequence, which share the pages that are gathered for them.
+
+    Returns each tile's sequence and tokens, and each token's place in the tiles laid end to end. Spare
+    places repeat a sequence's last token, and the size is such that at most half of the places are spare.
+    """
+    count, seqs, starts = len(batch.positions), len(batch.page_tables), batch.starts
+    size = min(max(count // seqs, 1), LARGEST_TILE)
+    tile, token = jnp.arange((count + seqs * (size - 1)) // size), jnp.arange(count)
+    tile_starts = jnp.cumulative_sum(-(-jnp.diff(starts) // size), include_initial=True)
+    sequences = jnp.searchsorted(tile_starts[1:-1], tile, side="right", method="compare_all")
+    tokens = (starts[sequences] + (tile - tile_starts[sequences]) * size)[:, None] + jnp.arange(size)
+    owners = jnp.searchsorted(starts[1:-1], token, side="right", method="compare_all")
+    places = tile_starts[owners] * size + token - starts[owners]
+    return sequences, jnp.minimum(tokens, starts[sequences + 1, None] - 1), places

@@ -1,6 +1,7 @@
 """One suite for every paged attention kernel, which it drives only through `pool()` and `__call__`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -8,10 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from infire_jax.layers.attention.cpu import CpuAttention
 from infire_jax.layers.attention.hopper import HopperAttention
 from infire_jax.layers.attention.paged import NULL_PAGE, Batch, PagedAttention
+from unweight import cpu
 
 BF16, F16, F32 = np.dtype(jnp.bfloat16), np.dtype(np.float16), np.dtype(np.float32)
+LONGEST = 576  # tokens in a sequence
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +26,10 @@ class Kernel:
 
 KERNELS = [
     pytest.param(Kernel(PagedAttention), id="reference"),
+    *(
+        pytest.param(Kernel(functools.partial(CpuAttention, path=path, threads=2)), id=f"cpu-{path}")
+        for path in cpu.paths()
+    ),
     pytest.param(
         Kernel(lambda: HopperAttention(interpret=True), float32=False), id="hopper", marks=pytest.mark.pallas
     ),
@@ -33,9 +41,15 @@ def kernel(request):
     return request.param
 
 
+@functools.cache
+def compiled(attention, scale):
+    """Compiling takes most of the time, so tests share programs wherever they share shapes."""
+    return jax.jit(lambda *arguments: attention(*arguments, scale), donate_argnums=3)
+
+
 def softmax_attention(q, k, v, scale):
     """One token's result in float64, and the same mean of the values' magnitudes, which scales its error."""
-    k, v = (np.repeat(x.astype(np.float64), len(q) // x.shape[1], axis=1) for x in (k, v))
+    k, v = (np.repeat(x, len(q) // x.shape[1], axis=1) for x in (k, v))
     scores = np.einsum("hd,phd->hp", q.astype(np.float64), k) * scale
     weights = np.exp(scores - scores.max(-1, keepdims=True))
     weights /= weights.sum(-1, keepdims=True)
@@ -45,27 +59,27 @@ def softmax_attention(q, k, v, scale):
 class Driver:
     """Plays the engine: hands out shuffled pages of a pool full of NaNs, and checks every step's result."""
 
-    def __init__(self, kernel, *, kv_heads=1, group=2, head_dim=64, dtype=BF16, longest=256, window=None):
+    def __init__(self, kernel, *, kv_heads=1, group=2, head_dim=64, dtype=BF16, window=None):
         self.attention, self.float32 = kernel.build(), kernel.float32
         self.heads, self.kv_heads, self.head_dim, self.dtype = kv_heads * group, kv_heads, head_dim, dtype
         self.window, self.page_size = window, self.attention.page_size
-        self.width = -(-longest // self.page_size) + 1
+        self.width = LONGEST // self.page_size + 1
         self.random = np.random.default_rng(0)
         self.free = list(self.random.permutation(np.arange(1, 4 * self.width)))
         self.pages, self.keys, self.values = {}, {}, {}
         shape = self.attention.pool(4 * self.width, kv_heads, head_dim, dtype)
         # All ones is a NaN in every floating-point format.
-        self.pool = jnp.asarray(np.full(shape.size * shape.dtype.itemsize, 255, np.uint8).view(shape.dtype))
-        self.pool = self.pool.reshape(shape.shape)
+        ones = np.full(shape.size * shape.dtype.itemsize, 255, np.uint8)
+        self.pool = jax.device_put(ones.view(shape.dtype).reshape(shape.shape))
         self.scale = head_dim**-0.5
-        self.call = jax.jit(lambda *arguments: self.attention(*arguments, self.scale), donate_argnums=3)
+        self.call = compiled(self.attention, self.scale)
 
-    def prefill(self, counts, *, tokens=None, seqs=None, **options):
+    def prefill(self, counts, *, tokens=144, seqs=4, **options):
         """Add `counts[name]` tokens to each named sequence, in a step padded to `tokens` and `seqs`."""
-        return self.step(counts, tokens or sum(counts.values()), seqs or len(counts), False, **options)
+        return self.step(counts, tokens, seqs, False, **options)
 
-    def decode(self, names, *, seqs=None, **options):
-        return self.step(dict.fromkeys(names, 1), seqs or len(names), seqs or len(names), True, **options)
+    def decode(self, names, *, seqs=4, **options):
+        return self.step(dict.fromkeys(names, 1), seqs, seqs, True, **options)
 
     def release(self, name):
         """The next sequence gets these very pages."""
@@ -109,10 +123,10 @@ class Driver:
         # Float32 errs in the scores, in proportion to their size. Rounding a weight errs by half a unit in
         # its last place, in the numerator alone or in the denominator too.
         tolerance = 2e-6 * sharpness + (0 if self.float32 else float(jnp.finfo(self.dtype).eps))
+        history = {name: np.array([self.keys[name], self.values[name]]).astype(np.float64) for name in counts}
         for token, name in enumerate(owners):
             if name not in poisoned:
-                seen = slice(firsts[token], positions[token] + 1)
-                keys, values = np.stack(self.keys[name][seen]), np.stack(self.values[name][seen])
+                keys, values = history[name][:, firsts[token] : positions[token] + 1]
                 expected, size = softmax_attention(q[token], keys, values, self.scale)
                 error = np.abs(out[token] - expected) / size.max(-1, keepdims=True)
                 assert error.max() <= tolerance, f"position {positions[token]} of {name}"
@@ -121,7 +135,7 @@ class Driver:
 
 @pytest.mark.parametrize(
     ("kv_heads", "group", "head_dim", "dtype"),
-    [(2, 3, 64, BF16), (1, 5, 128, F16), (2, 1, 24, BF16), (1, 16, 80, F16), (2, 2, 40, F32)],
+    [(2, 3, 64, BF16), (1, 5, 128, F16), (2, 1, 24, F32), (1, 16, 80, BF16)],
     ids=str,
 )
 def test_a_shape_matches_the_formula_or_is_refused(kernel, kv_heads, group, head_dim, dtype):
@@ -137,38 +151,46 @@ def test_a_shape_matches_the_formula_or_is_refused(kernel, kv_heads, group, head
 
 def test_ragged_chunks_continue_from_cached_context(kernel):
     driver = Driver(kernel)
-    driver.prefill({"a": 127, "b": 3}, tokens=136, seqs=4)
-    driver.prefill({"c": 63, "a": 70, "b": 1, "d": 2}, tokens=136, seqs=4)
+    driver.prefill({"a": 127, "b": 3})
+    driver.prefill({"c": 63, "a": 78, "b": 1, "d": 2})
     for _ in range(2):  # c fills a page, then starts the next
         driver.decode(["a", "b", "c", "d"])
 
 
+@pytest.mark.parametrize("window", [None, 300])
+def test_a_long_context_beside_a_short_one(kernel, window):
+    driver = Driver(kernel, window=window)
+    for _ in range(4):
+        driver.prefill({"long": 140, "short": 1})
+    driver.decode(["short", "long"])
+
+
 @pytest.mark.parametrize("window", [1, 70])
 def test_a_window_hides_earlier_tokens_and_needs_none_of_their_pages(kernel, window):
-    driver = Driver(kernel, group=1, window=window)
-    driver.prefill({"a": 140}, tokens=144, seqs=2)
-    driver.prefill({"b": 5, "a": 66}, tokens=144, seqs=2)
+    driver = Driver(kernel, window=window)
+    driver.prefill({"a": 140})
+    driver.prefill({"b": 5, "a": 66})
     driver.decode(["a", "b"])
 
 
 def test_nans_of_another_sequence_reach_no_result(kernel):
     driver = Driver(kernel)
-    driver.prefill({"a": 3, "broken": 20, "b": 4}, tokens=32, seqs=3, poisoned=["broken"])
+    driver.prefill({"a": 3, "broken": 20, "b": 4}, poisoned=["broken"])
     driver.release("broken")
-    driver.prefill({"heir": 5, "a": 2}, tokens=32, seqs=3)
+    driver.prefill({"heir": 5, "a": 2})
     driver.decode(["heir", "b"])
 
 
 def test_large_scores_do_not_overflow(kernel):
-    driver = Driver(kernel, group=1)
-    driver.prefill({"a": 150}, sharpness=64)
+    driver = Driver(kernel)
+    driver.prefill({"a": 144}, sharpness=64)
     driver.decode(["a"], sharpness=64)
 
 
 def test_a_step_of_padding_alone_is_finite(kernel):
     driver = Driver(kernel)
-    driver.prefill({}, tokens=8, seqs=2)
-    driver.decode([], seqs=2)
+    driver.prefill({})
+    driver.decode([])
 
 
 def test_the_pool_has_pages_then_heads(kernel):

@@ -1,0 +1,28 @@
+// What the XLA handler and the loops of each instruction set share. paged.py describes the arguments.
+#pragma once
+
+#include <cstdint>
+
+#include "unweight/cpu/paths.h"
+#include "unweight/cpu/threads.h"
+
+namespace infire {
+
+constexpr int kPageSize = 16;
+
+struct Step {
+  int64_t tokens, sequences, table_width, heads, kv_heads, dim;
+  int64_t padded_dim;  // the pool's, a multiple of 16
+  unweight::Dtype dtype;
+  float scale;
+  const float* q;
+  const void *k, *v;
+  const int32_t *positions, *firsts, *slots, *starts, *page_tables;
+  void* pool;  // for each page and head, keys as [dim][token] and then values as [token][dim]
+  float* out;
+};
+
+// False if there was no memory for the scores.
+UNWEIGHT_ON_EVERY_PATH(bool Attend(const Step& step, unweight::Threads threads))
+
+}  // namespace infire

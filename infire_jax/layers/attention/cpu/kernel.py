@@ -1,0 +1,69 @@
+"""The call into the C++ library."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, Shaped
+
+from infire_jax.layers.attention.paged import Batch, PagedAttention
+from unweight.cpu.library import PATHS, library, load
+
+
+@functools.cache
+def unsupported() -> str | None:
+    """Load the library, or say why that is not possible."""
+    matmul, attention = (
+        library(),
+        load("infire_jax.layers.attention.cpu._kernels", ("infire_attend", "infire_allocate")),
+    )
+    if isinstance(matmul, str):
+        return matmul
+    if isinstance(attention, str):
+        return attention
+    attention.infire_use_threads(matmul.unweight_parallel_for)
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuAttention(PagedAttention):
+    """On one path, a token's result has the same bits in any batch, in prefill and in decode."""
+
+    page_size: int = dataclasses.field(default=16, init=False)  # as in attention.h
+    path: str = "portable"
+    threads: int = 1
+
+    def __post_init__(self) -> None:
+        if obstacle := unsupported():
+            raise RuntimeError(obstacle)
+
+    @property
+    def name(self) -> str:
+        return f"cpu-{self.path}"
+
+    def pool(self, pages: int, kv_heads: int, head_dim: int, dtype: np.dtype) -> jax.ShapeDtypeStruct:
+        return super().pool(pages, kv_heads, -(-head_dim // 16) * 16, dtype)
+
+    def allocate(self, pool: jax.ShapeDtypeStruct) -> Shaped[Array, "pages kv_heads ..."]:
+        return jax.ffi.ffi_call("infire_allocate", pool)()
+
+    def __call__(
+        self,
+        q: Float[Array, "tokens heads dim"],
+        k: Float[Array, "tokens kv_heads dim"],
+        v: Float[Array, "tokens kv_heads dim"],
+        pool: Shaped[Array, "pages kv_heads ..."],
+        batch: Batch,
+        firsts: Int[Array, " tokens"],
+        scale: float,
+    ) -> tuple[Float[Array, "tokens heads dim"], Shaped[Array, "pages kv_heads ..."]]:
+        results = (jax.ShapeDtypeStruct(q.shape, jnp.float32), jax.ShapeDtypeStruct(pool.shape, pool.dtype))
+        out, pool = jax.ffi.ffi_call("infire_attend", results, input_output_aliases={3: 1})(
+            *(q, k, v, pool, batch.positions, firsts, batch.slots, batch.starts, batch.page_tables),
+            path=np.int64(PATHS.index(self.path)),
+            threads=np.int64(self.threads),
+            scale=np.float32(scale),
+        )
+        return out, pool

@@ -1,0 +1,72 @@
+"""Builds the CPU kernels. They are optional: with no compiler the install goes on, and the engine says so."""
+
+import importlib.util
+import os
+import platform
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+# Contraction is off so that the compiler cannot round one instance of a loop differently from another.
+FLAGS = [
+    "-std=c++17",
+    "-O3",
+    "-g0",
+    "-fvisibility=hidden",
+    "-ffp-contract=off",
+    "-fno-strict-aliasing",
+    "-pthread",
+]
+FLAGS += ["-Wno-maybe-uninitialized"]  # GCC 12 warns about its own AVX-512 header
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+PATHS: dict[str, list[str]] = {"portable": []}
+if platform.machine() == "x86_64":
+    PATHS |= {"avx2": AVX2, "avx512": AVX512, "avx512bf16": [*AVX512, "-mavx512bf16"]}
+
+
+class Kernels(Extension):
+    """A plain shared library, opened with ctypes. Its `loops` are compiled once for each instruction set."""
+
+    def __init__(self, folder: str, entries: list[str], loops: list[str]) -> None:
+        self.loops = [f"{folder}/{name}" for name in loops]
+        sources = [f"{folder}/{name}" for name in entries] + self.loops
+        headers = sorted(
+            {str(header) for place in (folder, "unweight/cpu") for header in Path(place).glob("*.h")}
+        )
+        super().__init__(f"{folder.replace('/', '.')}._kernels", sources, depends=headers, optional=True)
+
+
+class BuildKernels(build_ext):
+    def build_extension(self, ext: Kernels) -> None:
+        jaxlib = importlib.util.find_spec("jaxlib")
+        xla = ["-isystem", str(Path(jaxlib.origin).with_name("include"))]
+        jobs = [(source, "entries", xla) for source in ext.sources if source not in ext.loops]
+        jobs += [
+            (source, path, [f"-DPATH={path}", *flags])
+            for source in ext.loops
+            for path, flags in PATHS.items()
+        ]
+
+        def compile_one(source: str, folder: str, flags: list[str]) -> str:
+            output = str(Path(self.build_temp, folder))
+            return self.compiler.compile([source], output, include_dirs=["."], extra_postargs=FLAGS + flags)[
+                0
+            ]
+
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            objects = list(pool.map(compile_one, *zip(*jobs, strict=True)))
+        self.compiler.link_shared_object(
+            objects, self.get_ext_fullpath(ext.name), extra_postargs=["-pthread"], target_lang="c++"
+        )
+
+
+KERNELS = [
+    Kernels("unweight/cpu", ["handlers.cc", "threads.cc"], ["matmul.cc", "codec.cc"]),
+    Kernels("infire_jax/layers/attention/cpu", ["handler.cc"], ["attention.cc"]),
+]
+
+setup(ext_modules=[] if sys.platform == "win32" else KERNELS, cmdclass={"build_ext": BuildKernels})

@@ -1,0 +1,105 @@
+"""What the CPU back end promises beyond the shared suite: the same bits, however a product is reached."""
+
+import platform
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import unweight
+from tests.unweight.matrices import BF16, DISTRIBUTIONS, bits, outliers
+from unweight import cpu
+from unweight.backend import Backend
+
+W = outliers(np.random.default_rng(0), (250, 383))
+X = np.random.default_rng(1).standard_normal((300, 383)).astype(BF16)
+
+
+@pytest.fixture(params=cpu.paths())
+def path(request):
+    return request.param
+
+
+def product(x, packed):
+    return bits(unweight.matmul(x, packed, jnp.float32))
+
+
+def test_the_library_is_built_and_offers_what_the_processor_has():
+    expected = {"portable"}
+    if platform.machine() == "x86_64":
+        flags = set(Path("/proc/cpuinfo").read_text().split())
+        needs = {"avx2": "avx2", "avx512": "avx512bw", "avx512bf16": "avx512_bf16"}
+        expected |= {path for path, flag in needs.items() if flag in flags}
+    assert set(cpu.paths()) == expected
+    assert unweight.backend_for().name == f"cpu-{cpu.paths()[0]}"
+
+
+@pytest.mark.parametrize("compress", [True, False])
+def test_the_encoder_writes_the_bytes_of_the_reference(path, compress):
+    packed = unweight.encode(W, compress=compress, backend=cpu.Cpu(path=path, threads=2))
+    expected = Backend().encode(W, packed.layout)
+    assert packed.arrays.keys() == expected.keys()
+    for name, array in expected.items():
+        np.testing.assert_array_equal(packed.arrays[name], array, err_msg=name)
+
+
+def test_a_row_has_the_same_bits_in_any_batch_with_any_threads_dense_or_not(path):
+    expected = product(X, unweight.encode(W, compress=False, backend=cpu.Cpu(path=path)))
+    packed = unweight.encode(W, backend=cpu.Cpu(path=path, threads=3))
+    assert packed.compressed
+    for tokens in (1, 2, 3, 4, 5, 6, 7, 13, 300):
+        np.testing.assert_array_equal(product(X[-tokens:], packed), expected[-tokens:])
+    unpadded = unweight.encode(W[:3], backend=cpu.Cpu(path=path))
+    np.testing.assert_array_equal(product(X[:2], unpadded), expected[:2, :3])
+
+
+@pytest.mark.parametrize("path", [path for path in cpu.paths() if path != "avx512bf16"])
+def test_a_result_is_exactly_the_running_sum_over_the_columns(path):
+    terms = X[:9, None].astype(np.float32) * W.astype(np.float32)  # exact, from two 8-bit significands
+    expected = np.add.accumulate(terms, axis=-1)[..., -1]
+    np.testing.assert_array_equal(
+        product(X[:9], unweight.encode(W, backend=cpu.Cpu(path=path))), bits(expected)
+    )
+
+
+@pytest.mark.parametrize("distinct", [1, 3, 20])
+def test_rows_that_repeat_at_the_end_get_their_product(distinct):
+    packed, rows = unweight.encode(W), np.minimum(np.arange(32), distinct - 1)
+    np.testing.assert_array_equal(product(X[rows], packed), product(X[:32], packed)[rows])
+
+
+@settings(max_examples=25)
+@given(
+    shape=st.tuples(st.integers(1, 700), st.integers(1, 300)),
+    name=st.sampled_from(list(DISTRIBUTIONS)),
+    path=st.sampled_from(cpu.paths()),
+)
+def test_any_shape_comes_back(shape, name, path):
+    w = DISTRIBUTIONS[name](np.random.default_rng(0), shape)
+    packed = unweight.encode(w, backend=cpu.Cpu(path=path, threads=2))
+    np.testing.assert_array_equal(bits(unweight.decode(packed)), bits(w))
+
+
+def test_devices_can_call_at_the_same_time():
+    backend = unweight.backend_for(threads=2)
+    expected = product(X, unweight.encode(W, backend=backend))
+
+    def agrees(number):
+        packed = unweight.encode(jax.device_put(W, jax.devices()[number]), backend=backend)
+        return all(
+            np.array_equal(product(X[number:][:40], packed), expected[number:][:40]) for _ in range(200)
+        )
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(agrees, range(4)))
+
+
+def test_too_many_escapes_for_a_layout_are_refused():
+    backend = unweight.backend_for()
+    with pytest.raises(Exception, match="more escapes"):
+        jax.block_until_ready(backend.encode(W, backend.coded(1)))

@@ -1,0 +1,120 @@
+"""The operations on resident matrices. Each checks its arguments and hands over to the back end."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float, Int, Shaped
+
+from unweight.backend import Backend
+from unweight.choice import backend_for
+from unweight.layouts.plain import as_bits, as_floats
+from unweight.packed import Packed, Shape
+
+DTYPES = tuple(np.dtype(dtype) for dtype in (jnp.bfloat16, jnp.float16, jnp.float32))
+
+
+def encode(w: ArrayLike, *, compress: bool = True, backend: Backend | None = None) -> Packed:
+    """Bring a matrix [out, in] into its resident form, on the device that holds it.
+
+    A bfloat16 matrix takes about 12 bits a weight. One that would not shrink stays dense, as do float16
+    and float32 ones: see `Packed.compressed`. The size depends on the values, so this cannot be jitted.
+    """
+    w = as_matrix(w)
+    return encode_as(w, plan(w, compress=compress, backend=backend))
+
+
+def plan(w: ArrayLike, *, compress: bool = True, backend: Backend | None = None) -> Packed:
+    """What `encode` would return, with `jax.ShapeDtypeStruct`s in place of the arrays."""
+    w = as_matrix(w)
+    backend = backend or backend_for(next(iter(w.devices())))
+    escapes = count_escapes([w], backend) if compress else None
+    return abstract((w.shape[0], w.shape[1]), w.dtype, backend, escapes)
+
+
+def count_escapes(shards: Sequence[Array], backend: Backend) -> int | None:
+    """The room for escapes that suits all of these equal matrices, or None if they cannot be compressed."""
+    if shards[0].dtype != jnp.bfloat16 or not backend.coded.capacities(
+        (shards[0].shape[0], shards[0].shape[1])
+    ):
+        return None
+    return max(int(count) for count in [backend.count_escapes(shard) for shard in shards])
+
+
+def abstract(shape: Shape, dtype: DTypeLike, backend: Backend, escapes: int | None) -> Packed:
+    """A resident matrix with no data: dense where `escapes` is None, and else with room for that many."""
+    dtype = np.dtype(dtype)
+    layout = backend.layout_for(shape, dtype, escapes)
+    return Packed(layout.abstract(shape, dtype), shape, dtype, layout, backend)
+
+
+def encode_as(w: Array, planned: Packed) -> Packed:
+    """Fill a plan that has room for `w`'s escapes. Shards that share a plan have equal arrays."""
+    return dataclasses.replace(planned, arrays=planned.backend.encode(w, planned.layout))
+
+
+@jax.jit
+def decode(packed: Packed) -> Shaped[Array, "out in"]:
+    """The bits that were encoded."""
+    if 0 in packed.shape:
+        return jnp.zeros(packed.shape, packed.dtype)
+    return packed.backend.decode(packed)
+
+
+@jax.jit
+def lookup(packed: Packed, ids: Int[ArrayLike, "*ids"]) -> Shaped[Array, "*ids in"]:
+    """The rows `w[ids]`, without expanding `w`. An id that is negative or too large gives a row of NaN."""
+    ids = jnp.asarray(ids)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TypeError(f"ids must be integers, not {ids.dtype}")
+    if ids.size == 0 or 0 in packed.shape:
+        return jnp.full((*ids.shape, packed.shape[1]), jnp.nan, packed.dtype)
+    flat = ids.reshape(-1).astype(jnp.int32)
+    exists = (flat >= 0) & (flat < packed.shape[0])
+    rows = as_bits(packed.backend.lookup(packed, jnp.where(exists, flat, 0)))
+    rows = jnp.where(exists[:, None], rows, np.array(np.nan, packed.dtype).view(rows.dtype))
+    return as_floats(rows.reshape(*ids.shape, -1), packed.dtype)
+
+
+@functools.partial(jax.jit, static_argnames="out_dtype")
+def matmul(
+    x: Float[ArrayLike, "*batch in"], packed: Packed, out_dtype: DTypeLike | None = None
+) -> Float[Array, "*batch out"]:
+    """`x @ w.T`, without expanding `w`.
+
+    Neither operand is rounded, and the sums are float32. The result has the dtype that `x @ w.T` would
+    have, unless `out_dtype` says otherwise.
+    """
+    x = jnp.asarray(x)
+    rows, columns = packed.shape
+    if x.ndim == 0 or x.shape[-1] != columns:
+        raise ValueError(
+            f"x has the shape {x.shape}, but the matrix {packed.shape} needs a last axis of {columns}"
+        )
+    if x.dtype not in DTYPES:
+        raise TypeError(f"x must be bfloat16, float16 or float32, not {x.dtype}")
+    out_dtype = out_dtype or jnp.promote_types(x.dtype, packed.dtype)
+    if x.size == 0 or rows == 0:
+        return jnp.zeros((*x.shape[:-1], rows), out_dtype)
+    if not x.dtype == packed.dtype == jnp.bfloat16:
+        x = x.astype(jnp.float32)
+    return (
+        packed.backend.matmul(x.reshape(-1, columns), packed).reshape(*x.shape[:-1], rows).astype(out_dtype)
+    )
+
+
+def as_matrix(w: ArrayLike) -> Array:
+    if isinstance(w, jax.core.Tracer):
+        raise TypeError("a matrix cannot be encoded under jit, since its size depends on its values")
+    # Checked before the conversion, which would round float64 without a word.
+    if not isinstance(w, jax.Array | np.ndarray) or w.dtype not in DTYPES:
+        raise TypeError(
+            f"expected an array of bfloat16, float16 or float32, not {getattr(w, 'dtype', type(w))}"
+        )
+    if w.ndim != 2:
+        raise ValueError(f"expected a matrix [out, in], not the shape {w.shape}")
+    return w if isinstance(w, jax.Array) else jax.device_put(w)

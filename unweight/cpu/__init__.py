@@ -1,0 +1,6 @@
+"""The CPU back end: C++ loops behind `jax.ffi`."""
+
+from unweight.cpu.backend import Cpu
+from unweight.cpu.library import cores, paths, unsupported
+
+__all__ = ["Cpu", "cores", "paths", "unsupported"]

@@ -1,0 +1,43 @@
+// What the XLA handlers and the loops of each instruction set share.
+#pragma once
+
+#include <cstdint>
+
+#include "unweight/cpu/paths.h"
+#include "unweight/cpu/threads.h"
+
+namespace unweight {
+
+enum class Layout : int64_t { kPlain, kDensePanels, kCodedPanels };
+
+constexpr int kPanelRows = 64;
+constexpr int kLineWeights = 2 * kPanelRows;
+constexpr int kCodedLineBytes = kLineWeights * 3 / 2;
+
+// A resident matrix; layouts/panels.py describes the arrays.
+struct Matrix {
+  int64_t rows, columns;
+  Dtype dtype;
+  Layout layout;
+  uint8_t* data;
+  uint8_t* table = nullptr;
+  int32_t* starts = nullptr;
+  uint32_t* escapes = nullptr;
+  int64_t capacity = 0;
+};
+
+struct Product {
+  const void* x;
+  Dtype x_dtype;  // BF16 only if the matrix is, and else F32
+  int64_t tokens;
+  float* out;
+  float* scratch;
+};
+
+// Survey fills `table` and `starts` from the row-major `w`, and Encode then fills the rest.
+UNWEIGHT_ON_EVERY_PATH(void Survey(const uint16_t* w, const Matrix& matrix, Threads threads))
+UNWEIGHT_ON_EVERY_PATH(void Encode(const void* w, const Matrix& matrix, Threads threads))
+UNWEIGHT_ON_EVERY_PATH(void Decode(const Matrix& matrix, uint16_t* w, Threads threads))
+UNWEIGHT_ON_EVERY_PATH(void Matmul(const Matrix& matrix, const Product& product, Threads threads))
+
+}  // namespace unweight

@@ -1,0 +1,55 @@
+"""Loads the library that setup.py builds, and says what it can do on this processor."""
+
+import contextlib
+import ctypes
+import functools
+import importlib.util
+import os
+from pathlib import Path
+
+import jax
+
+PATHS = ("portable", "avx2", "avx512", "avx512bf16")  # numbered as in paths.h
+
+
+def load(module: str, handlers: tuple[str, ...]) -> ctypes.CDLL | str:
+    """Open a built library and register its XLA handlers, or say why that is not possible."""
+    spec = importlib.util.find_spec(module)
+    if spec is None or spec.origin is None:
+        return "the CPU kernels were not built; install a C++17 compiler and reinstall infire-jax"
+    try:
+        library = ctypes.CDLL(spec.origin)
+    except OSError as error:
+        return f"the CPU kernels do not load ({error}); reinstall infire-jax"
+    for name in handlers:
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
+    return library
+
+
+@functools.cache
+def library() -> ctypes.CDLL | str:
+    return load(
+        "unweight.cpu._kernels", ("unweight_count", "unweight_encode", "unweight_decode", "unweight_matmul")
+    )
+
+
+def unsupported() -> str | None:
+    loaded = library()
+    return loaded if isinstance(loaded, str) else None
+
+
+def paths() -> tuple[str, ...]:
+    """The instruction sets that both the library and the processor have, fastest first."""
+    loaded = library()
+    if isinstance(loaded, str):
+        return ()
+    return tuple(path for path in reversed(PATHS) if loaded.unweight_supports(PATHS.index(path)))
+
+
+def cores() -> int:
+    """The cores that this process may use: its affinity, or a container's quota if that is less."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # no cgroup, or a quota of "max"
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        count = min(count, -(-quota // period))
+    return count

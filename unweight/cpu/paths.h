@@ -1,0 +1,48 @@
+// The instruction sets. setup.py compiles each file of loops once for each, with PATH as its namespace.
+#pragma once
+
+#include <cstdint>
+
+namespace unweight {
+
+enum class Path : int64_t { kPortable, kAvx2, kAvx512, kAvx512Bf16 };
+enum class Dtype : int64_t { kBf16, kF16, kF32 };
+
+static inline bool Supports(Path path) {
+#if defined(__x86_64__)
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (path == Path::kAvx2) return avx2;
+  if (path == Path::kAvx512) return avx512;
+  if (path == Path::kAvx512Bf16) return avx512 && __builtin_cpu_supports("avx512bf16");
+#endif
+  return path == Path::kPortable;
+}
+
+}  // namespace unweight
+
+// UNWEIGHT_ON_EVERY_PATH declares something in each path's namespace, and UNWEIGHT_ON_PATH picks one.
+#define UNWEIGHT_ON_EVERY_PATH(declaration) \
+  namespace portable {                      \
+  declaration;                              \
+  }                                         \
+  namespace avx2 {                          \
+  declaration;                              \
+  }                                         \
+  namespace avx512 {                        \
+  declaration;                              \
+  }                                         \
+  namespace avx512bf16 {                    \
+  declaration;                              \
+  }
+
+#if defined(__x86_64__)
+#define UNWEIGHT_ON_PATH(path, name)                        \
+  ((path) == unweight::Path::kAvx512Bf16 ? avx512bf16::name \
+   : (path) == unweight::Path::kAvx512   ? avx512::name     \
+   : (path) == unweight::Path::kAvx2     ? avx2::name       \
+                                         : portable::name)
+#else
+#define UNWEIGHT_ON_PATH(path, name) portable::name
+#endif
