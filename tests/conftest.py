@@ -10,6 +10,10 @@ from pathlib import Path
 import hypothesis
 import pytest
 
+from tests.checkpoints import write_checkpoint
+
+pytest_plugins = ["tests.front_doors"]
+
 # JAX reads these when it is first imported, in this process and in those that tests start.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
@@ -31,6 +35,12 @@ NEEDS = {
     "pallas": ("JAX 0.12 or later", _jax_version() >= (0, 12)),
     "h100": ("a JAX CUDA plugin", any(_installed("jax_cuda12_plugin", "jax_cuda13_plugin"))),
 }
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a tiny Llama, which no test may change."""
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"))
 
 
 def pytest_addoption(parser):

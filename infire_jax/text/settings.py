@@ -4,6 +4,8 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+import tokenizers
+
 from infire_jax.checkpoint import read_json
 from infire_jax.errors import CheckpointError
 
@@ -12,7 +14,7 @@ from infire_jax.errors import CheckpointError
 class TokenizerSettings:
     named_tokens: dict[str, str]  # such as {"bos_token": "<s>"}; a chat template sees them as variables
     unnamed_tokens: tuple[str, ...]  # the other special tokens
-    added_tokens: dict[int, dict[str, Any]]
+    added_tokens: dict[int, tokenizers.AddedToken]
     chat_template: str | None
 
 
@@ -26,6 +28,7 @@ def read_settings(folder: Path) -> TokenizerSettings:
     # As in transformers, the older file wins only over a configuration of its own age.
     tokens = older | config if "added_tokens_decoder" in config else config | older
     try:
+        added = config.get("added_tokens_decoder") or {}
         extra = tokens.get("extra_special_tokens") or []
         named = tokens | extra if isinstance(extra, dict) else tokens
         unnamed = [*(tokens.get("additional_special_tokens") or []), *(extra if type(extra) is list else [])]
@@ -36,9 +39,7 @@ def read_settings(folder: Path) -> TokenizerSettings:
                 if name.endswith("_token") and isinstance(token, str | dict)
             },
             unnamed_tokens=tuple(map(_content, unnamed)),
-            added_tokens={
-                int(key): dict(token) for key, token in config.get("added_tokens_decoder", {}).items()
-            },
+            added_tokens={int(key): _added_token(token) for key, token in added.items()},
             chat_template=_chat_template(folder, config),
         )
     except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
@@ -47,6 +48,11 @@ def read_settings(folder: Path) -> TokenizerSettings:
 
 def _content(token: str | dict[str, Any]) -> str:
     return token if isinstance(token, str) else token["content"]
+
+
+def _added_token(token: dict[str, Any]) -> tokenizers.AddedToken:
+    flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
+    return tokenizers.AddedToken(token["content"], **{flag: token[flag] for flag in flags if flag in token})
 
 
 def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:

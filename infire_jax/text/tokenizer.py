@@ -13,8 +13,6 @@ from infire_jax.text.chat_template import ChatTemplate
 from infire_jax.text.settings import TokenizerSettings, read_settings
 from infire_jax.text.spelling import read_spelling
 
-_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
@@ -73,12 +71,7 @@ def _load(path: Path, settings: TokenizerSettings) -> tokenizers.Tokenizer:
 
 def _add_tokens(tokenizer: tokenizers.Tokenizer, settings: TokenizerSettings) -> None:
     """Fine-tunes often declare their new tokens only in `tokenizer_config.json`."""
-    declared = {
-        token_id: tokenizers.AddedToken(
-            token.get("content"), **{flag: token[flag] for flag in _TOKEN_FLAGS if flag in token}
-        )
-        for token_id, token in sorted(settings.added_tokens.items())
-    }
+    declared = dict(sorted(settings.added_tokens.items()))
     known = tokenizer.get_added_tokens_decoder()
     tokenizer.add_tokens([token for token_id, token in declared.items() if known.get(token_id) != token])
     for token_id, token in declared.items():

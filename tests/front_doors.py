@@ -1,0 +1,56 @@
+"""Fixtures for one tiny engine behind every front door. tests/conftest.py registers them."""
+
+import pytest
+
+import infire_jax
+from tests.checkpoints import write_checkpoint
+
+CONTEXT = 8192
+ENDLESS = {"max_tokens": CONTEXT - 100, "ignore_eos": True, "n": 2}
+
+
+@pytest.fixture(scope="session")
+def served_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served")
+    return write_checkpoint(folder, num_hidden_layers=1, max_position_embeddings=CONTEXT)
+
+
+@pytest.fixture(scope="session")
+def served_llm(served_model):
+    with infire_jax.LLM(served_model, max_num_seqs=4, kv_cache_tokens=3 * CONTEXT) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="session")
+def served_address(served_llm):
+    from serve.rpc.server import Server
+
+    with Server("127.0.0.1", 0) as server:
+        server.serve(served_llm._text_engine)
+        yield server.address
+
+
+@pytest.fixture(scope="session")
+def served_client(served_address):
+    with infire_jax.Client(served_address) as client:
+        yield client
+
+
+@pytest.fixture(params=["llm", "client"])
+def door(request):
+    return request.getfixturevalue(f"served_{request.param}")
+
+
+@pytest.fixture
+def falls_idle(served_llm, served_client):
+    """Whether the engine lets go of every page within a few steps, far fewer than `ENDLESS` would take."""
+
+    def check():
+        for _ in range(50):
+            served_client.generate("x", infire_jax.SamplingParams(max_tokens=1))
+            stats = served_llm._text_engine.engine.stats()
+            if (stats.running, stats.waiting, stats.pages_in_use) == (0, 0, 0):
+                return True
+        return False
+
+    return check

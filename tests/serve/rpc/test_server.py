@@ -1,0 +1,62 @@
+import grpc
+import pytest
+from google.protobuf import descriptor_pool, message_factory
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
+
+from infire_jax import Client, ConfigError, SamplingParams, Unavailable
+from serve.rpc.server import Server
+from tests.front_doors import ENDLESS
+
+SERVING, NOT_SERVING = health_pb2.HealthCheckResponse.SERVING, health_pb2.HealthCheckResponse.NOT_SERVING
+
+
+def health_of(address):
+    with grpc.insecure_channel(address) as channel:
+        check = health_pb2_grpc.HealthStub(channel).Check
+        requests = [health_pb2.HealthCheckRequest(service=name) for name in ("", "infire.v1.Inference")]
+        return {check(request).status for request in requests}
+
+
+def test_a_server_is_unhealthy_and_unavailable_until_it_has_a_model(served_llm):
+    with Server("127.0.0.1", 0) as server, Client(server.address) as client:
+        assert health_of(server.address) == {NOT_SERVING}
+        with pytest.raises(Unavailable, match="still loading"):
+            client.generate("x")
+        server.serve(served_llm._text_engine)
+        assert health_of(server.address) == {SERVING}
+        assert len(client.generate("x", SamplingParams(max_tokens=1)).token_ids) == 1
+
+
+def test_stopping_ends_the_streams_that_outlast_the_grace(served_llm, falls_idle, monkeypatch):
+    monkeypatch.setattr("serve.rpc.server.GRACE_SECONDS", 0.01)
+    with Server("127.0.0.1", 0) as server:
+        server.serve(served_llm._text_engine)
+        client = Client(server.address)
+        stream = client.stream("x", SamplingParams(**ENDLESS))
+        next(stream)
+    with client, pytest.raises(Unavailable):
+        list(stream)
+    assert falls_idle()
+
+
+def test_reflection_alone_is_enough_to_make_a_call(served_address):
+    with grpc.insecure_channel(served_address) as channel:
+        database = ProtoReflectionDescriptorDatabase(channel)
+        assert {"infire.v1.Inference", "grpc.health.v1.Health"} <= set(database.get_services())
+        service = descriptor_pool.DescriptorPool(database).FindServiceByName("infire.v1.Inference")
+        method = service.methods_by_name["Generate"]
+        request, response = map(message_factory.GetMessageClass, (method.input_type, method.output_type))
+        call = channel.unary_unary(
+            "/infire.v1.Inference/Generate", request.SerializeToString, response.FromString
+        )
+        assert call(request(prompt="x", sampling={"max_tokens": 1})).usage.completion_tokens == 1
+
+
+def test_a_second_server_cannot_share_a_port(served_address):
+    host, port = served_address.split(":")
+    with (
+        pytest.raises(ConfigError, match=f"{served_address}: Address already in use"),
+        Server(host, int(port)),
+    ):
+        pass
