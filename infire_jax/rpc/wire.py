@@ -27,9 +27,11 @@ def pack_request(prompt: Prompt, params: SamplingParams) -> pb.GenerateRequest:
     if isinstance(prompt, Chat):
         messages = [pb.ChatMessage(**message) for message in prompt.messages]
         return pb.GenerateRequest(chat=pb.Chat(messages=messages), sampling=sampling)
-    if isinstance(prompt, tuple) and prompt:  # no ids would read as no prompt at all
-        return pb.GenerateRequest(token_ids=prompt, sampling=sampling)
-    return pb.GenerateRequest(prompt=prompt or "", sampling=sampling)
+    if isinstance(prompt, str):
+        return pb.GenerateRequest(prompt=prompt, sampling=sampling)
+    if not prompt:  # no ids would read as no prompt at all
+        return pb.GenerateRequest(prompt="", sampling=sampling)
+    return pb.GenerateRequest(token_ids=prompt, sampling=sampling)
 
 
 def unpack_prompt(request: pb.GenerateRequest | pb.TokenizeRequest) -> Prompt:
