@@ -12,6 +12,8 @@ from infire_jax.layers.attention.hopper import decode, prefill
 from infire_jax.layers.attention.hopper.tiles import PAGE_SIZE, ROWS
 from infire_jax.layers.attention.paged import Batch, PagedAttention
 
+OLDEST_JAX = (0, 11, 2)  # that compiles the kernels; interpreting them takes 0.12
+
 
 @dataclasses.dataclass(frozen=True)
 class HopperAttention(PagedAttention):
@@ -19,7 +21,7 @@ class HopperAttention(PagedAttention):
 
     page_size: int = PAGE_SIZE
     interpret: bool = False  # in Pallas's interpreter, on any device, with race detection
-    multiprocessors: int = 132  # a decode step is cut to fill this many; any number gives the right result
+    multiprocessors: int = 132  # a step is cut to fill this many; any number gives the right result
 
     def __post_init__(self) -> None:
         if self.page_size != PAGE_SIZE:
@@ -54,6 +56,9 @@ class HopperAttention(PagedAttention):
     ) -> Array:
         if reason := self.unsupported(q.shape[2], q.shape[1] // pool.shape[1], dtype):
             raise ValueError(reason)
+        if jax.__version_info__ < OLDEST_JAX:
+            oldest = ".".join(map(str, OLDEST_JAX))
+            raise RuntimeError(f"Hopper attention needs JAX {oldest} or later, not {jax.__version__}")
         if not scale > 0:  # the kernels find the highest score before they scale it
             raise ValueError(f"Hopper attention needs a positive scale, not {scale}")
         return _attend(self, q, pool, batch, firsts, float(scale))
@@ -78,6 +83,5 @@ def _store(k: Array, v: Array, pool: Array, batch: Batch) -> Array:
 def _attend(
     kernel: HopperAttention, q: Array, pool: Array, batch: Batch, firsts: Array, scale: float
 ) -> Array:
-    if batch.decode:
-        return decode.attend(q, pool, batch, firsts, scale, kernel.multiprocessors, kernel.interpret)
-    return prefill.attend(q, pool, batch, firsts, scale, kernel.interpret)
+    attend = decode.attend if batch.decode else prefill.attend
+    return attend(q, pool, batch, firsts, scale, kernel.multiprocessors, kernel.interpret)

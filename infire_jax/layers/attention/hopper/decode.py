@@ -123,7 +123,7 @@ def _kernel(
     block, kv_head = jax.lax.axis_index("share"), jax.lax.axis_index("kv_head")
     begin, end = plan.block_places[block], plan.block_places[block + 1]
     first_seq, last_seq = plan.block_first_seqs[block], plan.block_last_seqs[block]
-    stages, _, dim = ring.shape
+    stages, dim = ring.shape[0], ring.shape[2]
 
     def stage_of(place: Array) -> Array:
         return jax.lax.rem(place - begin, stages)

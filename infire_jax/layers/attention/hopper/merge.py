@@ -47,7 +47,7 @@ def _kernel(
         peak, total, mixed = state
         results = [(slot + i) * kv_heads + kv_head for i in range(slots)]
         logs = [log_totals[result, member] for result in results]
-        parts = [plgpu.load(partials.at[result, member], layout=lanes) for result in results]
+        parts = [tiles.load(partials.at[result, member], lanes) for result in results]
         new_peak = functools.reduce(jnp.maximum, logs, peak)
         decay = jnp.exp2(peak - new_peak)
         total, mixed = total * decay, mixed * decay

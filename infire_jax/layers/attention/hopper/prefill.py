@@ -1,8 +1,11 @@
 """Attention for chunks of prompts, which is bound by the speed of the tensor cores.
 
 A row is one query head of one token. The rows that share a key head are cut into tiles that stay within a
-sequence, so any size of group fills wgmma's rows. A block takes one tile: one warpgroup fetches pages, and
-two share them, each with half the rows, so that one's softmax can overlap the other's wgmma.
+sequence, so any size of group fills wgmma's rows. When the tiles are too few to fill the card, as for a short
+chunk after a long context, each one's keys are split too. A job is one split of one tile.
+
+A block does one job for one key head. One warpgroup fetches pages, and two share them, each with half of the
+rows. They take turns at the softmax, so that one's softmax overlaps the other's wgmma.
 """
 
 import functools
@@ -13,7 +16,7 @@ import jax.numpy as jnp
 from einops import rearrange
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from infire_jax.layers.attention.hopper import tiles
 from infire_jax.layers.attention.hopper.tiles import PAGE_SIZE, ROWS, Ref, Softmax
@@ -24,17 +27,27 @@ TILE_ROWS = CONSUMERS * ROWS
 STEP_PAGES = 2
 STEP_KEYS = STEP_PAGES * PAGE_SIZE
 STAGES = 3
+SMALLEST_SPLIT = 2  # steps; below this a block only adds to the merge
 # Three warpgroups start with 168 registers a thread. Asking for more than their sum would hang the block.
 PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
+
+
+class Span(NamedTuple):
+    """The positions that a job reads, from the start of a page. A job that is not needed has no steps."""
+
+    start: Int[Array, "*jobs"]
+    last: Int[Array, "*jobs"]
+    steps: Int[Array, "*jobs"]
 
 
 class Plan(NamedTuple):
     """Later tiles of a sequence see more keys, so the order is reversed to start the longest first."""
 
-    seqs: Int[Array, " tiles"]  # -1 for the tiles that this step does not need, which come last
-    first_rows: Int[Array, " tiles"]
-    firsts: Int[Array, "tiles rows"]  # rows past a sequence's end repeat its last token's
-    lasts: Int[Array, "tiles rows"]
+    seqs: Int[Array, " jobs"]
+    first_rows: Int[Array, " jobs"]
+    spans: Span
+    firsts: Int[Array, "jobs rows"]  # rows past a sequence's end repeat its last token's
+    lasts: Int[Array, "jobs rows"]
 
 
 class Ring(NamedTuple):
@@ -45,32 +58,40 @@ class Ring(NamedTuple):
     emptied: Ref
 
 
-class Span(NamedTuple):
-    """The positions that any row of a tile sees, from the start of a page."""
-
-    start: Int[Array, ""]
-    last: Int[Array, ""]
-    steps: Int[Array, ""]
-
-
-def make_plan(batch: Batch, firsts: Array, group: int) -> tuple[Plan, Int[Array, "tokens group"]]:
-    """The plan, and which row of the kernel's result belongs to each token and head of a group."""
+def make_plan(
+    batch: Batch, firsts: Array, group: int, at_once: int
+) -> tuple[Plan, Int[Array, "splits tokens group"], Bool[Array, "splits tokens group"]]:
+    """The plan for a card that runs `at_once` jobs, each query's rows of results, and which are written."""
     tokens, starts = len(firsts), batch.starts
     # Each sequence may end in a tile that is all but empty.
     most_tiles = (tokens * group + min(tokens, len(starts) - 1) * (TILE_ROWS - 1)) // TILE_ROWS
+    most_splits = at_once // pl.cdiv(tokens * group, TILE_ROWS)
+    most_splits = max(min(most_splits, pl.cdiv(batch.page_tables.shape[1], SMALLEST_SPLIT * STEP_PAGES)), 1)
+    job = jnp.arange(max(most_tiles, min(most_tiles * most_splits, at_once)))
+
     tile_starts = jnp.cumulative_sum(-(-jnp.diff(starts) * group // TILE_ROWS), include_initial=True)
     last_tile = tile_starts[-1] - 1
+    splits = jnp.clip(at_once // jnp.maximum(tile_starts[-1], 1), 1, most_splits)
 
-    tile = last_tile - jnp.arange(most_tiles)
+    tile = last_tile - job // splits
     seqs = jnp.searchsorted(tile_starts[1:-1], tile, side="right", method="compare_all")
     first_rows = starts[seqs] * group + (tile - tile_starts[seqs]) * TILE_ROWS
     owners = jnp.minimum((first_rows[:, None] + jnp.arange(TILE_ROWS)) // group, starts[seqs + 1, None] - 1)
-    plan = Plan(jnp.where(tile >= 0, seqs, -1), first_rows, firsts[owners], batch.positions[owners])
+    row_firsts, row_lasts = firsts[owners], batch.positions[owners]
 
-    token = jnp.arange(tokens)[:, None]
+    start, last = row_firsts[:, 0] // PAGE_SIZE * PAGE_SIZE, row_lasts[:, -1]
+    length = jnp.maximum((last - start) // STEP_KEYS // splits + 1, SMALLEST_SPLIT) * STEP_KEYS
+    start += job % splits * length
+    last = jnp.minimum(last, start + length - 1)
+    steps = jnp.where((tile >= 0) & (start <= last), (last - start) // STEP_KEYS + 1, 0)
+    plan = Plan(seqs, first_rows, Span(start, last, steps), row_firsts, row_lasts)
+
+    token, split = jnp.arange(tokens)[:, None], jnp.arange(most_splits)[:, None, None]
     seqs = jnp.searchsorted(starts[1:-1], token, side="right", method="compare_all")
     row = (token - starts[seqs]) * group + jnp.arange(group)
-    return plan, (last_tile - tile_starts[seqs] - row // TILE_ROWS) * TILE_ROWS + row % TILE_ROWS
+    job = jnp.clip((last_tile - tile_starts[seqs] - row // TILE_ROWS) * splits + split, 0, len(job) - 1)
+    written = (token < starts[-1]) & (split < splits) & (steps[job] > 0)
+    return plan, job * TILE_ROWS + row % TILE_ROWS, written
 
 
 def attend(
@@ -79,10 +100,12 @@ def attend(
     batch: Batch,
     firsts: Int[Array, " tokens"],
     scale: float,
+    multiprocessors: int,
     interpret: bool,
 ) -> Float[Array, "tokens heads dim"]:
-    (tokens, heads, dim), kv_heads = q.shape, pool.shape[1]
-    plan, result_rows = make_plan(batch, firsts, heads // kv_heads)
+    (_, heads, dim), kv_heads = q.shape, pool.shape[1]
+    plan, rows, written = make_plan(batch, firsts, heads // kv_heads, multiprocessors // kv_heads)
+    jobs = len(plan.seqs)
     # A sequence's last tile reads on into the next one's queries, or this padding. Rows never mix.
     queries = rearrange(q.astype(pool.dtype), "t (kv group) d -> kv (t group) d", kv=kv_heads)
     queries = jnp.pad(queries, ((0, 0), (0, TILE_ROWS), (0, 0)))
@@ -91,24 +114,40 @@ def attend(
         plgpu.Barrier(num_arrivals=STEP_PAGES, num_barriers=STAGES),
         plgpu.Barrier(num_arrivals=CONSUMERS, num_barriers=STAGES),
     )
-    out = tiles.launch(
+    partials, log_totals = tiles.launch(
         functools.partial(_kernel, scale=scale),
         "attention_prefill",
         interpret,
-        out_type=jax.ShapeDtypeStruct((len(plan.seqs) * TILE_ROWS, kv_heads, dim), jnp.float32),
+        out_type=(
+            jax.ShapeDtypeStruct((kv_heads, jobs * TILE_ROWS, dim), jnp.float32),
+            jax.ShapeDtypeStruct((kv_heads, jobs * TILE_ROWS), jnp.float32),
+        ),
         scratch_types=(
             tiles.swizzled((CONSUMERS, ROWS, dim), pool.dtype),
             ring,
             ring,
             plgpu.Barrier(num_arrivals=STEP_PAGES),
+            plgpu.Barrier(num_barriers=CONSUMERS),
         ),
-        grid=(len(plan.seqs), kv_heads),
-        grid_names=("tile", "kv_head"),
+        grid=(jobs, kv_heads),
+        grid_names=("job", "kv_head"),
         num_threads=CONSUMERS + 1,
         thread_name="warpgroup",
     )(plan, batch.page_tables, queries, rearrange(pool, "p kv two t d -> (p kv two) t d"))
-    out = rearrange(out.at[result_rows].get(mode="clip"), "t group kv d -> t (kv group) d")
-    return jnp.where((jnp.arange(tokens) < batch.starts[-1])[:, None, None], out, 0)
+    heads_and_rows = (jnp.arange(kv_heads)[:, None], rows[:, :, None])
+    merged = _merge(
+        partials[heads_and_rows], jnp.where(written[:, :, None], log_totals[heads_and_rows], -jnp.inf)
+    )
+    return rearrange(merged, "t kv group d -> t (kv group) d")
+
+
+def _merge(
+    partials: Float[Array, "splits *rows dim"], log_totals: Float[Array, "splits *rows"]
+) -> Float[Array, "*rows dim"]:
+    """Where a row saw no key in a split, `log_totals` is -inf and the partial result may be anything."""
+    weights = jnp.exp2(log_totals - log_totals.max(0, initial=tiles.LOWEST))[..., None]
+    total = weights.sum(0)
+    return jnp.where(weights == 0, 0, weights * partials).sum(0) / jnp.where(total == 0, 1, total)
 
 
 def _kernel(
@@ -116,34 +155,34 @@ def _kernel(
     tables: Ref,
     queries: Ref,
     pool: Ref,
-    out: Ref,
+    partials: Ref,
+    log_totals: Ref,
     staged_queries: Ref,
     keys: Ring,
     values: Ring,
     last_values_filled: Ref,
+    turns: Ref,
     *,
     scale: float,
 ) -> None:
-    tile, kv_head, warpgroup = (jax.lax.axis_index(name) for name in ("tile", "kv_head", "warpgroup"))
-    seq, kv_heads = plan.seqs[tile], len(queries)
-    first, last = plan.firsts[tile, 0], plan.lasts[tile, TILE_ROWS - 1]
-    start = first - jax.lax.rem(first, PAGE_SIZE)
-    span = Span(start, last, jax.lax.div(last - start, STEP_KEYS) + 1)
+    job, kv_head, warpgroup = (jax.lax.axis_index(name) for name in ("job", "kv_head", "warpgroup"))
+    seq, first_row, span = plan.seqs[job], plan.first_rows[job], Span(*(ref[job] for ref in plan.spans))
 
     def produce() -> None:
         plgpu.set_max_registers(PRODUCER_REGISTERS, action="decrease")
-        _produce(span, tables.at[seq], pool, kv_head, kv_heads, keys, values, last_values_filled)
+        _produce(span, tables.at[seq], pool, kv_head, len(queries), keys, values, last_values_filled)
 
     def consume() -> None:
         plgpu.set_max_registers(CONSUMER_REGISTERS, action="increase")
         row, q = warpgroup * ROWS, staged_queries.at[warpgroup]
-        q[...] = tiles.load_queries(queries.at[kv_head], plan.first_rows[tile] + row)
+        q[...] = tiles.load_queries(queries.at[kv_head], first_row + row)
         plgpu.commit_smem()
-        firsts, lasts = (bounds.at[tile, pl.ds(row, ROWS)] for bounds in (plan.firsts, plan.lasts))
-        result = _consume(span, q, firsts, lasts, keys, values, scale)
-        out[pl.ds(tile * TILE_ROWS + row, ROWS), kv_head] = result
+        firsts, lasts = (bounds.at[job, pl.ds(row, ROWS)] for bounds in (plan.firsts, plan.lasts))
+        softmax = _consume(span, q, firsts, lasts, keys, values, turns, warpgroup, scale)
+        rows = pl.ds(job * TILE_ROWS + row, ROWS)
+        partials[kv_head, rows], log_totals[kv_head, rows] = softmax.result(), softmax.log_total()
 
-    pl.when(seq >= 0)(lambda: jax.lax.cond(warpgroup < CONSUMERS, consume, produce))
+    pl.when(span.steps > 0)(lambda: jax.lax.cond(warpgroup < CONSUMERS, consume, produce))
 
 
 def _produce(
@@ -185,9 +224,9 @@ def _produce(
 
 
 def _consume(
-    span: Span, q: Ref, firsts: Ref, lasts: Ref, keys: Ring, values: Ring, scale: float
-) -> Float[Array, "rows dim"]:
-    first, last = (plgpu.load(bounds, layout=tiles.COLUMN, optimized=False) for bounds in (firsts, lasts))
+    span: Span, q: Ref, firsts: Ref, lasts: Ref, keys: Ring, values: Ring, turns: Ref, me: Array, scale: float
+) -> Softmax:
+    first, last = (tiles.load(bounds, tiles.COLUMN, optimized=False) for bounds in (firsts, lasts))
     # Neither bound falls from row to row, so every row sees what lies between these two.
     latest_first, earliest_last = firsts[ROWS - 1], lasts[0]
 
@@ -202,10 +241,13 @@ def _consume(
         plgpu.barrier_wait(keys.filled.at[stage])
         scores = tiles.score(q, keys.stages.at[stage], partly_hidden, first - position, last - position)
         release(keys)
+        # Consumer 0 has the first turn unasked, and consumer 1 keeps the last.
+        pl.when(step + me > 0)(lambda: plgpu.barrier_wait(turns.at[me]))
         softmax, weights = softmax.weigh(scores, scale)
         plgpu.barrier_wait(values.filled.at[stage])
+        pl.when(step + me < span.steps)(lambda: plgpu.barrier_arrive(turns.at[1 - me]))
         softmax = softmax.mix(weights, values.stages.at[stage])
         release(values)
         return softmax
 
-    return jax.lax.fori_loop(0, span.steps, add_step, Softmax.empty(q.shape[1])).result()
+    return jax.lax.fori_loop(0, span.steps, add_step, Softmax.empty(q.shape[1]))

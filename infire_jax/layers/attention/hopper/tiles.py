@@ -27,7 +27,7 @@ def launch(body: Callable[..., None], name: str, interpret: bool, **options: Any
         kernel_name=name,
         # A row lies within one warp, so its reductions need no shared memory.
         compiler_params=plgpu.CompilerParams(approx_math=True, reduction_scratch_bytes=0),
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,  # type: ignore[attr-defined]
         **options,
     )
 
@@ -38,9 +38,14 @@ def swizzled(shape: tuple[int, ...], dtype: np.dtype) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(128)))
 
 
+def load(source: Ref, layout: Any, *, optimized: bool = True) -> Array:
+    # The types are checked on JAX 0.10 too, whose `load` has another signature.
+    return plgpu.load(source, layout=layout, optimized=optimized)  # type: ignore[call-arg]
+
+
 def load_queries(queries: Ref, row: Int[Array, ""]) -> Float[Array, "rows dim"]:
     """Ordinary loads, since a swizzled copy could only start at every eighth row."""
-    return plgpu.load(queries.at[pl.ds(row, ROWS)], layout=TILE, optimized=False)
+    return load(queries.at[pl.ds(row, ROWS)], TILE, optimized=False)
 
 
 def erase_stale(values: Ref, live: Int[Array, ""]) -> None:
@@ -48,7 +53,7 @@ def erase_stale(values: Ref, live: Int[Array, ""]) -> None:
     for column in range(0, values.shape[1], 64):  # in pieces, for a warpgroup that has few registers
         piece = values.at[:, pl.ds(column, 64)]
         rows = plgpu.broadcasted_iota(jnp.int32, piece.shape, 0, layout=TILE)
-        piece[...] = jnp.where(rows < live, plgpu.load(piece, layout=TILE), 0)
+        piece[...] = jnp.where(rows < live, load(piece, TILE), 0)
     plgpu.commit_smem()  # wgmma reads through the async proxy, which sees ordinary stores only after a fence
 
 
@@ -59,7 +64,7 @@ def score(
     first: Int[Array, "*rows"],
     last: Int[Array, "*rows"],
 ) -> Float[Array, "rows keys"]:
-    """Unscaled scores, -inf outside columns `first` to `last` if `partly_hidden`. `keys` is free on return."""
+    """Raw scores, -inf outside columns `first` to `last` if `partly_hidden`. `keys` is free on return."""
 
     def multiply(scores: Ref) -> Array:
         plgpu.wgmma(scores, queries, keys.transpose((1, 0)))
@@ -75,7 +80,7 @@ def score(
 
 
 class Softmax(NamedTuple):
-    """An online softmax in base 2, which makes a weight one multiply-add and one instruction more."""
+    """An online softmax in base 2, so that a weight costs one multiply-add and one exponential."""
 
     peak: Float[Array, " rows"]
     total: Float[Array, " rows"]
