@@ -9,7 +9,7 @@ PROMPT = Explain in three sentences why the sky is blue.
 MODEL =
 
 BIN = $(VENV)/bin
-PIP = $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PIP = $(BIN)/python -m pip install -qq --no-compile --disable-pip-version-check
 KERNEL_SOURCES := $(shell find unweight infire_jax -name '*.cc' -o -name '*.h')
 
 .PHONY: run test lint lock
