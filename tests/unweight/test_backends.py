@@ -11,10 +11,14 @@ import unweight
 from tests.unweight.matrices import BF16, DISTRIBUTIONS, bits, every_pattern, realistic
 from unweight import cpu
 from unweight.backend import Backend
+from unweight.hopper import Hopper
+from unweight.layouts.fragments import Fragments
 
 BACKENDS = [
     pytest.param(Backend(), id="reference"),
     *(pytest.param(cpu.Cpu(path=path, threads=2), id=f"cpu-{path}") for path in cpu.paths()),
+    pytest.param(Backend(coded=Fragments), id="gpu-reference"),
+    pytest.param(Hopper(interpret=True), id="hopper", marks=pytest.mark.pallas),
 ]
 SHAPES = [(1, 1), (3, 130), (64, 64), (250, 383), (512, 128)]
 
@@ -33,7 +37,8 @@ def assert_is_product(result, x, w):
 
 
 def test_every_bit_pattern_survives_as_an_escape_and_dense(backend):
-    for w, compressed in [(every_pattern(rows=2048), True), (every_pattern(rows=0), False)]:
+    noise = np.random.default_rng(0).permutation(every_pattern(rows=0).ravel()).reshape(64, -1)
+    for w, compressed in [(every_pattern(rows=2048), True), (noise, False)]:
         packed = unweight.encode(w, backend=backend)
         assert packed.compressed == compressed
         np.testing.assert_array_equal(bits(unweight.decode(packed)), bits(w))

@@ -31,6 +31,9 @@ class SmallBatch:
     def padded(self, tokens: int) -> int:
         return _round_up(tokens, 8)
 
+    def tiles_per_warpgroup(self, strip_tiles: int) -> float:
+        return strip_tiles / self.splits
+
     def stage_bytes(self, tokens: int) -> int:
         return self.tiles * _bytes(1, self.padded(tokens))
 
@@ -58,6 +61,9 @@ class LargeBatch:
         """Equal batches, of which each warpgroup fetches whole groups of 8 tokens."""
         return _round_up(tokens, _divide_up(tokens, self.tokens) * self.strips * 8)
 
+    def tiles_per_warpgroup(self, strip_tiles: int) -> float:
+        return strip_tiles / self.splits
+
     def stage_bytes(self, tokens: int) -> int:
         return _bytes(self.strips, min(self.tokens, self.padded(tokens)))
 
@@ -79,6 +85,11 @@ class Expand:
 
     def padded(self, tokens: int) -> int:
         return tokens
+
+    @staticmethod
+    def tiles_per_warpgroup(strip_tiles: int) -> int:
+        """Few, since a block has no pipeline: a multiprocessor hides the waits by holding many."""
+        return max(size for size in (1, 2, 3, 4) if strip_tiles % size == 0)
 
     def suits(self, shape: Shape, tokens: int) -> bool:
         return self.strips >= 1
@@ -128,11 +139,14 @@ def _small_batch(shape: Shape, tokens: int, tiles: int, blocks: int) -> SmallBat
 
 
 def _large_batch(shape: Shape, tokens: int, strips: int, batch: int) -> LargeBatch:
-    """Split only as far as one wave of blocks goes: partial sums are as costly as weights here."""
+    """Split to give every multiprocessor a block, and a second only where the partial sums stay small."""
     matrix_strips, tiles = count_tiles(shape)
     blocks = _divide_up(matrix_strips, strips) * _divide_up(tokens, batch)
-    resident = 2 if strips == 2 and batch <= 64 else 1  # by their registers
-    splits = _splits(resident * MULTIPROCESSORS // blocks, tiles)
+    most_resident = 2 if strips == 2 and batch <= 64 else 1  # by their registers
+    cheap = shape[1] // (16 * tokens)  # so many partial sums, written and read, are a third of the weights
+    splits = max(MULTIPROCESSORS // blocks, min(most_resident * MULTIPROCESSORS // blocks, cheap))
+    splits = _splits(splits, tiles)
+    resident = min(_divide_up(blocks * splits, MULTIPROCESSORS), most_resident)
     return LargeBatch(strips, batch, _stages(_bytes(strips, batch), resident), splits)
 
 

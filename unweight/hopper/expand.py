@@ -16,8 +16,6 @@ from unweight.hopper.tiles import Ref, StripReader
 from unweight.layouts.fragments import TILE, TILE_LINES
 from unweight.packed import Arrays
 
-MOST_TILES = 4  # a block has no pipeline: it is small, and a multiprocessor holds many
-
 
 @functools.partial(jax.jit, static_argnames=("strips", "dtype", "interpret"))
 def expand(
@@ -25,7 +23,7 @@ def expand(
 ) -> Shaped[Array, "rows in"]:
     """Some strips with their padding, as a 16-bit dtype. It cannot start before `after` has been computed."""
     tiles = arrays["starts"].shape[1]
-    run = max(size for size in range(1, MOST_TILES + 1) if tiles % size == 0)
+    run = Expand.tiles_per_warpgroup(tiles)
 
     def body(matrix: dict[str, Ref], _: tuple[Ref, ...], out: Ref, staged: Ref) -> None:
         index, step = launch.divide(jax.lax.axis_index("block"), tiles // run)
@@ -61,5 +59,7 @@ def matmul_expanded(
     strips, products = arrays["starts"].shape[0], [x]
     for first in range(0, strips, choice.strips):
         block = range(first, min(first + choice.strips, strips))
-        products.append(dot(x, expand(arrays, block, jnp.bfloat16, interpret, after=(products[-1],))))
+        weights = expand(arrays, block, jnp.bfloat16, interpret, after=(products[-1],))
+        # XLA merges matmuls that share an operand, and would then need all of their weights at once.
+        products.append(dot(*jax.lax.optimization_barrier((x, weights))))
     return jnp.concatenate(products[1:], axis=1)[None]

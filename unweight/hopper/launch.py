@@ -14,7 +14,7 @@ from unweight.layouts.fragments import TILE
 
 
 def kernel(body: Callable[..., None], name: str, blocks: int, interpret: bool, **options: Any) -> Any:
-    """A kernel over the grid axis "block". Interpreted, it looks for races and reads unset memory as NaN."""
+    """A kernel over the grid axis "block". Interpreted, it raises on a race and reads unset memory as NaN."""
     return plgpu.kernel(
         body,
         grid=(blocks,),
@@ -24,7 +24,7 @@ def kernel(body: Callable[..., None], name: str, blocks: int, interpret: bool, *
         compiler_params=plgpu.CompilerParams(
             unsafe_no_auto_barriers=True, lowering_semantics=plgpu.LoweringSemantics.Lane
         ),
-        interpret=plgpu.InterpretGPUParams(detect_races=True, on_race="raise") if interpret else None,
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,  # type: ignore[attr-defined]
         **options,
     )
 

@@ -19,6 +19,7 @@ from typing import Any
 from unittest import mock
 
 import jax
+import numpy as np
 from jax.experimental import topologies
 from jax.extend.mlir import ir
 
@@ -92,7 +93,7 @@ def lower(function: Callable[..., Any], *arguments: Any, card: str = "H100") -> 
 
     A leaf that is already sharded over `devices()` keeps its sharding. The others go to the first card.
     """
-    first = jax.sharding.SingleDeviceSharding(devices(1, card)[0])
+    first = jax.NamedSharding(jax.sharding.Mesh(np.array(devices(1, card)), ("card",)), jax.P())
 
     def place(leaf: Any) -> jax.ShapeDtypeStruct:
         placed = isinstance(leaf, jax.ShapeDtypeStruct) and leaf.sharding is not None
@@ -109,7 +110,12 @@ def compile(function: Callable[..., Any], *arguments: Any, card: str = "H100") -
 
 def machine_code(function: Callable[..., Any], *arguments: Any, card: str = "H100") -> list[MachineCode]:
     """Every distinct Mosaic GPU kernel of the program. Arguments as for `lower`."""
+    devices(1, card)  # first, so that what it sets in the environment outlives the patch
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_TO=folder):
+        # To dump, the plugin wants nvdisasm and libdevice under one root, which CUDA 12's wheels do not give.
+        Path(folder, "bin").symlink_to(_tool("nvdisasm").parent)
+        Path(folder, "nvvm").symlink_to(_tool("ptxas").parents[1] / "nvvm")
+        os.environ["MOSAIC_GPU_CUDA_ROOT"] = folder
         # Kernels are dumped as they are lowered and compiled, so no cache may answer for either step.
         lowered = lower(lambda *fresh: function(*fresh), *arguments, card=card)
         _salt_kernels(lowered)
@@ -159,17 +165,23 @@ def _first(pattern: str, text: str) -> str:
 
 
 def _run(tool: str, *arguments: str | Path) -> subprocess.CompletedProcess[str]:
-    return subprocess.run([str(_find_tool(tool)), *arguments], capture_output=True, text=True, check=True)
+    return subprocess.run([_tool(tool), *arguments], capture_output=True, text=True, check=True)
 
 
 @functools.cache
 def _use_toolkit_of_wheels() -> None:
     """Prefer the wheels to a system toolkit, so that a compile gives the same result on every machine."""
-    folders = [Path(str(_find_tool(name))).parent for name in ("ptxas", "nvdisasm")]
+    folders = [_tool(name).parent for name in ("ptxas", "nvdisasm")]
     os.environ["PATH"] = os.pathsep.join([*map(str, folders), os.environ.get("PATH", "")])
     # JAX takes the folder of nvdisasm's wheel for its toolkit, and then misses CUDA 12's ptxas beside it.
     importlib.import_module("jax.experimental.mosaic.gpu")  # it sets the variable below when first imported
     jax._src.lib.cuda_path = os.environ["MOSAIC_GPU_CUDA_ROOT"] = str(folders[0].parent)
+
+
+def _tool(name: str) -> Path:
+    if path := _find_tool(name):
+        return path
+    raise RuntimeError(f"NVIDIA's wheel with {name} is not installed")
 
 
 def _find_tool(name: str) -> Path | None:

@@ -53,7 +53,7 @@ def matmul_small_batch(
                     plgpu.wgmma(
                         sums, weights, x_slots.at[slot, :, pl.ds(index * TILE, TILE)].transpose((1, 0))
                     )
-                # The tensor cores read their registers and the slot until this wait, which is each warp's own.
+                # The tensor cores read the slot until this wait, which speaks only for its own warp.
                 plgpu.wgmma_wait(0)
 
                 @pl.when(step + stages < first + count)

@@ -27,13 +27,14 @@ class Cursor(NamedTuple):
 
 
 class StripReader:
-    """Rebuilds consecutive tiles of one strip, inside a kernel. `matrix` holds refs to the layout's arrays."""
+    """Rebuilds consecutive tiles of one strip, in a kernel. `matrix` holds refs to the layout's arrays."""
 
     def __init__(self, matrix: dict[str, Ref], strip: Int[Array, ""], interpret: bool) -> None:
         self._escapes, self._starts, self._strip = matrix["escapes"], matrix["starts"], strip
         self._interpret = interpret
-        bases = plgpu.load(matrix["bases"].at[strip], layout=plgpu.Layout.WGMMA.reduce(1), optimized=False)
-        self._offsets = _in_registers(jax.lax.broadcast_in_dim(fragments.spread(bases), CHUNK_SHAPE, (0,)))
+        bases = _load(matrix["bases"].at[strip], plgpu.Layout.WGMMA.reduce(1))
+        offsets = jax.lax.broadcast_in_dim(fragments.spread(bases), CHUNK_SHAPE, (0,))
+        self._offsets = plgpu.layout_cast(offsets, plgpu.Layout.WGMMA)
         row, word = (
             plgpu.broadcasted_iota(jnp.int32, CHUNK_SHAPE, axis, layout=plgpu.Layout.WGMMA) for axis in (0, 1)
         )
@@ -50,9 +51,7 @@ class StripReader:
             planes = list(lines[...].reshape(count, *CHUNK_SHAPE))
         else:
             refs = lines.reshape(count, *CHUNK_SHAPE)
-            planes = [
-                plgpu.load(refs.at[i], layout=plgpu.Layout.WGMMA, optimized=False) for i in range(count)
-            ]
+            planes = [_load(refs.at[i], plgpu.Layout.WGMMA) for i in range(count)]
         return [planes[first : first + PLANES] for first in range(0, count, PLANES)]
 
     def rebuild(
@@ -106,5 +105,6 @@ def _join(chunks: Sequence[Chunk], dtype: Any) -> Shaped[Array, "64 64"]:
     return join(*chunks)
 
 
-def _in_registers(array: Array) -> Array:
-    return plgpu.layout_cast(array, plgpu.Layout.WGMMA)
+def _load(ref: Ref, layout: Any) -> Array:
+    """Plain loads: a warp's words are adjacent already, and need no swizzle to avoid bank conflicts."""
+    return plgpu.load(ref, layout=layout, optimized=False)  # type: ignore[call-arg]  # older in JAX 0.10

@@ -71,7 +71,7 @@ class Fragments(CodedLayout):
         }
 
     def encode(self, w: Shaped[Array, "out in"]) -> Arrays:
-        bits, abstract = as_bits(w), self.abstract(w.shape, w.dtype)
+        bits, abstract = as_bits(w), self.abstract((w.shape[0], w.shape[1]), w.dtype)
         tiles = count_tiles(w.shape)[1]
 
         def encode_block(listed: tuple[Array, Array], rows: Array) -> tuple[tuple[Array, Array], Arrays]:
@@ -194,10 +194,10 @@ def _code(matrix: UInt16[Array, "out in"], rows: Int[Array, " rows"]) -> tuple[A
 
 
 def _choose_bases(exponents: Int[Array, "rows in"]) -> Int[Array, "rows 1"]:
-    """The best of a few windows for each row: up to its largest weight, or, ignoring outliers, near its mean."""
+    """Each row's best of a few windows: up to its largest weight, near its mean, or up from zero."""
     nonzero = jnp.maximum(jnp.count_nonzero(exponents, axis=1), 1)
     mean = exponents.sum(axis=1) // nonzero
-    tops = [exponents.max(axis=1), *(mean + above for above in (3, 4, 5, 6))]
+    tops = [exponents.max(axis=1), *(mean + above for above in (3, 4, 5, 6)), jnp.zeros_like(mean)]
     bases = jnp.clip(jnp.stack(tops, axis=1) - (_WINDOW - 1), 0, 256 - _WINDOW).astype(jnp.int32)
     inside = [((exponents - base[:, None]).astype(jnp.uint32) < _WINDOW).sum(axis=1) for base in bases.T]
     return jnp.take_along_axis(bases, jnp.argmax(jnp.stack(inside, axis=1), axis=1, keepdims=True), axis=1)

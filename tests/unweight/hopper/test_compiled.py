@@ -1,0 +1,171 @@
+"""The kernels compiled for an H100: their machine code, and XLA's memory analysis. Nothing is run."""
+
+import functools
+import json
+import re
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+import unweight
+from scripts import kernel_report
+from tests.unweight.hopper.weights import LLAMA_8B
+from unweight import api
+from unweight.hopper import Expand, Hopper, LargeBatch, SmallBatch, offline, sass, unsupported
+from unweight.hopper.small_batch import matmul_small_batch
+
+pytestmark = pytest.mark.h100
+
+MULTIPROCESSOR_SHARED_BYTES, RESERVED_SHARED_BYTES, MULTIPROCESSOR_REGISTERS = 233_472, 1024, 65_536
+
+
+def operands(shape, tokens, choice=None, dtype=jnp.bfloat16):
+    backend = Hopper().with_choice(shape, tokens, choice) if choice else Hopper()
+    return jax.ShapeDtypeStruct((tokens, shape[1]), dtype), api.abstract(shape, jnp.bfloat16, backend, 0)
+
+
+@functools.cache
+def kernel_for(shape, tokens, choice=None):
+    (kernel,) = offline.machine_code(unweight.matmul, *operands(shape, tokens, choice))
+    return kernel
+
+
+def hazards(code):
+    """What the interpreter misses, since it runs a wgmma at once and a warpgroup as one thread.
+
+    Follows every path, with the registers that the tensor cores may still be using, and with whether shared
+    memory was touched since the last proxy fence. A warpgroup's barrier is what hands a slot to a copy.
+    """
+    program, found = sass.parse(code), set()
+    seen, paths = set(), [(0, frozenset(), False)]
+    while paths:
+        if (state := paths.pop()) in seen:
+            continue
+        seen.add(state)
+        index, busy, unfenced = state
+        step = program[index]
+        registers = [int(number) for number in re.findall(r"\bR(\d+)", step.operands)]
+        if step.opcode.startswith("HGMMA"):
+            sums = int(re.search(r"64x(\d+)x16", step.opcode)[1]) // 2
+            busy |= {*range(registers[0], registers[0] + sums), *range(registers[1], registers[1] + 4)}
+        elif step.opcode.startswith("WARPGROUP.DEPBAR") and step.operands.endswith("0x0"):
+            busy = frozenset()
+        elif busy.intersection(registers):
+            found.add("a register is used while a wgmma has it")
+        if step.opcode.startswith("BAR.SYNC") and busy:
+            found.add("a slot is released while a wgmma reads it")
+        if step.opcode.startswith(("BAR.SYNC", "UTMASTG")) and unfenced:
+            found.add("a copy is not ordered after a load or store")
+        if step.opcode.startswith(("LDS", "STS", "FENCE.VIEW.ASYNC")):
+            unfenced = not step.opcode.startswith("FENCE")
+        if step.target is not None:
+            paths.append((step.target, busy, unfenced))
+        if step.conditional or not step.opcode.startswith(("BRA", "EXIT")):
+            paths.append((index + 1, busy, unfenced))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("shape", "tokens", "choice", "threads", "blocks"),
+    [
+        (LLAMA_8B["gate_up"], 1, None, 128, 4),
+        (LLAMA_8B["down"], 32, None, 128, 2),
+        ((1000, 570), 17, None, 128, 1),
+        (LLAMA_8B["qkv"], 64, SmallBatch(4, 4, 3), 128, 1),
+        (LLAMA_8B["down"], 64, None, 256, 2),
+        ((4000, 4000), 600, None, 256, 1),
+        (LLAMA_8B["head"], 64, LargeBatch(4, 64, 7, 1), 512, 1),
+        (LLAMA_8B["gate_up"], 4096, None, 128, 4),
+    ],
+    ids=str,
+)
+def test_kernels_fit_a_multiprocessor_and_order_their_asynchronous_work(
+    shape, tokens, choice, threads, blocks
+):
+    kernel = kernel_for(shape, tokens, choice)
+    assert (kernel.spill_bytes, kernel.warnings) == (0, ())
+    assert ("HGMMA" in kernel.sass) == (kernel.name != "expand")
+    assert blocks * (kernel.shared_bytes + RESERVED_SHARED_BYTES) <= MULTIPROCESSOR_SHARED_BYTES
+    assert blocks * threads * (-(-kernel.registers // 8) * 8) <= MULTIPROCESSOR_REGISTERS
+    assert hazards(kernel.sass) == set()
+
+
+def test_a_missing_wait_is_found_in_the_machine_code(monkeypatch):
+    monkeypatch.setattr(plgpu, "wgmma_wait", lambda _: None)
+    x, packed = operands((64, 512), 8)
+    (kernel,) = offline.machine_code(
+        lambda x, arrays: matmul_small_batch.__wrapped__(x, arrays, SmallBatch(1, 2, 1), False),
+        x,
+        packed.arrays,
+    )
+    assert "a slot is released while a wgmma reads it" in hazards(kernel.sass)
+
+
+@pytest.mark.parametrize(("shape", "tokens"), [(LLAMA_8B["gate_up"], 1), (LLAMA_8B["down"], 32)], ids=str)
+def test_the_small_batch_kernel_takes_at_most_six_instructions_a_weight(shape, tokens):
+    tiles = shape[1] / 64 / Hopper().choice(shape, tokens).splits
+    rate = kernel_report.SMOLLM2_ESCAPES_PER_WEIGHT
+    assert sass.instructions_per_weight(kernel_for(shape, tokens).sass, tiles, rate) <= 6
+
+
+def test_the_report_lists_every_kernel(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["kernel_report.py", "--json"])
+    kernel_report.main()
+    entries = {entry["name"]: entry for entry in json.loads(capsys.readouterr().out)}
+    assert set(entries) >= {"matmul_large_batch", "expand", "attention_decode", "attention_prefill"}
+    for entry in entries.values():
+        assert entry["registers"] > 0 and entry["spill_bytes"] == 0 and entry["shared_bytes"] >= 0
+    assert entries["matmul_small_batch"]["hgmma"] > 0
+    assert entries["matmul_small_batch"]["instructions_per_weight"] <= 6
+
+
+@pytest.mark.parametrize("choice", [Expand(64), Expand(16)], ids=str)
+def test_expansions_stay_within_two_blocks_whatever_the_depth(choice):
+    """The batch is small, so that the scratch is all weights. The loop tempts XLA to lift them out of it."""
+    x, packed = operands((4096, 4096), 8, choice)
+
+    def model(x, layers):
+        def block(_, x):
+            for q, k, v in layers:
+                x = unweight.matmul(x, q) * unweight.matmul(x, k) + unweight.matmul(x, v)
+            return x
+
+        return jax.lax.fori_loop(0, 100, block, x)
+
+    scratch = offline.compile(model, x, [[packed] * 3] * 8).memory_analysis().temp_size_in_bytes
+    block_bytes = choice.strips * 64 * 4096 * 2
+    assert block_bytes <= scratch <= 2 * block_bytes
+
+
+@pytest.mark.parametrize(("tokens", "dtype"), [(1, jnp.float32), (64, jnp.bfloat16), (4096, jnp.bfloat16)])
+def test_shards_compile_under_shard_map_and_are_not_gathered(tokens, dtype):
+    mesh = jax.sharding.Mesh(offline.devices(8, "H200"), ("tensor",))
+    x, shard = operands((512, 1024), tokens, dtype=dtype)
+
+    def across(leaf, spec, shards):
+        shape = (shards * leaf.shape[0], *leaf.shape[1:])
+        return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=jax.NamedSharding(mesh, spec))
+
+    specs = (jax.P(), jax.P("tensor"))
+    step = jax.shard_map(
+        unweight.matmul, mesh=mesh, in_specs=specs, out_specs=jax.P(None, "tensor"), check_vma=False
+    )
+    joined = jax.tree.map(lambda leaf: across(leaf, specs[1], 8), shard)
+    program = offline.compile(step, across(x, specs[0], 1), joined).as_text()
+    assert "mosaic_gpu" in program and "all-gather" not in program
+
+
+def test_encoding_and_lookup_need_little_scratch():
+    _, packed = operands(LLAMA_8B["head"], 1)
+    w = jax.ShapeDtypeStruct(packed.shape, packed.dtype)
+    assert offline.compile(packed.layout.encode, w).memory_analysis().temp_size_in_bytes < 64 << 20
+    lookup = offline.compile(unweight.lookup, packed, jax.ShapeDtypeStruct((32,), jnp.int32))
+    assert lookup.memory_analysis().temp_size_in_bytes < 2 << 20
+    assert " while(" not in lookup.as_text()  # it would make the card wait for its host on every step
+
+
+def test_an_h100_is_supported():
+    assert unsupported(offline.devices()[0]) is None

@@ -1,0 +1,27 @@
+"""The count of instructions, on listings short enough to count by eye."""
+
+import pytest
+
+from unweight.hopper import sass
+
+
+def listing(*lines):
+    return "\n".join(line if line.endswith(":") else f"    /*0000*/  {line} ;" for line in lines)
+
+
+ESCAPES = (".L_x_1:", "LDG.E R0, [R2]", "LOP3.LUT R4, R0", "@!P0 BRA `(.L_x_1)")
+POLL = (".L_x_2:", "SYNCS.PHASECHK P0", "@!P0 BRA `(.L_x_2)")
+END = ("EXIT", ".L_x_3:", "BRA `(.L_x_3)", "NOP")
+
+
+def test_loops_count_as_often_as_they_turn():
+    tile = (*ESCAPES, *["HGMMA.64x8x16 R24, R4"] * 4)
+    code = listing("S2R R0", ".L_x_0:", *POLL, *tile, "@P1 BRA `(.L_x_0)", *END)
+    outside, turn, escape = 2, 7, 3
+    assert sass.instructions_per_weight(code, 10, 0) == (outside + 10 * turn) / 320
+    assert sass.instructions_per_weight(code, 10, 2 / 4096) == (outside + 10 * turn + 20 * escape) / 320
+
+
+def test_a_kernel_of_another_structure_is_refused():
+    with pytest.raises(ValueError, match="0 loops over tiles"):
+        sass.instructions_per_weight(listing(*ESCAPES, "HGMMA.64x8x16 R24, R4", *END), 1, 0)

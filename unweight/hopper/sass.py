@@ -1,0 +1,71 @@
+"""Reading a kernel's disassembly, to count the instructions that it executes."""
+
+import dataclasses
+import re
+
+WGMMAS_PER_TILE = 4  # one for each 16 columns
+THREAD_WEIGHTS_PER_TILE = 32
+
+_LABEL = re.compile(r"(\.L_x_\d+):")
+_INSTRUCTION = re.compile(r"\s+/\*[0-9a-f]{4,}\*/\s+(@!?U?P\w+\s+)?([A-Z][\w.]*)\s*(.*?)\s*;")
+
+
+@dataclasses.dataclass(frozen=True)
+class Instruction:
+    opcode: str  # with its modifiers, as in "WARPGROUP.DEPBAR.LE"
+    operands: str
+    conditional: bool
+    target: int | None  # of a branch: an index into the program
+
+
+def parse(sass: str) -> list[Instruction]:
+    labels: dict[str, int] = {}
+    found: list[re.Match[str]] = []
+    for line in sass.splitlines():
+        if label := _LABEL.match(line):
+            labels[label[1]] = len(found)
+        elif instruction := _INSTRUCTION.match(line):
+            found.append(instruction)
+
+    def read(guard: str | None, opcode: str, operands: str) -> Instruction:
+        label = re.search(r"\.L_x_\d+", operands) if opcode.startswith("BRA") else None
+        conditional = guard is not None or (label is not None and "," in operands)
+        return Instruction(opcode, operands, conditional, labels[label[0]] if label else None)
+
+    program = [read(*match.groups()) for match in found]
+    # A branch to itself and some padding follow the code.
+    return program[: next((i for i, each in enumerate(program) if each.target == i), len(program))]
+
+
+def instructions_per_weight(sass: str, tiles: float, escapes_per_weight: float) -> float:
+    """What a thread executes from start to exit, over the weights of the `tiles` that its warpgroup rebuilds.
+
+    Loops over tiles and escapes count as often as they turn. Everything else counts once: both arms of every
+    branch, which is too much, and the polling of a barrier, which on a card repeats while a copy is late.
+    """
+    program = parse(sass)
+    loops = [
+        range(each.target, i + 1)
+        for i, each in enumerate(program)
+        if each.target is not None and each.target < i
+    ]
+
+    def count(loop: range, opcode: str) -> int:
+        return sum(program[i].opcode.startswith(opcode) for i in loop)
+
+    # Of the inner loops, only those over escapes read global memory. There is one for each unrolled tile.
+    tile_loops = [loop for loop in loops if count(loop, "HGMMA")]
+    escape_loops = [loop for loop in loops if count(loop, "LDG") and loop not in tile_loops]
+    if not escape_loops or len(tile_loops) != ("HGMMA" in sass):
+        raise ValueError(
+            f"cannot account for {len(tile_loops)} loops over tiles and {len(escape_loops)} over escapes"
+        )
+
+    turns = [1.0] * len(program)
+    for loop in tile_loops:
+        turns[loop.start : loop.stop] = [tiles * WGMMAS_PER_TILE / count(loop, "HGMMA")] * len(loop)
+    for loop in escape_loops:
+        turns[loop.start : loop.stop] = [0.0] * len(loop)
+    # Every thread of the warpgroup executes every escape of the tile.
+    escapes = escapes_per_weight * tiles * THREAD_WEIGHTS_PER_TILE * 128
+    return (sum(turns) + escapes * max(map(len, escape_loops))) / (tiles * THREAD_WEIGHTS_PER_TILE)
