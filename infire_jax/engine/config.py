@@ -27,7 +27,9 @@ class EngineConfig:
     sharding: Any = option(None, "a sharding file, which lays the model on devices", metavar="FILE")
     tensor_parallel_size: int | None = count(None, "devices that share each layer")
     pipeline_parallel_size: int | None = count(None, "stages that the layers are cut into")
-    max_model_len: int | None = count(None, "the most tokens in a prompt and its reply (default: the model's)")
+    max_model_len: int | None = count(
+        None, "the most tokens in a prompt and its reply (default: the model's)"
+    )
     max_num_seqs: int = count(64, "the most sequences that run at once")
     max_num_batched_tokens: int = count(512, "the most prompt tokens in one step")
     kv_cache_tokens: int | None = count(None, "tokens that the KV cache holds (default: by free memory)")

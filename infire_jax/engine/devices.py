@@ -1,0 +1,49 @@
+"""The devices of this process, their free memory, and the compile cache."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import jax
+import psutil
+from jax.experimental.compilation_cache import compilation_cache
+
+from infire_jax.errors import ConfigError
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "infire-jax")
+
+
+def use_compile_cache() -> None:
+    """Keep compiled programs on disk, unless the user has chosen a cache of their own."""
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        compilation_cache.reset_cache()  # JAX decides at its first compile, which may be past
+
+
+def find_devices(cpu_devices: int | None) -> list[jax.Device]:
+    if cpu_devices is None:
+        return jax.devices()
+    with contextlib.suppress(RuntimeError):  # too late once JAX has started; it may have enough anyway
+        jax.config.update("jax_num_cpu_devices", cpu_devices)
+    devices = jax.devices("cpu")
+    if len(devices) < cpu_devices:
+        raise ConfigError(
+            f"cpu_devices is {cpu_devices}, but JAX has already started with {len(devices)};"
+            f" set JAX_NUM_CPU_DEVICES={cpu_devices} or create the engine before anything else uses JAX"
+        )
+    return devices
+
+
+def free_memory(device: jax.Device) -> int:
+    """CPU devices all report the same memory, which they share."""
+    if stats := device.memory_stats():
+        return stats["bytes_limit"] - stats["bytes_in_use"]
+    free = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):  # no cgroup, or a limit of "max"
+        free = min(
+            free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss
+        )
+    return free

@@ -1,0 +1,75 @@
+"""Hands out the KV cache's pages, and remembers the prefixes that released pages still hold."""
+
+import array
+import hashlib
+from collections import OrderedDict
+from collections.abc import Sequence
+
+
+def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
+    """Names a page's tokens and all before them. A collision would hand one caller another's context."""
+    return hashlib.blake2b(parent + array.array("i", tokens).tobytes(), digest_size=16).digest()
+
+
+class PageAllocator:
+    """Pages are numbered from 1, since page 0 takes what padding writes.
+
+    A page may be reused as soon as it is released, even while a step that touches it is in flight: every
+    device runs its steps in order.
+    """
+
+    def __init__(self, pages: int, page_size: int) -> None:
+        self.pages, self.page_size = pages, page_size
+        self._empty = list(range(pages, 0, -1))  # a stack, so that few pages are ever touched
+        self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unheld, least recently used first
+        self._holders: dict[int, int] = {}
+        self._page_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def in_use(self) -> int:
+        return len(self._holders)
+
+    @property
+    def available(self) -> int:
+        return self.pages - self.in_use
+
+    def cached(self, keys: Sequence[bytes]) -> list[int]:
+        """The pages of the longest prefix of `keys` that is cached."""
+        found = []
+        for key in keys:
+            if key not in self._page_of:
+                break
+            found.append(self._page_of[key])
+        return found
+
+    def acquire(self, count: int, shared: Sequence[int] = (), spare: int = 0) -> list[int] | None:
+        """Hold the `shared` pages and `count` new ones, unless that leaves fewer than `spare`."""
+        if count + sum(page in self._idle for page in shared) + spare > self.available:
+            return None
+        for page in shared:
+            self._idle.pop(page, None)
+        pages = [*shared, *(self._empty.pop() if self._empty else self._evict() for _ in range(count))]
+        for page in pages:
+            self._holders[page] = self._holders.get(page, 0) + 1
+        return pages
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Offer a full page to later requests."""
+        if key not in self._page_of:
+            self._page_of[key], self._key_of[page] = page, key
+
+    def release(self, pages: Sequence[int]) -> None:
+        for page in reversed(pages):  # so that a prefix is evicted from its end
+            self._holders[page] -= 1
+            if self._holders[page] == 0:
+                del self._holders[page]
+                if page in self._key_of:
+                    self._idle[page] = None
+                else:
+                    self._empty.append(page)
+
+    def _evict(self) -> int:
+        page, _ = self._idle.popitem(last=False)
+        del self._page_of[self._key_of.pop(page)]
+        return page

@@ -1,0 +1,182 @@
+"""The jitted programs of one pipeline stage. One device is a mesh of size one, not another code path.
+
+XLA cannot partition a custom kernel, so every program runs under `shard_map` with explicit collectives.
+The programs need only shapes, so they can be compiled for devices that are not there.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jaxtyping import Array
+
+from infire_jax.engine import sampler
+from infire_jax.engine.inputs import Buckets, blank_forward, draws_of
+from infire_jax.engine.penalties import blank_adjustments
+from infire_jax.layers.attention.cache import Cache
+from infire_jax.layers.attention.paged import Batch, PagedAttention
+from infire_jax.models import Decoder
+from sharding import MESH_AXES
+
+Name: TypeAlias = Literal["prefill", "decode", "head", "adjust", "greedy", "sample", "score"]
+BY_HEAD = jax.P(None, MESH_AXES)
+
+
+def pool_shapes(
+    model: Decoder, mesh: Mesh, attention: PagedAttention, pages: int
+) -> list[jax.ShapeDtypeStruct]:
+    """Each layer's KV pool, with the null page."""
+    sharding, shapes = NamedSharding(mesh, BY_HEAD), [block.attention.kv_shape for block in model.blocks]
+    pools = [attention.pool(pages + 1, kv.kv_heads * mesh.size, kv.head_dim, kv.dtype) for kv in shapes]
+    return [jax.ShapeDtypeStruct(pool.shape, pool.dtype, sharding=sharding) for pool in pools]
+
+
+class Programs:
+    """prefill, decode  (weights, pools, x, batch, tokens) -> (output, pools)
+    head             (weights, hidden, rows) -> logits
+
+    `x` is token ids on the first stage, where `~row` takes that row of `tokens`, and else hidden states. The
+    last stage's decode gives logits. Its prefill gives hidden states, padded to one size, from which `head`
+    takes the few rows that matter. The other programs are those of sampler.py.
+    """
+
+    def __init__(
+        self, model: Decoder, mesh: Mesh, attention: PagedAttention, pages: int, buckets: Buckets
+    ) -> None:
+        # Flat leaves: a call that passes a module costs more than a small model's whole step.
+        leaves, self._structure = jax.tree.flatten(model)
+        self._weights = [
+            jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding) for leaf in leaves
+        ]
+        self.pools = pool_shapes(model, mesh, attention, pages)
+        self.mesh, self.replicated = mesh, NamedSharding(mesh, jax.P())
+        self._attention, self._buckets = attention, buckets
+        self._vocab, self._hidden, self._first, self._last = (
+            model.vocab,
+            model.hidden,
+            model.first,
+            model.last,
+        )
+        self._by_vocab = BY_HEAD if model.vocab.ways > 1 else jax.P()
+        self._compiled: dict[tuple[Name, int], jax.stages.Compiled] = {}
+        self._locks = {key: threading.Lock() for key in self.keys}
+
+    @property
+    def keys(self) -> list[tuple[Name, int]]:
+        """Every program and size that a request can need."""
+        names: tuple[Name, ...] = ("decode", "head", "adjust", "greedy", "sample", "score")
+        by_rows = [
+            (name, rows) for name in (names if self._last else names[:1]) for rows in self._buckets.rows
+        ]
+        return [*(("prefill", tokens) for tokens in self._buckets.tokens), *by_rows]
+
+    def is_compiled(self, name: Name, size: int) -> bool:
+        return (name, size) in self._compiled
+
+    def compiled(self, name: Name, size: int) -> jax.stages.Compiled:
+        with self._locks[name, size]:
+            if not self.is_compiled(name, size):
+                self._compiled[name, size] = self.lower(name, size).compile()
+            return self._compiled[name, size]
+
+    def lower(self, name: Name, size: int) -> jax.stages.Lowered:
+        vocab, whole = self._vocab, jax.P()
+        tokens = self._whole(jax.ShapeDtypeStruct((self._buckets.sequences,), jnp.int32))
+        logits = jax.ShapeDtypeStruct(
+            (size, vocab.local * vocab.ways), jnp.float32, sharding=NamedSharding(self.mesh, self._by_vocab)
+        )
+        match name:
+            case "prefill" | "decode":
+                ids, batch = blank_forward(self._buckets, size, name == "decode")
+                x = self._whole(ids) if self._first else self._hidden_states(size)
+                out = self._by_vocab if self._last and name == "decode" else whole
+                arguments = (
+                    self._weights,
+                    self.pools,
+                    x,
+                    self._whole(batch),
+                    tokens if self._first else None,
+                )
+                return self._lower(name, self._forward, arguments, (out, BY_HEAD), donate=(1,))
+            case "head":
+                rows, hidden = (
+                    self._whole(np.zeros(size, np.int32)),
+                    self._hidden_states(self._buckets.batched_tokens),
+                )
+                return self._lower(name, self._head, (self._weights, hidden, rows), self._by_vocab)
+            case "adjust":
+                changes = self._whole(blank_adjustments())
+                return self._lower(
+                    name, lambda *given: sampler.adjust(vocab, *given), (logits, changes), self._by_vocab
+                )
+            case "greedy":
+                return self._lower(
+                    name, lambda logits: self._pad(sampler.greedy(vocab, logits)), (logits,), whole
+                )
+            case "sample":
+                draws = self._whole(draws_of([], size))
+                return self._lower(
+                    name, lambda *given: self._pad(sampler.sample(vocab, *given)), (logits, draws), whole
+                )
+            case "score":
+                return self._lower(name, lambda *given: sampler.score(vocab, *given), (logits, tokens), whole)
+
+    def allocate_pools(self) -> list[Array]:
+        def allocator(pool: jax.ShapeDtypeStruct) -> Callable[[], Array]:
+            local = jax.ShapeDtypeStruct(pool.sharding.shard_shape(pool.shape), pool.dtype)
+            return self._lower("allocate", lambda: self._attention.allocate(local), (), BY_HEAD).compile()
+
+        allocators = {pool: allocator(pool) for pool in set(self.pools)}
+        return [allocators[pool]() for pool in self.pools]
+
+    def _forward(
+        self, weights: list[Array], pools: list[Array], x: Array, batch: Batch, tokens: Array
+    ) -> Any:
+        model = jax.tree.unflatten(self._structure, weights)
+        if model.first and batch.decode:
+            x = jnp.where(x < 0, tokens[jnp.maximum(~x, 0)], x)
+        x, caches = model(x, batch.positions, [Cache(pool, batch, self._attention) for pool in pools])
+        if model.last:
+            x = (
+                model.logits(x)
+                if batch.decode
+                else jnp.pad(x, ((0, self._buckets.batched_tokens - len(x)), (0, 0)))
+            )
+        return x, [cache.pool for cache in caches]
+
+    def _head(self, weights: list[Array], hidden: Array, rows: Array) -> Array:
+        return jax.tree.unflatten(self._structure, weights).logits(hidden[rows])
+
+    def _pad(self, tokens: Array) -> Array:
+        """To one size, so that any decode program can take them."""
+        return jnp.pad(tokens, (0, self._buckets.sequences - len(tokens)))
+
+    def _hidden_states(self, tokens: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((tokens, self._hidden.size), jnp.float32, sharding=self.replicated)
+
+    def _whole(self, tree: Any) -> Any:
+        return jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=self.replicated), tree
+        )
+
+    def _lower(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        out: Any,
+        donate: tuple[int, ...] = (),
+    ) -> jax.stages.Lowered:
+        specs = jax.tree.map(lambda leaf: leaf.sharding.spec, arguments)
+        mapped = jax.shard_map(function, mesh=self.mesh, in_specs=specs, out_specs=out, check_vma=False)
+
+        def program(*given: Any) -> Any:
+            return mapped(*given)
+
+        program.__name__ = name  # for profiles and dumps
+        shardings = jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), out)
+        return jax.jit(program, out_shardings=shardings, donate_argnums=donate).lower(*arguments)

@@ -1,0 +1,58 @@
+"""The layers that hold matrices. They alone know that weights are compressed and cut over devices."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+import unweight
+from infire_jax.layers.stored import Stored
+from sharding import Axis
+
+
+def project(x: Float[Array, "tokens in"], weight: unweight.Packed) -> Float[Array, "tokens out"]:
+    """Activations are float32, and are rounded only on their way into a BF16 matmul."""
+    return unweight.matmul(x.astype(jnp.bfloat16) if weight.dtype == jnp.bfloat16 else x, weight, jnp.float32)
+
+
+class Linear(nnx.Module):
+    """One or more projections of the same input, as one matmul. `outputs` maps their names to their axes."""
+
+    def __init__(self, outputs: Mapping[str, Axis], inputs: Axis, bias: bool = False) -> None:
+        self.inputs, self.outputs = inputs, tuple(outputs.values())
+        self.weight: nnx.Param[Any] = nnx.Param(
+            Stored(tuple(f"{name}.weight" for name in outputs), self.outputs, inputs)
+        )
+        self.bias: nnx.Param[Any] | None = (
+            nnx.Param(Stored(tuple(f"{name}.bias" for name in outputs), self.outputs)) if bias else None
+        )
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.weight.get_value().dtype
+
+    def __call__(self, x: Float[Array, "tokens in"]) -> list[Float[Array, "tokens _"]]:
+        y = self.inputs.sum(project(self.inputs.mask(x, 0), self.weight.get_value()))
+        if self.bias is not None:
+            y += self.bias.get_value().astype(jnp.float32)
+        return jnp.split(y, np.cumsum([axis.local for axis in self.outputs[:-1]], dtype=int), axis=-1)
+
+
+class Vocabulary(nnx.Module):
+    """A row for each token: the embedding, the head, or both where they are tied."""
+
+    def __init__(self, name: str, vocab: Axis, hidden: Axis) -> None:
+        self.vocab = vocab
+        self.weight: nnx.Param[Any] = nnx.Param(Stored((f"{name}.weight",), (vocab,), hidden))
+
+    def embed(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
+        local = ids - self.vocab.shard() * self.vocab.local
+        here = (local >= 0) & (local < self.vocab.local)
+        rows = unweight.lookup(self.weight.get_value(), local).astype(jnp.float32)
+        return self.vocab.sum(jnp.where(here[:, None], rows, 0))
+
+    def logits(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens local_vocab"]:
+        return self.vocab.mask(project(x, self.weight.get_value()), -jnp.inf)

@@ -1,0 +1,19 @@
+"""The gated feed-forward layer."""
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Float
+
+from infire_jax.layers.linear import Linear
+from sharding import Axis
+
+
+class SwiGLU(nnx.Module):
+    def __init__(self, name: str, hidden: Axis, width: Axis, bias: bool) -> None:
+        self.gate_up = Linear({f"{name}.gate_proj": width, f"{name}.up_proj": width}, hidden, bias)
+        self.down = Linear({f"{name}.down_proj": hidden}, width, bias)
+
+    def __call__(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens hidden"]:
+        gate, up = self.gate_up(x)
+        (out,) = self.down(jax.nn.silu(gate) * up)
+        return out

@@ -1,0 +1,22 @@
+"""Root-mean-square normalisation."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from infire_jax.layers.repeatable import settled, total
+from infire_jax.layers.stored import Stored
+from sharding import Axis
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, name: str, size: int, epsilon: float) -> None:
+        self.weight: nnx.Param[Any] = nnx.Param(Stored((f"{name}.weight",), (Axis(size),)))
+        self.epsilon = epsilon
+
+    def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
+        # XLA would turn the division into a reciprocal root, whose estimate depends on the vector's width.
+        root = settled(jnp.sqrt(settled(total(x * x) / x.shape[-1]) + self.epsilon))
+        return x / root * self.weight.get_value().astype(jnp.float32)

@@ -1,0 +1,71 @@
+"""The RoPE frequencies that a config.json asks for, in any of its spellings."""
+
+import math
+
+import numpy as np
+
+from infire_jax.layers.rope import Rope
+from infire_jax.models.settings import Settings
+
+TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
+
+
+def read_rope(settings: Settings, dim: int, context: int) -> tuple[Rope, int]:
+    """The rotation of `dim` dimensions, and the positions that it covers, given the config's `context`."""
+    table = settings.table("rope_scaling" if settings.get("rope_scaling") else "rope_parameters")
+    for key, value in table.values.items():
+        if isinstance(value, dict):
+            raise table.unimplemented(key, "all layers must share one RoPE")
+    for place in (settings, table):
+        place.only("partial_rotary_factor", 1)
+    settings.only("rope_interleaved", False)
+    outer = settings.table("rope_parameters").positive(
+        "rope_theta", settings.positive("rope_theta", 10_000.0)
+    )
+    theta = table.positive("rope_theta", outer)
+    frequencies, gain = theta ** (-np.arange(0, dim, 2) / dim), 1.0
+
+    # "dynamic" rescales only beyond the config's context, where no request may go.
+    kind = table.only("rope_type" if table.get("rope_type") else "type", *TYPES)
+    trained = settings.count(
+        "original_max_position_embeddings", table.count("original_max_position_embeddings", context)
+    )
+    turns = frequencies * trained / (2 * math.pi)
+    if kind == "linear":
+        frequencies = frequencies / table.positive("factor")
+    elif kind == "llama3":
+        low, high = table.positive("low_freq_factor"), table.positive("high_freq_factor")
+        kept = np.clip((turns - low) / (high - low), 0, 1) if high != low else turns >= high
+        frequencies = blend(frequencies, table.positive("factor"), kept)
+    elif kind == "yarn":
+        factor = table.positive("factor", context / trained)
+        frequencies = blend(frequencies, factor, yarn_kept(table, dim, theta, trained))
+        gain, context = yarn_gain(table, factor), max(context, int(trained * factor))
+    return Rope(tuple(frequencies.tolist()), gain), context
+
+
+def blend(frequencies: np.ndarray, factor: float, kept: np.ndarray) -> np.ndarray:
+    return frequencies * (kept + (1 - kept) / factor)
+
+
+def yarn_kept(table: Settings, dim: int, theta: float, trained: int) -> np.ndarray:
+    """1 for pairs that turn over `beta_fast` times in the trained context, and 0 below `beta_slow`."""
+    low, high = (
+        dim * math.log(trained / (2 * math.pi * turns)) / (2 * math.log(theta))
+        for turns in (table.positive("beta_fast", 32.0), table.positive("beta_slow", 1.0))
+    )
+    if table.flag("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, dim - 1)
+    return 1 - np.clip((np.arange(dim // 2) - low) / ((high - low) or 0.001), 0, 1)
+
+
+def yarn_gain(table: Settings, factor: float) -> float:
+    def magnitude(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    if table.get("mscale") and table.get("mscale_all_dim"):
+        default = magnitude(table.positive("mscale")) / magnitude(table.positive("mscale_all_dim"))
+    else:
+        default = magnitude(1)
+    return table.positive("attention_factor", default)

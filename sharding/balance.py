@@ -1,0 +1,58 @@
+"""Cuts a list of layers into pipeline stages."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+
+from sharding.spec import ShardingError
+
+
+@dataclasses.dataclass(frozen=True)
+class Cost:
+    """Of a layer, on one device: time in any unit, and bytes."""
+
+    time: float = 0
+    memory: float = 0
+
+
+def balance(layers: Sequence[Cost], limits: Sequence[float], first: Cost, last: Cost) -> tuple[int, ...]:
+    """The number of layers in each stage that makes the slowest stage fastest.
+
+    `limits` has each stage's memory. The first stage also bears `first`, and the last `last`.
+    """
+    stages = len(limits)
+    if stages > len(layers):
+        raise ShardingError(
+            f"pipeline is {stages}, but the model has {len(layers)} layers; choose from 1 to {len(layers)}"
+        )
+    times = [0, *itertools.accumulate(layer.time for layer in layers)]
+    memories = [0, *itertools.accumulate(layer.memory for layer in layers)]
+
+    def time_of(stage: int, begin: int, end: int) -> float:
+        ends = [first] * (stage == 0) + [last] * (stage == stages - 1)
+        fits = memories[end] - memories[begin] + sum(cost.memory for cost in ends) <= limits[stage]
+        return times[end] - times[begin] + sum(cost.time for cost in ends) if fits else math.inf
+
+    # For each number of layers placed so far: the slowest stage, the sum of squares that evens out the
+    # others, and the cut.
+    best: dict[int, tuple[float, float, tuple[int, ...]]] = {0: (0, 0, ())}
+    for stage in range(stages):
+        best = {
+            end: min(
+                (max(slowest, time), squares + time**2, (*counts, end - begin))
+                for begin, (slowest, squares, counts) in best.items()
+                if begin < end
+                for time in [time_of(stage, begin, end)]
+            )
+            for end in range(stage + 1, len(layers) + 1)
+        }
+    slowest, _, counts = best[len(layers)]
+    if slowest == math.inf:
+        needed = (memories[-1] + first.memory + last.memory) / 2**30
+        room = " + ".join(f"{limit / 2**30:.2f}" for limit in limits)
+        raise ShardingError(
+            f"the model does not fit: one device of each stage would hold {needed:.2f} GiB between them,"
+            f" and no cut stays within their {room} GiB; use more devices"
+        )
+    return counts

@@ -1,0 +1,80 @@
+"""A sharding as typed values. Whatever can be checked without a model or devices is checked here."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+# For each logical axis, the mesh axes that it may follow. The first is the default.
+RULES = {"heads": ("tensor", "none"), "mlp": ("tensor", "none"), "vocab": ("tensor", "none")}
+
+
+class ShardingError(ValueError):
+    """A sharding that cannot work. The message gives the valid choices."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MeshSpec:
+    """`pipeline` stages of `expert * tensor` devices each, taken from `devices` in order."""
+
+    devices: Sequence[int] | None = None  # places in `jax.devices()`; by default the first that are free
+    tensor: int = 1
+    pipeline: int = 1
+    expert: int = 1
+    stage_layers: Sequence[int] | None = None  # by default the stages are balanced
+
+    def __post_init__(self) -> None:
+        for name in ("tensor", "pipeline", "expert"):
+            if not is_whole(getattr(self, name), 1):
+                raise ShardingError(
+                    f"{name} must be a whole number of at least 1, not {getattr(self, name)!r}"
+                )
+        for name, least in (("devices", 0), ("stage_layers", 1)):
+            if (values := getattr(self, name)) is None:
+                continue
+            if not isinstance(values, list | tuple | range) or not all(
+                is_whole(value, least) for value in values
+            ):
+                raise ShardingError(
+                    f"{name} must be a list of whole numbers of at least {least}, not {values!r}"
+                )
+            object.__setattr__(self, name, tuple(values))
+        if self.devices is not None and len(set(self.devices)) < len(self.devices):
+            raise ShardingError(f"devices names a device twice: {list(self.devices)}")
+        if self.devices is not None and len(self.devices) != self.size:
+            raise ShardingError(
+                f"devices lists {len(self.devices)}, but pipeline {self.pipeline} x tensor {self.tensor}"
+                f" x expert {self.expert} takes {self.size}; the product must equal the number of devices"
+            )
+        if self.stage_layers is not None and len(self.stage_layers) != self.pipeline:
+            raise ShardingError(
+                f"stage_layers has {len(self.stage_layers)} entries, but pipeline is {self.pipeline}:"
+                " give one number for each stage"
+            )
+
+    @property
+    def size(self) -> int:
+        return self.pipeline * self.stage_size
+
+    @property
+    def stage_size(self) -> int:
+        return self.expert * self.tensor
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ShardingSpec:
+    """One `mesh`, which prefill and decode share. `rules` maps logical axes to mesh axes."""
+
+    mesh: MeshSpec = dataclasses.field(default_factory=MeshSpec)
+    rules: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for axis, target in self.rules.items():
+            if axis not in RULES:
+                raise ShardingError(f"rules names the axis {axis!r}; choose from {', '.join(RULES)}")
+            if target not in RULES[axis]:
+                raise ShardingError(
+                    f"the rule for {axis} is {target!r}; choose from {', '.join(RULES[axis])}"
+                )
+
+
+def is_whole(value: object, least: int) -> bool:
+    return type(value) is int and value >= least
