@@ -6,7 +6,7 @@ from typing import Any
 
 import grpc
 
-from infire_jax.errors import ConfigError, InfireError, InvalidRequest, Unavailable
+from infire_jax.errors import CheckpointError, ConfigError, InfireError, InvalidRequest, Unavailable
 from infire_jax.frontend.blocking import BlockingApi, Running
 from infire_jax.frontend.params import SamplingParams
 from infire_jax.frontend.prompts import Prompt
@@ -90,6 +90,8 @@ class Client(BlockingApi[pb.GenerateRequest]):
         code, details = error.code(), error.details()
         if code == grpc.StatusCode.INVALID_ARGUMENT:
             return InvalidRequest(details)
+        if code == grpc.StatusCode.DATA_LOSS:
+            return CheckpointError(details)
         if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
             return Unavailable(f"the server at {self._address} is unavailable: {details}")
         if code == grpc.StatusCode.UNIMPLEMENTED:

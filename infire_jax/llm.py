@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import queue
-import weakref
 from collections.abc import Generator
 from typing import Any
 
@@ -35,8 +34,6 @@ class LLM(BlockingApi[Job]):
         config = EngineConfig(model=model, **options)
         self._text_engine = TextEngine.load(config)
         self._max_in_flight = max(1024, 2 * config.max_num_seqs)
-        # Also runs when this object is dropped, and at exit: the engine's thread must not outlive Python.
-        self._close = weakref.finalize(self, self._text_engine.close)
 
     def memory(self) -> Memory:
         """The sizes of the real device buffers, summed over devices."""
@@ -44,7 +41,7 @@ class LLM(BlockingApi[Job]):
 
     def close(self) -> None:
         """Release the devices' memory. Open and later requests raise `Unavailable`."""
-        self._close()
+        self._text_engine.close()
 
     def _prepare(self, prompt: Prompt, params: SamplingParams) -> Job:
         return self._text_engine.validator.validate(prompt, params)

@@ -6,6 +6,7 @@ import infire_jax
 from tests.checkpoints import write_checkpoint
 
 CONTEXT = 8192
+SIZES = {"max_num_seqs": 4, "kv_cache_tokens": 3 * CONTEXT}  # engines of one size share compiled programs
 ENDLESS = {"max_tokens": CONTEXT - 100, "ignore_eos": True, "n": 2}
 
 
@@ -17,7 +18,7 @@ def served_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def served_llm(served_model):
-    with infire_jax.LLM(served_model, max_num_seqs=4, kv_cache_tokens=3 * CONTEXT) as llm:
+    with infire_jax.LLM(served_model, **SIZES) as llm:
         yield llm
 
 

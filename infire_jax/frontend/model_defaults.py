@@ -10,7 +10,7 @@ from infire_jax.frontend import values
 from infire_jax.frontend.params import SamplingParams
 from infire_jax.text.settings import read_optional
 
-logger = logging.getLogger("infire")
+logger = logging.getLogger("infire_jax")
 
 _SAME_NAME = (
     "temperature",

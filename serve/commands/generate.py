@@ -16,7 +16,7 @@ from infire_jax.frontend.params import SamplingParams
 from infire_jax.frontend.results import Result, join
 from serve.engine_flags import add_engine_flags, engine_options, flag
 
-logger = logging.getLogger("infire")
+logger = logging.getLogger("infire_jax")
 
 
 def register(subparsers: Any) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from infire_jax.engine.config import EngineConfig
 from serve.engine_flags import add_engine_flags, engine_options
 
-logger = logging.getLogger("infire")
+logger = logging.getLogger("infire_jax")
 
 
 def register(subparsers: Any) -> None:

@@ -20,7 +20,7 @@ from infire_jax.frontend.text_engine import TextEngine
 from infire_jax.rpc import inference_pb2, inference_pb2_grpc, wire
 from serve.rpc.service import InferenceService
 
-logger = logging.getLogger("infire")
+logger = logging.getLogger("infire_jax")
 
 SERVICE_NAME = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
 GRACE_SECONDS = 3.0  # for open calls to finish, once the server is told to stop

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from infire_jax.errors import InvalidRequest, Unavailable
+from infire_jax.errors import CheckpointError, InvalidRequest, Unavailable
 from infire_jax.frontend.text_engine import TextEngine
 from infire_jax.frontend.validator import Job
 from infire_jax.rpc import inference_pb2 as pb
@@ -79,6 +79,8 @@ async def _statuses(context: Context) -> AsyncIterator[None]:
         await context.abort(grpc.StatusCode.INVALID_ARGUMENT, _brief(error))
     except Unavailable as error:
         await context.abort(grpc.StatusCode.UNAVAILABLE, _brief(error))
+    except CheckpointError as error:  # damage that shows only once the model runs
+        await context.abort(grpc.StatusCode.DATA_LOSS, _brief(error))
 
 
 def _brief(error: Exception) -> str:

@@ -10,7 +10,7 @@ import pytest
 
 import infire_jax
 from infire_jax import LLM, CheckpointError, ConfigError, SamplingParams, Unavailable
-from tests.front_doors import CONTEXT, ENDLESS
+from tests.front_doors import ENDLESS, SIZES
 
 
 def test_every_public_name_can_be_imported():
@@ -50,7 +50,7 @@ def test_ctrl_c_cancels_the_call(served_llm, falls_idle):
 
 
 def test_closing_ends_open_and_later_requests(served_model):
-    with LLM(served_model, max_num_seqs=4, kv_cache_tokens=3 * CONTEXT) as llm:
+    with LLM(served_model, **SIZES) as llm:
         stream = llm.stream("x", SamplingParams(**ENDLESS))
         next(stream)
     with pytest.raises(Unavailable):

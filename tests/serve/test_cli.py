@@ -11,8 +11,8 @@ import pytest
 from infire_jax import Client, SamplingParams
 from infire_jax.engine.config import EngineConfig
 from serve.cli import build_parser, main
-from serve.engine_flags import engine_options
-from tests.front_doors import CONTEXT
+from serve.engine_flags import engine_options, flag
+from tests.front_doors import SIZES
 
 INFIRE = [sys.executable, "-m", "serve.cli"]
 SEEDED = ["--max-tokens", "8", "--seed", "3", "--temperature", "0.7"]
@@ -23,7 +23,9 @@ PARAMS = SamplingParams(max_tokens=8, seed=3, temperature=0.7)
 def infire(capsys, monkeypatch):
     """Runs the command in this process, and gives its status, output and errors."""
     for name in ("handlers", "level", "propagate"):  # the command sets these, and other tests read logs
-        monkeypatch.setattr(logging.getLogger("infire"), name, getattr(logging.getLogger("infire"), name))
+        monkeypatch.setattr(
+            logging.getLogger("infire_jax"), name, getattr(logging.getLogger("infire_jax"), name)
+        )
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
 
     def run(*arguments):
@@ -40,7 +42,7 @@ def infire(capsys, monkeypatch):
 
 def test_generate_prints_the_reply_to_a_chat_and_nothing_else(infire, served_model, served_llm):
     expected = served_llm.chat([{"role": "user", "content": "Hello"}], PARAMS).text
-    sizes = ["--max-num-seqs", 4, "--kv-cache-tokens", 3 * CONTEXT]
+    sizes = [f"{flag(name)}={value}" for name, value in SIZES.items()]
     status, output, _ = infire("generate", "Hello", "--model", served_model, *SEEDED, *sizes)
     assert (status, output) == (0, expected + "\n")
 

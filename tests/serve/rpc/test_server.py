@@ -1,12 +1,16 @@
 import grpc
+import jax
+import numpy as np
 import pytest
 from google.protobuf import descriptor_pool, message_factory
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
+from safetensors.numpy import load_file, save_file
 
-from infire_jax import Client, ConfigError, SamplingParams, Unavailable
+from infire_jax import LLM, CheckpointError, Client, ConfigError, SamplingParams, Unavailable
 from serve.rpc.server import Server
-from tests.front_doors import ENDLESS
+from tests.checkpoints import write_checkpoint
+from tests.front_doors import CONTEXT, ENDLESS, SIZES
 
 SERVING, NOT_SERVING = health_pb2.HealthCheckResponse.SERVING, health_pb2.HealthCheckResponse.NOT_SERVING
 
@@ -26,6 +30,32 @@ def test_a_server_is_unhealthy_and_unavailable_until_it_has_a_model(served_llm):
         server.serve(served_llm._text_engine)
         assert health_of(server.address) == {SERVING}
         assert len(client.generate("x", SamplingParams(max_tokens=1)).token_ids) == 1
+
+
+def test_a_server_whose_engine_fails_says_so_and_turns_unhealthy(served_model):
+    llm = LLM(served_model, **SIZES)
+    with llm, Server("127.0.0.1", 0) as server, grpc.insecure_channel(server.address) as channel:
+        server.serve(llm._text_engine)
+        statuses = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(), timeout=300)
+        assert next(statuses).status == SERVING
+        for pool in jax.tree.leaves(llm._text_engine.engine.pipeline.stages[0].pools):
+            pool.delete()  # as if the device had been lost
+        with Client(server.address) as client, pytest.raises(Unavailable, match="the engine failed"):
+            client.generate("x")
+        assert next(statuses).status == NOT_SERVING
+
+
+def test_damaged_weights_fail_a_request_with_the_same_error_at_both_ends(tmp_path):
+    folder = write_checkpoint(tmp_path, num_hidden_layers=1, max_position_embeddings=CONTEXT)
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.norm.weight"][0] = np.nan
+    save_file(tensors, folder / "model.safetensors")
+    llm = LLM(folder, **SIZES)
+    with llm, Server("127.0.0.1", 0) as server, Client(server.address) as client:
+        server.serve(llm._text_engine)
+        for door in (llm, client):
+            with pytest.raises(CheckpointError, match="NaN"):
+                door.generate("x")
 
 
 def test_stopping_ends_the_streams_that_outlast_the_grace(served_llm, falls_idle, monkeypatch):
