@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,9 @@ class Backend:
     """Runs anywhere and keeps weights compressed, but rebuilds them through memory, which is slow."""
 
     coded: type[CodedLayout] = CodedPanels
+    tuned: frozenset[tuple[Shape, int, Any]] = (
+        frozenset()
+    )  # overrides of the default choice: see `with_choice`
 
     @property
     def name(self) -> str:
@@ -29,6 +33,27 @@ class Backend:
 
     def reads(self, layout: Layout) -> bool:
         return True
+
+    def bucket(self, tokens: int) -> int:
+        """The batch size whose choice serves `tokens`."""
+        return 1 << (tokens - 1).bit_length()
+
+    def candidates(self, shape: Shape, tokens: int) -> tuple[Any, ...]:
+        """The choices of kernel and tiles that are worth timing, the default first. The reference has none."""
+        return ()
+
+    def choice(self, shape: Shape, tokens: int) -> Any:
+        """What multiplies a matrix of this shape with this many rows."""
+        table = {entry[:2]: entry[2] for entry in self.tuned}
+        return table.get((shape, self.bucket(tokens))) or self.candidates(shape, self.bucket(tokens))[0]
+
+    def with_choice(self, shape: Shape, tokens: int, choice: Any) -> Self:
+        """This back end, but using `choice` for the shape and for the bucket of `tokens`."""
+        key = (shape, self.bucket(tokens))
+        if not choice.suits(*key):
+            raise ValueError(f"{choice} cannot multiply a matrix {shape} with {key[1]} tokens")
+        others = frozenset(entry for entry in self.tuned if entry[:2] != key)
+        return dataclasses.replace(self, tuned=others | {(*key, choice)})
 
     def dense_layout(self, shape: Shape, dtype: np.dtype) -> Layout:
         return Plain()

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, Shaped
 
 from unweight.backend import Backend
+from unweight.cpu import choices
 from unweight.cpu.library import PATHS
 from unweight.layouts.panels import ROWS, CodedPanels, DensePanels, grid
 from unweight.layouts.plain import Plain
@@ -38,6 +39,9 @@ class Cpu(Backend):
 
     def reads(self, layout: Layout) -> bool:
         return type(layout) in LAYOUTS
+
+    def candidates(self, shape: Shape, tokens: int) -> tuple[choices.Loops, ...]:
+        return choices.candidates(self.bucket(tokens))
 
     def dense_layout(self, shape: Shape, dtype: np.dtype) -> Layout:
         """Panels, unless their padding would add more than an eighth."""
@@ -71,12 +75,18 @@ class Cpu(Backend):
         out = jax.ShapeDtypeStruct((tokens, packed.shape[0]), jnp.float32)
         # Scratch for x in the kernel's order. XLA owns it, so no two calls share any.
         scratch = jax.ShapeDtypeStruct((tokens, columns + MAX_CHUNK_COLUMNS), jnp.float32)
-        return self.call_on("unweight_matmul", [out, scratch], packed, x)[0]
+        loops = dataclasses.asdict(self.choice(packed.shape, tokens))
+        return self.call_on("unweight_matmul", [out, scratch], packed, x, **loops)[0]
 
-    def call_on(self, handler: str, results: Any, packed: Packed, *operands: Array) -> Any:
+    def call_on(self, handler: str, results: Any, packed: Packed, *operands: Array, **attributes: int) -> Any:
         arrays = [packed.arrays[name] for name in PARTS if name in packed.arrays]
         return self.call(
-            handler, results, *operands, *arrays, **describe(packed.shape, packed.dtype, packed.layout)
+            handler,
+            results,
+            *operands,
+            *arrays,
+            **describe(packed.shape, packed.dtype, packed.layout),
+            **attributes,
         )
 
     def call(self, handler: str, results: Any, *operands: Array, **attributes: int) -> Any:

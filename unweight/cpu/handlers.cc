@@ -96,7 +96,14 @@ ffi::Error MultiplyMatrix(ffi::AnyBuffer x, ffi::RemainingArgs arrays, ffi::Resu
   while (last > 0 && std::memcmp(row_of_x(last - 1), row_of_x(last), x_bytes) == 0) --last;
 
   const Dtype x_dtype = x.element_type() == ffi::BF16 ? Dtype::kBf16 : Dtype::kF32;
-  const Product product{x.untyped_data(), x_dtype, last + 1, out->typed_data(), scratch->typed_data()};
+  const Product product{x.untyped_data(),
+                        x_dtype,
+                        last + 1,
+                        out->typed_data(),
+                        scratch->typed_data(),
+                        Get(attributes, "streamed_tokens"),
+                        Get(attributes, "block_tokens"),
+                        Get(attributes, "prefetch_bytes")};
   UNWEIGHT_ON_PATH(call.path, Matmul)(Describe(attributes, arrays), product, call.threads);
   for (int64_t token = last + 1; token < tokens; ++token) {
     std::memcpy(product.out + token * rows, product.out + last * rows, rows * sizeof(float));

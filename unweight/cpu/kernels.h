@@ -32,6 +32,7 @@ struct Product {
   int64_t tokens;
   float* out;
   float* scratch;
+  int64_t streamed_tokens, block_tokens, prefetch_bytes;  // choices.py describes these
 };
 
 // Survey fills `table` and `starts` from the row-major `w`, and Encode then fills the rest.

@@ -79,7 +79,7 @@ void StreamPanel(const Matrix& matrix, const Product& product, int64_t panel) {
   const int64_t steps = Lines(matrix) * Math::kLineSteps;
   const float* x = product.scratch;
   Tile<kTokens, kLineVectors> tile;
-  Reader reader(matrix, panel);
+  Reader reader(matrix, panel, product.prefetch_bytes);
   ReadSteps<Math>(reader, steps, [&](int64_t step, int v, Floats w) UNWEIGHT_INLINE {
     UNWEIGHT_UNROLL for (int token = 0; token < kTokens; ++token) {
       tile.sums[token][v] = Math::Add(w, Broadcast(x + token * steps + step), tile.sums[token][v]);
@@ -128,7 +128,7 @@ void ChunkPanel(const Matrix& matrix, const Product& product, int64_t panel, int
   const int64_t steps = Lines(matrix) * Math::kLineSteps, tiles = CeilDiv(tokens, kTileRows);
   alignas(64) float chunk[kChunkSteps * kPanelRows], sums[kBlockTokens * kPanelRows];
   std::memset(sums, 0, tokens * kPanelRows * sizeof(float));
-  Reader reader(matrix, panel);
+  Reader reader(matrix, panel, product.prefetch_bytes);
   for (int64_t first = 0; first < steps; first += kChunkSteps) {
     const int64_t count = Min(kChunkSteps, steps - first);
     ReadSteps<Math>(reader, count, [&](int64_t step, int v, Floats w) UNWEIGHT_INLINE {
@@ -160,7 +160,8 @@ void Chunk(const Matrix& matrix, const Product& product, Threads threads) {
       }
     }
   });
-  const int64_t blocks = CeilDiv(product.tokens, kBlockTokens), panels = Panels(matrix);
+  const int64_t blocks = CeilDiv(product.tokens, Min(product.block_tokens, kBlockTokens)),
+                panels = Panels(matrix);
   threads.For(blocks * panels, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
       const int64_t block = task / panels, first = product.tokens * block / blocks;
@@ -172,7 +173,9 @@ void Chunk(const Matrix& matrix, const Product& product, Threads threads) {
 
 template <class Math, class Reader>
 void Multiply(const Matrix& matrix, const Product& product, Threads threads) {
-  (product.tokens <= kStreamedTokens ? Stream<Math, Reader> : Chunk<Math, Reader>)(matrix, product, threads);
+  (product.tokens <= Min(product.streamed_tokens, kStreamedTokens)
+       ? Stream<Math, Reader>
+       : Chunk<Math, Reader>)(matrix, product, threads);
 }
 
 template <class Math, class T>

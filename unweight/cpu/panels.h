@@ -17,8 +17,8 @@ inline int64_t Panels(const Matrix& matrix) { return CeilDiv(matrix.rows, kPanel
 
 // The hardware's prefetcher stops at each 4 KiB and keeps too few loads in flight for one core.
 template <int kBytes>
-UNWEIGHT_INLINE inline void PrefetchAhead(const uint8_t* line) {
-  UNWEIGHT_UNROLL for (int at = 0; at < kBytes; at += 64) __builtin_prefetch(line + at + 4096, 0, 2);
+UNWEIGHT_INLINE inline void Prefetch(const uint8_t* line) {
+  UNWEIGHT_UNROLL for (int at = 0; at < kBytes; at += 64) __builtin_prefetch(line + at, 0, 2);
 }
 
 // Where a weight lies in a dense line.
@@ -78,7 +78,7 @@ struct DenseWriter {
 template <class T>
 class PlainReader {
  public:
-  PlainReader(const Matrix& matrix, int64_t panel) : matrix_(matrix), panel_(panel) {}
+  PlainReader(const Matrix& matrix, int64_t panel, int64_t /* ahead */) : matrix_(matrix), panel_(panel) {}
 
   template <class Emit>
   UNWEIGHT_INLINE void Read(int64_t count, Emit& emit) {
@@ -100,24 +100,29 @@ class PlainReader {
 template <class T>
 class DenseReader {
  public:
-  DenseReader(const Matrix& matrix, int64_t panel) : at(matrix.data + panel * Lines(matrix) * kLineBytes) {}
+  DenseReader(const Matrix& matrix, int64_t panel, int64_t ahead)
+      : at(matrix.data + panel * Lines(matrix) * kLineBytes), ahead_(ahead) {}
 
   template <class Emit>
   UNWEIGHT_INLINE void Read(int64_t count, Emit& emit) {
     for (int64_t line = 0; line < count; ++line, at += kLineBytes) {
-      PrefetchAhead<kLineBytes>(at);
+      Prefetch<kLineBytes>(at + ahead_);
       EmitDense(reinterpret_cast<const T*>(at), line, emit);
     }
   }
 
   static constexpr int kLineBytes = kLineWeights * sizeof(T);
   const uint8_t* at;
+
+ private:
+  const int64_t ahead_;
 };
 
 class CodedReader {
  public:
-  CodedReader(const Matrix& matrix, int64_t panel)
+  CodedReader(const Matrix& matrix, int64_t panel, int64_t ahead = 0)
       : at(matrix.data + panel * Lines(matrix) * kLineBytes),
+        ahead_(ahead),
         escape_(matrix.escapes + matrix.starts[panel]),
         end_(matrix.escapes + matrix.starts[panel + 1]) {
     uint8_t repeated[kVectorBytes];
@@ -155,7 +160,7 @@ class CodedReader {
   template <class Emit>
   UNWEIGHT_INLINE void Rebuild(int64_t line, Emit& emit) {
     constexpr int kParts = 64 / kVectorBytes;
-    PrefetchAhead<kLineBytes>(at);
+    Prefetch<kLineBytes>(at + ahead_);
     UNWEIGHT_UNROLL for (int part = 0; part < kParts; ++part) {
       const Shorts codes = Load<Shorts>(at + kLineWeights + part * kVectorBytes);
       UNWEIGHT_UNROLL for (int half = 0; half < 2; ++half) {
@@ -168,6 +173,7 @@ class CodedReader {
     at += kLineBytes;
   }
 
+  const int64_t ahead_;
   const uint32_t *escape_, *end_;
   int64_t first_ = 0;
   Bytes table_;

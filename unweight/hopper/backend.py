@@ -35,13 +35,11 @@ _KERNELS: dict[type, Callable[..., Array]] = {
 class Hopper(Backend):
     """Pallas kernels for compressed weights. Dense ones stay `Plain`, and go to XLA's matmul.
 
-    `interpret` runs the kernels on any device, very slowly, with race detection. `tuned` overrides the
-    default choice for some shapes and batch buckets: see `with_choice`.
+    `interpret` runs the kernels on any device, very slowly, with race detection.
     """
 
     coded: type[CodedLayout] = Fragments
     interpret: bool = False
-    tuned: frozenset[tuple[Shape, int, Choice]] = frozenset()
 
     @property
     def name(self) -> str:
@@ -50,18 +48,11 @@ class Hopper(Backend):
     def reads(self, layout: Layout) -> bool:
         return isinstance(layout, Fragments | Plain)
 
-    def choice(self, shape: Shape, tokens: int) -> Choice:
-        """What multiplies a matrix of this shape with this many rows of bfloat16."""
-        table = {entry[:2]: entry[2] for entry in self.tuned}
-        return table.get((shape, choices.bucket(tokens))) or choices.default(shape, tokens)
+    def bucket(self, tokens: int) -> int:
+        return choices.bucket(tokens)
 
-    def with_choice(self, shape: Shape, tokens: int, choice: Choice) -> Hopper:
-        """This back end, but using `choice` for the shape and for the bucket of `tokens`."""
-        key = (shape, choices.bucket(tokens))
-        if not choice.suits(*key):
-            raise ValueError(f"{choice} cannot multiply a matrix {shape} with {key[1]} tokens")
-        others = frozenset(entry for entry in self.tuned if entry[:2] != key)
-        return dataclasses.replace(self, tuned=others | {(*key, choice)})
+    def candidates(self, shape: Shape, tokens: int) -> tuple[Choice, ...]:
+        return choices.candidates(shape, tokens)
 
     def decode(self, packed: Packed) -> Shaped[Array, "out in"]:
         if not packed.compressed:

@@ -73,6 +73,16 @@ def test_rows_that_repeat_at_the_end_get_their_product(distinct):
     np.testing.assert_array_equal(product(X[rows], packed), product(X[:32], packed)[rows])
 
 
+@pytest.mark.parametrize("tokens", [4, 300])
+def test_no_choice_changes_a_bit(tokens):
+    packed = unweight.encode(W)
+    candidates = packed.backend.candidates(W.shape, tokens)
+    assert len(candidates) > 2
+    for choice in candidates:
+        tuned = packed.with_backend(packed.backend.with_choice(W.shape, tokens, choice))
+        np.testing.assert_array_equal(product(X[:tokens], tuned), product(X[:tokens], packed))
+
+
 @settings(max_examples=25)
 @given(
     shape=st.tuples(st.integers(1, 700), st.integers(1, 300)),
