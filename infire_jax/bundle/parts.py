@@ -60,6 +60,8 @@ def save_parts(folder: Path, arrays: Iterator[np.ndarray], count: int) -> None:
         raise
     finally:
         logger.removeFilter(_is_news)
+    # Orbax only looks for this file, but puts the absolute path in it, and bundles get published.
+    (folder / "commit_success.txt").write_text("Checkpoint commit was successful.\n")
 
 
 def _is_news(record: logging.LogRecord) -> bool:

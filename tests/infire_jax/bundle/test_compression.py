@@ -1,0 +1,126 @@
+import base64
+import io
+import json
+import shutil
+import struct
+import tracemalloc
+
+import ml_dtypes
+import numpy as np
+import pytest
+import xxhash
+import zstandard
+
+import infire_jax
+from infire_jax import CheckpointError, ConfigError, compress
+from infire_jax.checkpoint import locate
+from tests.bundles import MANIFEST, RELEASED, contents, every_dtype, stored_bytes, write_safetensors
+
+REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def read_by_the_specification(bundle):
+    """docs/bundles.md as a program, with Orbax's own restore and none of our code."""
+    import orbax.checkpoint as ocp
+
+    first, rest = (bundle / MANIFEST).read_bytes().split(b"\n", 1)
+    manifest = json.loads(first + rest)
+    assert manifest["checksum"] == xxhash.xxh3_64_hexdigest(rest)
+    arrays = ocp.PyTreeCheckpointer().restore(bundle.resolve() / "weights")
+    assert {name: array.size for name, array in arrays.items()} == {
+        f"part-{index:05}": size for index, size in enumerate(manifest["parts"])
+    }
+    stream, tensors = io.BytesIO(b"".join(arrays[name].tobytes() for name in sorted(arrays))), {}
+    for tensor in manifest["tensors"]:
+        data = b""
+        bits = int("".join(filter(str.isdigit, tensor["dtype"].split("_")[0])) or 8)
+        nbytes = int(np.prod(tensor["shape"])) * bits // 8
+        for size, checksum in struct.iter_unpack("<IQ", base64.b64decode(tensor["blocks"])):
+            block = stream.read(size)
+            assert xxhash.xxh3_64_intdigest(block) == checksum
+            data += decode_block(io.BytesIO(block), min(manifest["block_bytes"], nbytes - len(data)))
+        assert xxhash.xxh3_64_hexdigest(data) == tensor["checksum"]
+        tensors[tensor["name"]] = data
+    return tensors
+
+
+def decode_block(block, nbytes):
+    width, exponent = block.read(2)
+    stored = [block.read(size) for size in struct.unpack(f"<{width}I", block.read(4 * width))]
+    planes = [plane if len(plane) == nbytes // width else zstandard.decompress(plane) for plane in stored]
+    planes = [np.frombuffer(plane, np.uint8) for plane in planes]
+    if exponent:
+        s, e = planes[-2:]
+        planes[-2:] = (e << 7) | (s & 0x7F), (s & 0x80) | (e >> 1)
+    return np.stack(planes, axis=1).tobytes()
+
+
+def test_the_specification_and_plain_orbax_are_enough_to_read_a_bundle(model, bundle, tmp_path):
+    assert len(list(bundle.glob("weights/part-*"))) > 1
+    assert read_by_the_specification(bundle) == stored_bytes(model)
+    infire_jax.export(RELEASED / "v1/dtypes", tmp_path)
+    assert read_by_the_specification(RELEASED / "v1/dtypes") == stored_bytes(tmp_path)
+
+
+@pytest.mark.parametrize("block_bytes", [64, 1 << 18])
+def test_every_dtype_comes_back_byte_for_byte_with_no_config_at_all(tmp_path, block_bytes):
+    model = write_safetensors(tmp_path / "model/model.safetensors", every_dtype())
+    compress(model, tmp_path / "bundle", block_bytes=block_bytes)
+    infire_jax.export(tmp_path / "bundle", tmp_path / "back")
+    assert contents(tmp_path / "back") == contents(model)
+
+
+def test_the_result_depends_neither_on_threads_nor_on_the_sources_format(model, bundle, tmp_path):
+    def parts(folder):
+        return [path.read_bytes() for path in sorted(folder.glob("weights/*/0"))]
+
+    compress(model, tmp_path / "alone", threads=1, block_bytes=1024)
+    compress(bundle, tmp_path / "again", threads=5, block_bytes=1024)
+    assert parts(tmp_path / "alone") == parts(tmp_path / "again") == parts(bundle)
+
+
+def test_the_licence_travels_but_code_and_pickles_do_not(model, tmp_path, capfd, caplog):
+    copy = shutil.copytree(model, tmp_path / "model")
+    for name in ("LICENSE", "chat_template.jinja", "modeling.py", "training_args.bin", "x.bin.index.json"):
+        (copy / name).write_text(name)
+    summary = compress(copy, tmp_path / "a/new/bundle")
+    added = {path.name for path in summary.folder.iterdir()} - {path.name for path in model.iterdir()}
+    assert added == {"LICENSE", "chat_template.jinja", MANIFEST, "weights"}
+    assert summary.safetensors_bytes == sum(path.stat().st_size for path in model.glob("*.safetensors"))
+    weights = sum(map(len, contents(summary.folder / "weights").values()))
+    assert summary.bundle_bytes == weights + (summary.folder / MANIFEST).stat().st_size
+    assert not any(str(tmp_path).encode() in data for data in contents(summary.folder).values())
+    assert capfd.readouterr().out == "" and not caplog.records
+
+
+@pytest.mark.usefixtures("bundle")  # it has imported Orbax
+def test_memory_follows_neither_the_model_nor_its_largest_tensor(tmp_path):
+    weights = np.tile(np.random.default_rng(0).normal(0, 0.02, 1 << 16).astype(ml_dtypes.bfloat16), (128, 1))
+    model = write_safetensors(tmp_path / "model/model.safetensors", {"a": weights, "b": weights})
+    tracemalloc.start()
+    try:
+        compress(model, tmp_path / "bundle", threads=2, block_bytes=8192)  # parts of 2 MiB
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert 2 << 20 < peak < weights.nbytes / 2
+
+
+def test_a_mistake_writes_nothing(model, tmp_path):
+    empty = write_safetensors(tmp_path / "empty/model.safetensors", {"a": np.zeros(0)})
+    with pytest.raises(CheckpointError, match="no weights to compress"):
+        compress(empty, tmp_path / "bundle")
+    with pytest.raises(ConfigError, match="threads"):
+        compress(model, tmp_path / "bundle", threads=0)
+    with pytest.raises(ConfigError, match="block_bytes"):
+        compress(model, tmp_path / "bundle", block_bytes=100)
+    assert list(tmp_path.iterdir()) == [empty]
+
+
+@pytest.mark.slow
+def test_a_real_model_shrinks_by_a_third_and_comes_back_byte_for_byte(tmp_path):
+    assert compress(REAL, tmp_path / "bundle").ratio <= 0.672
+    infire_jax.export(tmp_path / "bundle", tmp_path / "back")
+    for name in ("model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json"):
+        same = (tmp_path / "back" / name).read_bytes() == (locate(REAL) / name).read_bytes()
+        assert same, name

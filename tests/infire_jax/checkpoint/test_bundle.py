@@ -1,0 +1,255 @@
+"""A damaged bundle gives an error that names the place, at `verify` and at load, and never wrong weights."""
+
+import base64
+import contextlib
+import json
+import os
+import random
+import re
+import shutil
+
+import numpy as np
+import pytest
+import xxhash
+
+from infire_jax import CheckpointError, compress, verify
+from infire_jax.checkpoint import locate, open_tensors
+from tests.bundles import (
+    MANIFEST,
+    contents,
+    edit_manifest,
+    every_dtype,
+    flip,
+    stored_bytes,
+    write_safetensors,
+)
+
+PART = "weights/part-00000/0"
+FUZZ_ROUNDS = int(os.environ.get("INFIRE_FUZZ_ROUNDS", "200"))
+RECORD = np.dtype([("size", "<u4"), ("checksum", "<u8")])
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = write_safetensors(tmp_path_factory.mktemp("model") / "model.safetensors", every_dtype())
+    (folder / "config.json").write_text('{"rope_theta": 10000.0}')
+    return folder
+
+
+@pytest.fixture(scope="module")
+def pristine(model, tmp_path_factory):
+    return compress(model, tmp_path_factory.mktemp("pristine"), block_bytes=2048).folder
+
+
+@pytest.fixture
+def bundle(pristine, tmp_path):
+    return shutil.copytree(pristine, tmp_path / "bundle")
+
+
+def load(folder):
+    with contextlib.closing(open_tensors(locate(folder))) as source:
+        return {name: source.read(name).tobytes() for name in source.infos}
+
+
+def assert_refused(bundle, message):
+    for use in (verify, load):
+        with pytest.raises(CheckpointError, match=message):
+            use(bundle)
+
+
+def blocks_of(bundle):
+    """(tensor, index, start, size), for a bundle of one part."""
+    start = 0
+    for tensor in json.loads((bundle / MANIFEST).read_bytes())["tensors"]:
+        for index, size in enumerate(
+            np.frombuffer(base64.b64decode(tensor["blocks"]), RECORD)["size"].tolist()
+        ):
+            yield tensor["name"], index, start, size
+            start += size
+
+
+DAMAGES = {
+    "first byte flipped": lambda path: flip(path, 0),
+    "middle byte flipped": lambda path: flip(path, path.stat().st_size // 2),
+    "last byte flipped": lambda path: flip(path, -1),
+    "one byte short": lambda path: os.truncate(path, path.stat().st_size - 1),
+    "one byte long": lambda path: path.write_bytes(path.read_bytes() + b" "),
+    "emptied": lambda path: path.write_bytes(b""),
+    "missing": lambda path: path.unlink(),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_damage_to_any_file_names_that_file(bundle, damage):
+    files = contents(bundle)
+    assert {MANIFEST, PART, "config.json", "weights/_METADATA"} < set(files)
+    for name, data in files.items():
+        DAMAGES[damage](bundle / name)
+        assert_refused(bundle, re.escape(name))
+        (bundle / name).write_bytes(data)
+
+
+def test_an_edited_config_is_caught_before_anyone_reads_it(bundle):
+    (bundle / "config.json").write_text('{"rope_theta": 10001.0}')
+    with pytest.raises(CheckpointError, match=r"config\.json is damaged or was edited"):
+        locate(bundle, weights=False)
+
+
+def test_a_flipped_weight_names_its_tensor_and_spares_the_other_blocks(bundle):
+    start = next(start for name, index, start, _ in blocks_of(bundle) if (name, index) == ("experts", 27))
+    flip(bundle / PART, start + 20)
+    assert_refused(bundle, "block 27 of tensor experts fails its checksum")
+    with contextlib.closing(open_tensors(bundle)) as source:
+        assert source.read("experts", slice(0, 4)).tobytes() == every_dtype()["experts"][:4].tobytes()
+
+
+def test_a_part_cut_after_open_is_noticed(bundle):
+    with contextlib.closing(open_tensors(bundle)) as source:
+        os.truncate(bundle / PART, 100)
+        with pytest.raises(CheckpointError, match=f"{PART} is truncated.*tensor experts"):
+            source.read("experts")
+
+
+def test_a_newer_version_asks_for_an_upgrade_whatever_else_has_changed(bundle):
+    (bundle / MANIFEST).write_text('{"format": "unweight-bundle", "version": 2, "tensors": null}')
+    assert_refused(bundle, f"{MANIFEST} has format version 2.*upgrade")
+
+
+def test_verify_holds_the_decoded_bytes_to_the_originals_checksum(bundle):
+    edit_manifest(bundle, lambda manifest: experts(manifest).update(checksum="0" * 16))
+    with pytest.raises(CheckpointError, match="tensor experts fails its checksum"):
+        verify(bundle)
+
+
+def experts(manifest):
+    return next(tensor for tensor in manifest["tensors"] if tensor["name"] == "experts")
+
+
+@pytest.mark.parametrize(
+    "path",
+    ["../secret", "/secret", "weights/../../secret", "a/b", "weights", "weights//x", "a\\b", "", MANIFEST],
+)
+def test_a_path_that_leaves_its_place_is_refused_though_the_file_matches(bundle, path):
+    (bundle.parent / "secret").write_bytes(b"x")
+    entry = {"path": path, "size": 1, "checksum": xxhash.xxh3_64_hexdigest(b"x")}
+    edit_manifest(bundle, lambda manifest: manifest["files"].append(entry))
+    assert_refused(bundle, "cannot be the path of a file")
+
+
+@pytest.mark.parametrize(
+    "edit, message",
+    [
+        (lambda m: m["shards"][0].update(name="../model.safetensors"), "cannot be the name of a shard"),
+        (lambda m: m["shards"][0].update(name="config.json"), "cannot be the name of a shard"),
+        (lambda m: m["shards"][0].update(metadata={"a": 1}), "metadata of model.safetensors"),
+        (lambda m: m["files"][0].update(size=1 << 60), "config.json is damaged"),
+        (lambda m: m.update(block_bytes=1 << 40), "block_bytes"),
+        (lambda m: m.update(block_bytes=0), "block_bytes"),
+        (lambda m: m.update(parts=[1 << 70]), "do not fill the parts"),
+        (lambda m: m.update(parts=[1, m["parts"][0] - 1]), "do not fill the parts"),
+        (lambda m: m["tensors"].append(experts(m)), "lists experts twice"),
+        (lambda m: m["tensors"].remove(experts(m)), "do not fill the parts"),
+        (lambda m: experts(m).update(shape=[1 << 20, 1 << 20]), "tensor experts: its shape needs"),
+        (lambda m: experts(m).update(shape=[5, 72, 81]), "block 28 of tensor experts"),
+        (lambda m: experts(m).update(shape=[-5, -72, 80]), "tensor experts: its shape"),
+        (lambda m: experts(m).update(dtype="O"), "tensor experts: its dtype"),
+        (lambda m: experts(m).update(shard=1), "tensor experts: its shard"),
+        (
+            lambda m: experts(m).update(blocks="////" + experts(m)["blocks"][4:]),
+            "experts: .* impossible size",
+        ),
+    ],
+)
+def test_sizes_and_names_are_checked_before_they_are_trusted(bundle, edit, message):
+    edit_manifest(bundle, edit)
+    assert_refused(bundle, message)
+
+
+def test_fuzzed_files_are_always_refused(bundle):
+    rng, files = random.Random(0), contents(bundle)
+    for _ in range(FUZZ_ROUNDS):
+        name = rng.choice([MANIFEST, PART, rng.choice(sorted(files))])
+        data, start = bytearray(files[name]), rng.randrange(len(files[name]))
+        if rng.random() < 0.6:
+            data[start] ^= 1 << rng.randrange(8)
+        else:
+            data[start : start + rng.randrange(9)] = rng.randbytes(rng.randrange(9))
+        if data != files[name]:
+            (bundle / name).write_bytes(data)
+            with pytest.raises(CheckpointError, match=re.escape(name)):
+                load(bundle)
+            (bundle / name).write_bytes(files[name])
+
+
+def test_a_fuzzed_manifest_with_a_valid_checksum_is_refused_or_harmless(bundle, model):
+    rng, text, expected = random.Random(1), (bundle / MANIFEST).read_bytes(), stored_bytes(model)
+    values = [
+        None,
+        True,
+        -1,
+        0,
+        1,
+        64,
+        1.5,
+        1 << 32,
+        1 << 70,
+        "",
+        "..",
+        "\0",
+        "\ud800",
+        "F32",
+        [],
+        [[]],
+        [0],
+        {},
+    ]
+
+    def mutate(node):
+        key = rng.choice(list(node) if isinstance(node, dict) else range(len(node)))
+        if isinstance(node[key], dict | list) and node[key] and rng.random() < 0.85:
+            mutate(node[key])
+        elif rng.random() < 0.2:
+            del node[key]
+        else:
+            node[key] = rng.choice(values)
+
+    refused = 0
+    for _ in range(2 * FUZZ_ROUNDS):
+        (bundle / MANIFEST).write_bytes(text)
+        edit_manifest(bundle, mutate)
+        try:
+            assert set(load(bundle).values()) <= set(expected.values())  # a tensor may have been renamed
+        except CheckpointError:
+            refused += 1
+    assert refused > FUZZ_ROUNDS
+
+
+def test_fuzzed_blocks_with_valid_checksums_never_pass_verify_with_wrong_bytes(bundle, model):
+    """These reach the decoder, which the checksums otherwise shield."""
+    rng, text, part = random.Random(2), (bundle / MANIFEST).read_bytes(), (bundle / PART).read_bytes()
+    blocks, expected, refused = list(blocks_of(bundle)), stored_bytes(model), 0
+    for _ in range(FUZZ_ROUNDS):
+        name, index, start, size = rng.choice(blocks)
+        data = bytearray(part)
+        data[start + rng.randrange(rng.choice([min(size, 24), size]))] ^= rng.randrange(1, 256)
+        (bundle / PART).write_bytes(data)
+        (bundle / MANIFEST).write_bytes(text)
+        record_checksum(bundle, name, index, xxhash.xxh3_64_intdigest(data[start : start + size]))
+        try:
+            verify(bundle)
+        except CheckpointError as error:
+            assert f"tensor {name}" in str(error)
+            refused += 1
+        else:
+            assert load(bundle) == expected
+    assert refused > FUZZ_ROUNDS * 0.9
+
+
+def record_checksum(bundle, name, index, checksum):
+    def edit(manifest):
+        tensor = next(tensor for tensor in manifest["tensors"] if tensor["name"] == name)
+        table = np.frombuffer(bytearray(base64.b64decode(tensor["blocks"])), RECORD)
+        table["checksum"][index] = checksum
+        tensor["blocks"] = base64.b64encode(table.tobytes()).decode()
+
+    edit_manifest(bundle, edit)
