@@ -28,16 +28,37 @@ def register(subparsers: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     config = EngineConfig(**engine_options(arguments))
-    # Both signals unwind this thread, whether it is loading, compiling or waiting. SIGINT is named too,
-    # because a shell starts a background job with it ignored.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
-    with contextlib.suppress(KeyboardInterrupt):
-        _serve(config, arguments.host, arguments.grpc_port)
+    signals = _StopSignals()
+    try:
+        _serve(config, arguments.host, arguments.grpc_port, signals)
+    except (KeyboardInterrupt, Exception):
+        if not signals.received:
+            raise
     logger.info("stopped")
 
 
-def _serve(config: EngineConfig, host: str, port: int) -> None:
+class _StopSignals:
+    """SIGINT and SIGTERM unwind the main thread, whether it is loading, compiling or waiting.
+
+    They are also remembered, since an exception can get lost: JAX's garbage-collection hook swallows it,
+    and an extension module that is being imported turns it into another.
+    """
+
+    def __init__(self) -> None:
+        self.received = False
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._handle)
+
+    def _handle(self, *_: object) -> None:
+        self.received = True
+        raise KeyboardInterrupt
+
+    def wait(self) -> None:
+        while not self.received:
+            time.sleep(0.2)  # Python sees a signal that another thread took only when this one wakes
+
+
+def _serve(config: EngineConfig, host: str, port: int, signals: _StopSignals) -> None:
     from infire_jax.frontend.text_engine import TextEngine
     from serve.rpc.server import Server
 
@@ -48,5 +69,4 @@ def _serve(config: EngineConfig, host: str, port: int) -> None:
         text_engine.engine.warm_up()
         server.serve(text_engine)
         logger.info("ready: serving %s on %s", config.model, server.address)
-        while True:
-            time.sleep(0.2)  # Python sees a signal that another thread took only when this one wakes
+        signals.wait()

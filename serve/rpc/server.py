@@ -73,6 +73,9 @@ class Server:
         watch.cancel()
         await self._set_health(serving=False)
         await server.stop(GRACE_SECONDS)
+        # The calls that were just cancelled must unwind: gRPC prints a traceback for any that the loop ends.
+        if calls := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(calls, timeout=GRACE_SECONDS)
 
     async def _start(self) -> tuple[grpc.aio.Server, str]:
         server = grpc.aio.server(options=_OPTIONS)

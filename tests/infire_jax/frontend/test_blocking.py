@@ -20,6 +20,11 @@ def seeded(**changes):
     return dataclasses.replace(SEEDED, **changes)
 
 
+def outputs(results):
+    """Leaves out the usage, which tells a cached prompt from a new one."""
+    return [result.outputs for result in results]
+
+
 def only(character, **params):
     """Makes the model write one character over and over."""
     return SamplingParams(temperature=0, logit_bias={ord(character): 100}, **params)
@@ -45,7 +50,7 @@ def test_text_and_its_ids_in_any_container_give_one_result(door, reference):
 def test_a_list_gives_each_prompt_its_own_result_in_order(door):
     prompts = ["a long one " * 5, [5, 6, 7], "x", "é🌶", "the", "more than fit at once"]
     params = [seeded(max_tokens=12 - 2 * index) for index in range(len(prompts))]
-    assert door.generate(prompts, params) == list(map(door.generate, prompts, params))
+    assert outputs(door.generate(prompts, params)) == outputs(map(door.generate, prompts, params))
 
 
 def test_a_list_may_be_longer_than_what_is_kept_in_flight(served_client):
@@ -58,7 +63,7 @@ def test_a_chat_goes_through_the_template_with_one_bos(door, reference):
     rendered = "<|turn|>user\nHello<|end|><|turn|>assistant\n"
     result = door.chat(HELLO, SEEDED)
     assert result.prompt_token_ids == [BOS_ID, *reference.encode(rendered, add_special_tokens=False).ids]
-    assert door.chat([HELLO, HELLO], SEEDED) == [result, result]
+    assert outputs(door.chat([HELLO, HELLO], SEEDED)) == [result.outputs] * 2
     assert "".join(delta.text for delta in door.stream(HELLO, SEEDED)) == result.text
 
 
@@ -96,6 +101,12 @@ def test_scoring_a_reply_gives_the_logprobs_that_it_was_generated_with(door):
     assert scored.prompt_logprobs[-12:] == reply.logprobs
     assert scored.prompt_top_logprobs[-12:] == reply.top_logprobs
     assert [next(iter(top)) for top in reply.top_logprobs] == reply.token_ids
+
+
+def test_usage_reports_the_tokens_that_came_from_the_cache(door):
+    prompt = f"{type(door).__name__} asks " + "again and " * 12
+    first, second = (door.generate(prompt, SEEDED).usage for _ in range(2))
+    assert first.cached_tokens == 0 < second.cached_tokens < second.prompt_tokens
 
 
 def test_the_reported_seed_repeats_an_unseeded_reply(door):

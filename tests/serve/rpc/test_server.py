@@ -58,7 +58,7 @@ def test_damaged_weights_fail_a_request_with_the_same_error_at_both_ends(tmp_pat
                 door.generate("x")
 
 
-def test_stopping_ends_the_streams_that_outlast_the_grace(served_llm, falls_idle, monkeypatch):
+def test_stopping_ends_the_streams_that_outlast_the_grace(served_llm, falls_idle, monkeypatch, capfd):
     monkeypatch.setattr("serve.rpc.server.GRACE_SECONDS", 0.01)
     with Server("127.0.0.1", 0) as server:
         server.serve(served_llm._text_engine)
@@ -67,6 +67,7 @@ def test_stopping_ends_the_streams_that_outlast_the_grace(served_llm, falls_idle
         next(stream)
     with client, pytest.raises(Unavailable):
         list(stream)
+    assert "Traceback" not in capfd.readouterr().err
     assert falls_idle()
 
 
