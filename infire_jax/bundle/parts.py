@@ -65,5 +65,6 @@ def save_parts(folder: Path, arrays: Iterator[np.ndarray], count: int) -> None:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """Orbax narrates each step, and warns that it found no database to merge."""
-    return record.levelno >= logging.WARNING and "Skipping merge of OCDBT" not in str(record.msg)
+    """Orbax narrates each step, warns that it found no database, and logs each error that it then raises."""
+    routine = ("Skipping merge of OCDBT", "raised an exception")
+    return record.levelno >= logging.WARNING and not any(text in str(record.msg) for text in routine)

@@ -64,10 +64,11 @@ def test_a_killed_compress_leaves_no_bundle_and_the_next_one_tidies_up(
 
 @pytest.mark.parametrize("after", [100, 50_000])
 @pytest.mark.parametrize("write", [compress, export])
-def test_a_full_disk_gives_an_error_and_leaves_nothing(bundle, tmp_path, write, after):
+def test_a_full_disk_gives_an_error_and_leaves_nothing(bundle, tmp_path, write, after, caplog):
     with pytest.raises(CheckpointError, match=r"cannot write .*result: File too large"), full_disk(after):
         write(bundle, tmp_path / "result")
     assert not list(tmp_path.iterdir())
+    assert not caplog.records  # such as a traceback from Orbax
 
 
 def test_a_source_that_fails_midway_leaves_the_old_bundle(bundle, tmp_path):
