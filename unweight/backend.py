@@ -39,7 +39,7 @@ class Backend:
         return 1 << (tokens - 1).bit_length()
 
     def candidates(self, shape: Shape, tokens: int) -> tuple[Any, ...]:
-        """The choices of kernel and tiles that are worth timing, the default first. The reference has none."""
+        """The kernels and tiles that are worth timing, the default first. The reference has none."""
         return ()
 
     def choice(self, shape: Shape, tokens: int) -> Any:

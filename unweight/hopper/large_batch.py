@@ -70,9 +70,11 @@ def matmul_large_batch(
             return reader.rebuild(reader.load(word_slots.at[slot, member])[0], tile, cursor)
 
         def accumulate(sums: Ref) -> Array:
-            def multiply(state: _State) -> _State:
+            def multiply(state: _State, overlap: bool = True) -> _State:
                 tile, previous, slot, weights, cursor = state
                 plgpu.wgmma(sums, weights, x_slots.at[slot].transpose((1, 0)))
+                if not overlap:
+                    plgpu.wgmma_wait(0)
 
                 # A step late, so that the other members have most likely left the slot too.
                 @pl.when((tile > first) & (tile - 1 + stages < first + count))
@@ -91,17 +93,13 @@ def matmul_large_batch(
 
                 return _State(tile + 1, slot, following, weights, cursor)
 
-            # Two tiles a turn, so that two sets of registers alternate. With one, ptxas would find a tile
-            # overwritten while the tensor cores read it, and make every wgmma wait for the last.
-            state = _State(first, jnp.int32(0), jnp.int32(0), *rebuild(first, 0, reader.seek(first)))
+            # Two tiles a turn, so that two sets of registers alternate; an odd tile does not overlap. If ptxas
+            # found a tile overwritten while the tensor cores read it, it would serialize every wgmma.
             turns, odd = launch.divide(count - 1, 2)
-            state = jax.lax.fori_loop(0, turns, lambda _, state: multiply(multiply(state)), state)
-
-            def finish(state: _State) -> None:
-                plgpu.wgmma(sums, state.weights, x_slots.at[state.slot].transpose((1, 0)))
-                plgpu.wgmma_wait(0)
-
-            jax.lax.cond(odd == 1, lambda: finish(multiply(state)), lambda: finish(state))
+            state = _State(first, jnp.int32(0), jnp.int32(0), *rebuild(first, 0, reader.seek(first)))
+            state = jax.lax.cond(odd == 1, lambda: multiply(state, overlap=False), lambda: state)
+            last = jax.lax.fori_loop(0, turns, lambda _, state: multiply(multiply(state)), state)
+            plgpu.wgmma(sums, last.weights, x_slots.at[last.slot].transpose((1, 0)))
             return sums[...]
 
         sums = pl.run_scoped(accumulate, plgpu.ACC((TILE, tokens), jnp.float32))

@@ -44,11 +44,10 @@ def instructions_per_weight(sass: str, tiles: float, escapes_per_weight: float) 
     branch, which is too much, and the polling of a barrier, which on a card repeats while a copy is late.
     """
     program = parse(sass)
-    loops = [
-        range(each.target, i + 1)
-        for i, each in enumerate(program)
-        if each.target is not None and each.target < i
-    ]
+    # Some versions of ptxas poll barriers after the last exit. The way back from there closes no loop.
+    end = max(i for i, each in enumerate(program) if each.opcode == "EXIT")
+    branches = [(i, each.target) for i, each in enumerate(program[:end]) if each.target is not None]
+    loops = [range(target, i + 1) for i, target in branches if target < i]
 
     def count(loop: range, opcode: str) -> int:
         return sum(program[i].opcode.startswith(opcode) for i in loop)
