@@ -1,7 +1,7 @@
 """Chooses the kernels for a model and its devices. A slower path says so."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import jax
 
@@ -11,6 +11,7 @@ from infire_jax.errors import ConfigError
 from infire_jax.layers.attention import cpu
 from infire_jax.layers.attention.layer import KVShape
 from infire_jax.layers.attention.paged import PagedAttention
+from infire_jax.models import Decoder
 from unweight.backend import Backend
 from unweight.cpu import Cpu, cores
 
@@ -24,6 +25,16 @@ def choose_matmul(config: EngineConfig, devices: Collection[jax.Device]) -> Back
         return unweight.backend_for(next(iter(devices)), config.kernels, threads)
     except ValueError as error:
         raise ConfigError(str(error)) from None
+
+
+def settle_kernels(
+    config: EngineConfig,
+    matmul: Backend,
+    devices: Collection[jax.Device],
+    shapes: Callable[[Backend], Decoder],
+) -> tuple[Backend, PagedAttention]:
+    """The kernels to load the model for. `shapes` gives the whole model, with no data, for a back end."""
+    return matmul, choose_attention(matmul, {block.attention.kv_shape for block in shapes(matmul).blocks})
 
 
 def choose_attention(matmul: Backend, shapes: Collection[KVShape]) -> PagedAttention:

@@ -13,7 +13,7 @@ from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.contract import EngineInfo, Memory
 from infire_jax.engine.devices import find_devices, use_compile_cache
 from infire_jax.engine.inputs import Buckets
-from infire_jax.engine.kernels import choose_attention, choose_matmul
+from infire_jax.engine.kernels import choose_matmul, settle_kernels
 from infire_jax.engine.pipeline import Pipeline, Stage
 from infire_jax.engine.programs import Programs, pool_shapes
 from infire_jax.errors import ConfigError
@@ -31,7 +31,8 @@ def start(config: EngineConfig, matmul: Backend | None = None) -> tuple[Pipeline
     spec = placement.sharding_of(config)
     meshes = stage_meshes(spec.mesh, find_devices(config.cpu_devices))
     use_compile_cache()
-    matmul = matmul or choose_matmul(config, [device for mesh in meshes for device in mesh.local_devices])
+    local = [device for mesh in meshes for device in mesh.local_devices]
+    matmul = matmul or choose_matmul(config, local)
     model = read_config(read_json(locate(config.model, weights=False) / "config.json"))
     if (config.max_model_len or 0) > model.context:
         raise ConfigError(
@@ -44,11 +45,12 @@ def start(config: EngineConfig, matmul: Backend | None = None) -> tuple[Pipeline
         model = loading.resolve_tying(model, tensors)
         whole = Decoder(model, partition)
         dense_bytes = loading.check_tensors(whole, tensors)
-        whole = loading.abstract_stage(
-            whole, meshes[0], matmul, compress, functools.partial(loading.dtype_of, tensors=tensors)
+        dtype = functools.partial(loading.dtype_of, tensors=tensors)
+        shapes = functools.cache(
+            lambda backend: loading.abstract_stage(whole, meshes[0], backend, compress, dtype)
         )
-        cuts = placement.cut_stages(spec.mesh, meshes, whole)
-        attention = choose_attention(matmul, {block.attention.kv_shape for block in whole.blocks})
+        matmul, attention = settle_kernels(config, matmul, local, shapes)
+        cuts = placement.cut_stages(spec.mesh, meshes, shapes(matmul))
         parts = [Decoder(model, partition, layers) for layers in cuts]
         names = [name for part in parts for stored in loading.declared(part) for name in stored.names]
         with progress(
