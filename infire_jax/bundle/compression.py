@@ -3,7 +3,6 @@
 import collections
 import concurrent.futures
 import contextlib
-import shutil
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,9 +12,11 @@ import numpy as np
 import xxhash
 
 from infire_jax.bundle.staging import Destination
+from infire_jax.bundle.strays import warn_of_strays
 from infire_jax.bundle.summary import BundleSummary, summarize
 from infire_jax.checkpoint import locate, open_tensors
 from infire_jax.checkpoint.bundle import Bundle, thread_count
+from infire_jax.checkpoint.files import copy_files
 from infire_jax.checkpoint.manifest import (
     BLOCK,
     BLOCK_BYTES,
@@ -56,22 +57,22 @@ def compress(
     block_bytes: int = DEFAULT_BLOCK_BYTES,
 ) -> BundleSummary:
     """Write any safetensors model as a bundle. The folder appears only when it is complete."""
-    if block_bytes not in BLOCK_BYTES:
+    if type(block_bytes) is not int or block_bytes not in BLOCK_BYTES:
         raise ConfigError(f"block_bytes must be a multiple of 64 up to 4 MiB, not {block_bytes}")
     threads = thread_count(threads)
     destination = Destination(bundle, overwrite, "a bundle", holds_bundle)
     with (
-        contextlib.closing(open_tensors(locate(model))) as source,
+        contextlib.closing(open_tensors(locate(model, code=True))) as source,
         destination.staged(source.folder) as folder,
     ):
         writer = _Writer(source, block_bytes, threads)
         writer.save(folder / WEIGHTS)
         # Last, so that what a killed run leaves behind does not look like a model.
-        for name in source.model_files:
-            shutil.copyfile(source.folder / name, folder / name)
+        copy_files(source.model_files, source.folder, folder)
         manifest = writer.manifest(folder)
         (folder / MANIFEST).write_bytes(dump_manifest(manifest))
         Bundle(folder).close()  # fails if Orbax ever lays its files out differently
+    warn_of_strays(source, "not copied")
     return summarize(destination.path, manifest)
 
 

@@ -1,12 +1,13 @@
 """Turns a bundle back into the Hugging Face folder that it came from."""
 
 import contextlib
-import shutil
 from pathlib import Path
 
 from infire_jax.bundle.staging import Destination
+from infire_jax.bundle.strays import warn_of_strays
 from infire_jax.bundle.summary import BundleSummary, summarize
 from infire_jax.bundle.verification import open_bundle
+from infire_jax.checkpoint.files import copy_files
 from infire_jax.checkpoint.safetensors import dump_header
 from infire_jax.progress import progress
 
@@ -27,8 +28,8 @@ def export(
                 for name in shard.tensors:
                     for chunk in source.stream(name):
                         bar.update(file.write(chunk.data))
-        for name in source.model_files:
-            shutil.copyfile(source.folder / name, staged / name)
+        copy_files(source.model_files, source.folder, staged)
+        warn_of_strays(source, "not copied")
         return summarize(source.folder, source.manifest)
 
 

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from infire_jax.bundle.strays import not_of_a_model
 from infire_jax.errors import CheckpointError, ConfigError
 
 
@@ -14,6 +15,8 @@ class Destination:
     """A folder to write. Making one checks it, so that a mistake is reported before any download."""
 
     def __init__(self, path: str | Path, overwrite: bool, kind: str, is_kind: Callable[[Path], bool]) -> None:
+        if not str(path):
+            raise ConfigError("the name of the folder to write is empty")
         self.path = Path(os.path.realpath(os.path.expanduser(path)))  # noqa: PTH111
         self._overwrite, self._kind, self._is_kind = overwrite, kind, is_kind
         with self._explained():
@@ -33,6 +36,11 @@ class Destination:
             return False
         if not self._is_kind(self.path):
             raise ConfigError(f"{self.path} exists and is not {self._kind}, so it is never overwritten")
+        if others := not_of_a_model(self.path):
+            raise ConfigError(
+                f"{self.path} holds {others[0]} beside {self._kind}, so it is never overwritten;"
+                " move that away, or name another folder"
+            )
         if not self._overwrite:
             raise ConfigError(f"{self.path} already exists; use --overwrite (overwrite=True) to replace it")
         return True

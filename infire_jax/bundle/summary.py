@@ -24,7 +24,7 @@ class BundleSummary:
 def summarize(folder: Path, manifest: Manifest) -> BundleSummary:
     infos = {name: record.info for name, record in manifest.tensors.items()}
     headers = sum(len(dump_header(shard, infos)) for shard in manifest.shards)
-    stored = sum(size for path, size in manifest.sizes.items() if "/" in path)
+    stored = sum(manifest.sizes.values()) - sum(manifest.files[path].size for path in manifest.model_files)
     return BundleSummary(
         folder,
         tensors=len(infos),

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from infire_jax.bundle.strays import warn_of_strays
 from infire_jax.bundle.summary import BundleSummary, summarize
 from infire_jax.checkpoint import locate, open_tensors
 from infire_jax.checkpoint.bundle import Bundle
@@ -34,7 +35,7 @@ def verify(
         source = stack.enter_context(contextlib.closing(open_bundle(bundle, threads)))
         other = None
         if against is not None:
-            other = stack.enter_context(contextlib.closing(open_tensors(locate(against))))
+            other = stack.enter_context(contextlib.closing(open_tensors(locate(against, code=True))))
             _compare_infos(source, other)
         bar = stack.enter_context(progress("Verifying", sum(info.nbytes for info in source.infos.values())))
         for name in source.infos:
@@ -46,6 +47,7 @@ def verify(
                 bar.update(chunk.size)
         if other is not None:
             _compare_files(source, other)
+        warn_of_strays(source, "not checked")
         return summarize(source.folder, source.manifest)
 
 

@@ -52,6 +52,7 @@ class Bundle:
         for index, size in enumerate(manifest.parts):
             with File(folder / part_path(index)) as file:
                 if file.size != size:
+                    file.refuse_lfs_pointer()
                     how = "truncated" if file.size < size else "damaged"
                     raise CheckpointError(f"{file.path} is {how}: it has {file.size:,} bytes, not {size:,}")
         self._part_starts = np.cumsum([0, *manifest.parts])

@@ -11,14 +11,17 @@ import numpy as np
 
 from infire_jax.errors import CheckpointError
 
-# Settings, tokenizer, chat template, and the terms that must travel with a copy. Never code or a pickle.
+# Settings, tokenizer, chat template, and the terms that must travel with a copy. Not the model card: whoever
+# publishes a bundle writes their own, which a checksum would forbid.
 SMALL_FILES = (
     *("*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model", "*.tiktoken"),
     *("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE", "NOTICE.md", "NOTICE.txt", "USE_POLICY.md"),
 )
+TEMPLATES = "additional_chat_templates"  # the one subfolder that belongs to a transformers model
 PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl")
 SINGLE = "model.safetensors"
 INDEX_SUFFIX = ".index.json"
+LFS_POINTER = b"version https://git-lfs"
 
 
 def matches(name: str, patterns: Collection[str]) -> bool:
@@ -37,10 +40,37 @@ def is_plain_name(name: object) -> bool:
 
 
 def list_folder(folder: Path) -> list[str]:
+    """The files that may belong to a model. Hidden ones do not, such as macOS's `._model.safetensors`."""
     try:
-        return sorted(path.name for path in folder.iterdir() if not path.is_dir())
+        paths = [*folder.iterdir(), *folder.glob(f"{TEMPLATES}/*")]
+        visible = (path for path in paths if not path.name.startswith(".") and not path.is_dir())
+        return sorted(path.relative_to(folder).as_posix() for path in visible)
     except OSError as error:
         raise CheckpointError(f"cannot read the folder {folder}: {error.strerror}") from error
+
+
+def small_files(paths: Collection[str]) -> list[str]:
+    """Those that `SMALL_FILES` describes, less the indexes of shards."""
+    return [
+        path
+        for path in paths
+        if matches(path, [f"{TEMPLATES}/*.jinja"] if "/" in path else SMALL_FILES)
+        and not path.endswith(INDEX_SUFFIX)
+    ]
+
+
+def code_files(folder: Path, paths: Collection[str]) -> list[str]:
+    """The model's own code, if transformers needs it. Infire copies it and never runs it."""
+    names = [path for path in paths if "/" not in path]
+    code = [name for name in names if name.endswith(".py")]
+    configs = (read_file(folder / name) for name in names if name.endswith("config.json"))
+    return code if code and any(b'"auto_map"' in text for text in configs) else []
+
+
+def copy_files(paths: Collection[str], source: Path, target: Path) -> None:
+    for path in paths:
+        (target / path).parent.mkdir(parents=True, exist_ok=True)
+        (target / path).write_bytes(read_file(source / path))
 
 
 def weights_entry(model: str | Path, names: Collection[str]) -> str:
@@ -79,8 +109,12 @@ def read_index(path: Path) -> dict[str, str]:
 
 
 def read_json(path: str | Path) -> dict[str, Any]:
-    with File(Path(path)) as file:
-        return parse_json(file.read(0, file.size).tobytes(), str(path))
+    return parse_json(read_file(Path(path)), str(path))
+
+
+def read_file(path: Path) -> bytes:
+    with File(path) as file:
+        return file.read(0, file.size).tobytes()
 
 
 def parse_json(text: bytes, where: str) -> dict[str, Any]:
@@ -122,6 +156,10 @@ class File:
             if count == 0:
                 raise CheckpointError(f"{self.path} is truncated: it ends within {what}")
             done += count
+
+    def refuse_lfs_pointer(self) -> None:
+        if self.read(0, min(self.size, len(LFS_POINTER))).tobytes() == LFS_POINTER:
+            raise CheckpointError(f"{self.path} is a Git LFS pointer, not the file; run `git lfs pull`")
 
     def close(self) -> None:
         self._file.close()

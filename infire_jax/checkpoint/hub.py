@@ -11,7 +11,14 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from infire_jax.checkpoint.files import INDEX_SUFFIX, SMALL_FILES, read_index, weights_entry
+from infire_jax.checkpoint.files import (
+    INDEX_SUFFIX,
+    SMALL_FILES,
+    code_files,
+    read_index,
+    small_files,
+    weights_entry,
+)
 from infire_jax.checkpoint.manifest import check_file, holds_bundle, is_bundle, read_manifest
 from infire_jax.errors import CheckpointError
 from infire_jax.progress import progress
@@ -19,8 +26,11 @@ from infire_jax.progress import progress
 DOWNLOAD_THREADS = 8
 
 
-def locate(model: str | Path, weights: bool = True) -> Path:
-    """The folder of a local model, or of a Hugging Face id in the cache. `weights=False` skips tensors."""
+def locate(model: str | Path, weights: bool = True, code: bool = False) -> Path:
+    """The folder of a local model, or of a Hugging Face id in the cache.
+
+    `weights=False` skips the tensors. `code=True` adds the model's own code, for a faithful copy.
+    """
     if not str(model):
         raise CheckpointError("the model's name is empty; give a folder or a Hugging Face id")
     # Unlike pathlib's, these functions do not raise for an unknown user or a name that is too long.
@@ -29,7 +39,7 @@ def locate(model: str | Path, weights: bool = True) -> Path:
         raise CheckpointError(f"{model} is a file; give the folder that holds the model")
     if not os.path.isdir(folder):  # noqa: PTH112
         with _explained(str(model)):
-            folder = _fetch(str(model), weights)
+            folder = _fetch(str(model), weights, code)
     if holds_bundle(folder):  # callers read the config and the tokenizer before they open the tensors
         manifest = read_manifest(folder)
         for name in manifest.model_files:
@@ -37,17 +47,18 @@ def locate(model: str | Path, weights: bool = True) -> Path:
     return folder
 
 
-def _fetch(repo: str, weights: bool) -> Path:
+def _fetch(repo: str, weights: bool, code: bool) -> Path:
     folder = _download_small_files(repo)
     sizes = _list_files(repo, folder)
     if is_bundle(sizes):
         manifest = read_manifest(folder)
         needed = list(manifest.sizes) if weights else manifest.model_files
-    elif weights:
-        entry = weights_entry(repo, sizes)
-        needed = sorted(set(read_index(folder / entry).values())) if entry.endswith(INDEX_SUFFIX) else [entry]
     else:
-        needed = []
+        needed = small_files(sizes) + (code_files(folder, sizes) if code else [])
+        if weights:
+            entry = weights_entry(repo, sizes)
+            sharded = entry.endswith(INDEX_SUFFIX)
+            needed += sorted(set(read_index(folder / entry).values())) if sharded else [entry]
     _download(repo, folder, {name: sizes.get(name, 0) for name in needed})
     return folder
 

@@ -50,7 +50,7 @@ class Manifest:
     @property
     def model_files(self) -> list[str]:
         """The config, tokenizer and the like."""
-        return [path for path in self.files if "/" not in path]
+        return [path for path in self.files if not path.startswith(f"{WEIGHTS}/")]
 
     @property
     def sizes(self) -> dict[str, int]:
@@ -91,9 +91,11 @@ def describe_file(path: Path) -> FileRecord:
 def check_file(path: Path, record: FileRecord) -> None:
     with File(path) as file:
         size = file.size
-    if size != record.size or describe_file(path) != record:
-        how = f"has {size:,} bytes, not {record.size:,}" if size != record.size else "fails its checksum"
-        raise CheckpointError(f"{path} is damaged or was edited: it {how}")
+        if size == record.size and describe_file(path) == record:
+            return
+        file.refuse_lfs_pointer()
+    how = f"has {size:,} bytes, not {record.size:,}" if size != record.size else "fails its checksum"
+    raise CheckpointError(f"{path} is damaged or was edited: it {how}")
 
 
 def dump_manifest(manifest: Manifest) -> bytes:
@@ -128,6 +130,7 @@ def read_manifest(folder: Path) -> Manifest:
     with File(path) as file:
         if file.size > MAX_MANIFEST_BYTES:
             raise CheckpointError(f"{path} is damaged: no manifest has {file.size:,} bytes")
+        file.refuse_lfs_pointer()
         text = file.read(0, file.size).tobytes()
     document = parse_json(text, str(path))
     version = document.get("version")
@@ -138,6 +141,11 @@ def read_manifest(folder: Path) -> Manifest:
             f"{path} has format version {version}, and this release reads up to {VERSION}; upgrade infire-jax"
         )
     first, newline, body = text.partition(b"\n")
+    if first.endswith(b"\r"):
+        raise CheckpointError(
+            f"{path} has had its line ends changed, as Git does on Windows, so it fails its checksum;"
+            " copy the bundle again, or clone it with `git -c core.autocrlf=false clone`"
+        )
     if first + newline != _seal(body):
         raise CheckpointError(f"{path} is damaged or was edited: it fails its checksum")
     try:
@@ -166,9 +174,9 @@ def _parse(document: dict[str, Any]) -> Manifest:
             raise ValueError(f"tensor {name}: {error}") from error
         members[shard].append(name)
         previous = shard
-    shards = []
+    shards, taken = [], {path.partition("/")[0] for path in files}
     for (name, entry), names in zip(shard_entries.items(), members, strict=True):
-        if not is_plain_name(name) or not name.endswith(".safetensors") or name in files:
+        if not is_plain_name(name) or not name.endswith(".safetensors") or name in taken:
             raise ValueError(f"{name!r:.80} cannot be the name of a shard")
         if not is_metadata(entry.get("metadata")):
             raise ValueError(f"the metadata of {name} must map names to strings")
@@ -196,7 +204,8 @@ def _named(document: dict[str, Any], member: str, key: str) -> dict[str, dict[st
 
 def _parse_file(path: str, entry: dict[str, Any]) -> FileRecord:
     steps = path.split("/")
-    if not all(map(is_plain_name, steps)) or (steps[0] == WEIGHTS) != (len(steps) > 1) or path == MANIFEST:
+    hidden = steps[0] != WEIGHTS and any(step.startswith(".") for step in steps)  # export would plant a .git
+    if not all(map(is_plain_name, steps)) or hidden or path == WEIGHTS or steps[0] == MANIFEST:
         raise ValueError(f"{path!r:.80} cannot be the path of a file in a bundle")
     if not is_sizes([entry.get("size")]) or not _is_checksum(entry.get("checksum")):
         raise ValueError(f"{path} needs a size and a checksum")

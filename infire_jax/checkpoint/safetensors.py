@@ -12,12 +12,12 @@ import numpy as np
 
 from infire_jax.checkpoint.files import (
     INDEX_SUFFIX,
-    SMALL_FILES,
     File,
+    code_files,
     list_folder,
-    matches,
     parse_json,
     read_index,
+    small_files,
     weights_entry,
 )
 from infire_jax.checkpoint.source import Shard, TensorInfo, as_bytes, is_sizes, prepare_read
@@ -45,11 +45,7 @@ class Safetensors:
         self._files: list[File] = []
         names = list_folder(folder)
         entry = weights_entry(folder, names)
-        self.model_files = [
-            name
-            for name in names
-            if matches(name, SMALL_FILES) and not name.startswith(".") and not name.endswith(INDEX_SUFFIX)
-        ]
+        self.model_files = small_files(names) + code_files(folder, names)
         index = {}
         if entry.endswith(INDEX_SUFFIX):
             index = read_index(folder / entry)
@@ -100,10 +96,8 @@ class Safetensors:
 
 
 def read_header(file: File) -> Header:
-    start = file.read(0, min(file.size, 64)).tobytes()
-    if start.startswith(b"version https://git-lfs"):
-        raise CheckpointError(f"{file.path} is a Git LFS pointer, not the weights; run `git lfs pull`")
-    length = int.from_bytes(start[:8], "little")
+    file.refuse_lfs_pointer()
+    length = int.from_bytes(file.read(0, min(file.size, 8)).tobytes(), "little")
     if length > min(file.size - 8, MAX_HEADER_BYTES):
         raise CheckpointError(f"{file.path} is truncated or not safetensors: it holds no whole header")
     entries = parse_json(file.read(8, length).tobytes(), f"the header of {file.path}")

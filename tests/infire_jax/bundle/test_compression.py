@@ -1,3 +1,4 @@
+import asyncio
 import base64
 import io
 import json
@@ -15,6 +16,7 @@ import infire_jax
 from infire_jax import CheckpointError, ConfigError, compress
 from infire_jax.checkpoint import locate
 from tests.bundles import MANIFEST, RELEASED, contents, every_dtype, stored_bytes, write_safetensors
+from tests.checkpoints import edit_json
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -79,7 +81,7 @@ def test_the_result_depends_neither_on_threads_nor_on_the_sources_format(model, 
     assert parts(tmp_path / "alone") == parts(tmp_path / "again") == parts(bundle)
 
 
-def test_the_licence_travels_but_code_and_pickles_do_not(model, tmp_path, capfd, caplog):
+def test_the_licence_travels_and_what_does_not_is_named(model, tmp_path, capfd, caplog):
     copy = shutil.copytree(model, tmp_path / "model")
     for name in ("LICENSE", "chat_template.jinja", "modeling.py", "training_args.bin", "x.bin.index.json"):
         (copy / name).write_text(name)
@@ -90,7 +92,38 @@ def test_the_licence_travels_but_code_and_pickles_do_not(model, tmp_path, capfd,
     weights = sum(map(len, contents(summary.folder / "weights").values()))
     assert summary.bundle_bytes == weights + (summary.folder / MANIFEST).stat().st_size
     assert not any(str(tmp_path).encode() in data for data in contents(summary.folder).values())
-    assert capfd.readouterr().out == "" and not caplog.records
+    assert capfd.readouterr().out == ""
+    (warning,) = caplog.messages
+    assert warning.endswith("not copied: modeling.py, training_args.bin, x.bin.index.json")
+
+
+def test_named_chat_templates_and_the_code_that_the_config_names_come_back(model, tmp_path, caplog):
+    copy = shutil.copytree(model, tmp_path / "model")
+    (copy / "additional_chat_templates").mkdir()
+    for name in ("additional_chat_templates/default.jinja", "modeling.py"):
+        (copy / name).write_text(name)
+    edit_json(copy / "config.json", auto_map={"AutoModel": "modeling.Model"})
+    for _ in range(2):
+        summary = compress(copy, tmp_path / "bundle", overwrite=True)
+        infire_jax.export(summary.folder, tmp_path / "back", overwrite=True)
+    assert contents(tmp_path / "back") == contents(copy)
+    assert not caplog.records
+    (summary.folder / "additional_chat_templates/default.jinja").write_text("edited")
+    with pytest.raises(CheckpointError, match=r"default\.jinja is damaged"):
+        locate(summary.folder)
+
+
+def test_the_hidden_twins_that_macos_leaves_on_a_drive_are_no_weights(tmp_path):
+    model = write_safetensors(tmp_path / "model/adapter_model.safetensors", every_dtype())
+    (model / "._adapter_model.safetensors").write_bytes(b"\0\5\x16\7")
+    assert compress(model, tmp_path / "bundle").tensors == len(every_dtype())
+
+
+def test_a_notebooks_event_loop_and_an_odd_path_are_no_obstacle(model, tmp_path):
+    async def cell():
+        return compress(model, tmp_path / "größe 100%25 #1?[a]|b")
+
+    assert infire_jax.verify(asyncio.run(cell()).folder, against=model).tensors == 21
 
 
 @pytest.mark.usefixtures("bundle")  # it has imported Orbax

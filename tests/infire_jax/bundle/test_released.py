@@ -28,15 +28,10 @@ def test_a_released_bundle_exports_its_source(released, name, tmp_path):
     assert digests == expected["sha256"][name]
 
 
-def test_a_released_bundle_runs_with_the_very_logits_of_its_source(released, tmp_path):
+def test_a_released_bundle_runs_as_its_source_did_in_transformers(released):
     folder, expected = released
-    infire_jax.export(folder / "llama", tmp_path)
-    params = infire_jax.SamplingParams(max_tokens=4, temperature=0, logprobs=5, prompt_logprobs=0)
-    results = []
-    for model in (folder / "llama", tmp_path):
-        with infire_jax.LLM(model, max_num_seqs=1, max_model_len=64, kv_cache_tokens=64) as llm:
-            result = llm.generate([expected["prompt"]], params)[0]
-        results.append((result.prompt_logprobs, result.token_ids, result.logprobs, result.top_logprobs))
-    assert results[0] == results[1]
+    params = infire_jax.SamplingParams(max_tokens=0, prompt_logprobs=0)
+    with infire_jax.LLM(folder / "llama", max_num_seqs=1, max_model_len=64, kv_cache_tokens=64) as llm:
+        result = llm.generate([expected["prompt"]], params)[0]
     # BF16 activations against float32; unrelated weights would be off by about 2.
-    assert np.abs(np.subtract(results[0][0][1:], expected["prompt_logprobs"])).mean() < 0.05
+    assert np.abs(np.subtract(result.prompt_logprobs[1:], expected["prompt_logprobs"])).mean() < 0.05

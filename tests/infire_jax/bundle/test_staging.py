@@ -108,6 +108,18 @@ def test_other_things_are_not_replaced_even_when_asked(bundle, tmp_path, write, 
     assert contents(tmp_path) == {"thesis.tex": b"years of work"}
 
 
+@pytest.mark.parametrize("write", [compress, export])
+@pytest.mark.parametrize("name", ["thesis.tex", "train.py", ".git/HEAD"])
+def test_an_earlier_result_with_other_things_beside_it_is_not_replaced(bundle, tmp_path, write, name):
+    write(OLD, tmp_path)
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("years of work")
+    before = contents(tmp_path)
+    with pytest.raises(ConfigError, match=f"holds {name.split('/')[0]} beside .* never overwritten"):
+        write(bundle, tmp_path, overwrite=True)
+    assert contents(tmp_path) == before
+
+
 def test_the_source_is_never_the_target(bundle, tmp_path):
     (tmp_path / "link").symlink_to(bundle)
     with pytest.raises(ConfigError, match="holds the model that is being read"):

@@ -41,6 +41,15 @@ def test_the_settings_must_match_too(bundle, model, tmp_path):
         verify(bundle, against=other)
 
 
+def test_a_file_added_to_a_bundle_is_named_as_unchecked(bundle, tmp_path, caplog):
+    copy = shutil.copytree(bundle, tmp_path / "copy")
+    for name in ("chat_template.jinja", "README.md", ".gitattributes"):
+        (copy / name).write_text(name)
+    verify(copy)
+    (warning,) = caplog.messages
+    assert warning.endswith("not checked: chat_template.jinja")
+
+
 def test_a_plain_model_is_not_a_bundle(model):
     with pytest.raises(CheckpointError, match=f"is not a bundle: it has no {MANIFEST}"):
         verify(model)

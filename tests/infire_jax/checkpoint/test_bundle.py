@@ -89,6 +89,22 @@ def test_damage_to_any_file_names_that_file(bundle, damage):
         (bundle / name).write_bytes(data)
 
 
+@pytest.mark.parametrize("name", [MANIFEST, PART, "config.json"])
+def test_a_clone_without_git_lfs_says_so(bundle, name):
+    (bundle / name).write_text("version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n")
+    assert_refused(bundle, f"{name} is a Git LFS pointer")
+
+
+def test_a_clone_with_windows_line_ends_says_so(bundle):
+    (bundle / MANIFEST).write_bytes((bundle / MANIFEST).read_bytes().replace(b"\n", b"\r\n"))
+    assert_refused(bundle, f"{MANIFEST} has had its line ends changed")
+
+
+def test_members_that_a_later_writer_adds_are_ignored(bundle, model):
+    edit_manifest(bundle, lambda manifest: (manifest.update(writer="x"), experts(manifest).update(note=1)))
+    assert load(bundle) == stored_bytes(model)
+
+
 def test_an_edited_config_is_caught_before_anyone_reads_it(bundle):
     (bundle / "config.json").write_text('{"rope_theta": 10001.0}')
     with pytest.raises(CheckpointError, match=r"config\.json is damaged or was edited"):
@@ -127,7 +143,10 @@ def experts(manifest):
 
 @pytest.mark.parametrize(
     "path",
-    ["../secret", "/secret", "weights/../../secret", "a/b", "weights", "weights//x", "a\\b", "", MANIFEST],
+    [
+        *("../secret", "/secret", "weights/../../secret", "a/../../secret", ".git/config"),
+        *("weights", "weights//x", "a\\b", "", MANIFEST),
+    ],
 )
 def test_a_path_that_leaves_its_place_is_refused_though_the_file_matches(bundle, path):
     (bundle.parent / "secret").write_bytes(b"x")

@@ -13,7 +13,7 @@ from huggingface_hub import constants
 from infire_jax import CheckpointError, compress, verify
 from infire_jax.checkpoint import locate
 from tests.bundles import MANIFEST, contents
-from tests.checkpoints import write_checkpoint
+from tests.checkpoints import edit_json, write_checkpoint
 
 COMMIT = "c0ffee" + "0" * 34
 REPO = "owner/model"
@@ -91,6 +91,16 @@ def test_only_the_needed_files_are_downloaded(hub, capsys):
     assert contents(locate(REPO, weights=False)) == small
     assert contents(locate(REPO)) == needed
     assert "\r" not in capsys.readouterr().err
+
+
+def test_named_chat_templates_are_downloaded_and_code_only_for_a_copy(hub, tmp_path):
+    (hub.folder / "additional_chat_templates").mkdir()
+    (hub.folder / "additional_chat_templates/default.jinja").write_text("template")
+    edit_json(hub.folder / "config.json", auto_map={"AutoModel": "modeling.Model"})
+    needed = contents(hub.folder)
+    (hub.folder / "modeling.py").write_text("code")
+    assert contents(locate(REPO)) == needed
+    assert verify(compress(REPO, tmp_path / "bundle").folder, against=hub.folder).tensors == 21
 
 
 @pytest.mark.parametrize("listing", ["kept", "absent, as older clients leave it"])

@@ -1,0 +1,31 @@
+"""Files that lie in a model's folder but are no part of it. None is dropped or deleted in silence."""
+
+import logging
+from pathlib import Path
+
+from infire_jax.checkpoint.files import SMALL_FILES, TEMPLATES, code_files, matches
+from infire_jax.checkpoint.manifest import MANIFEST, WEIGHTS, holds_bundle
+from infire_jax.checkpoint.source import Checkpoint
+
+log = logging.getLogger("infire_jax")
+
+NAMED = 5  # in a warning
+
+
+def warn_of_strays(source: Checkpoint, fate: str) -> None:
+    known = {path.partition("/")[0] for path in source.model_files}
+    known |= {MANIFEST, WEIGHTS} if holds_bundle(source.folder) else {shard.name for shard in source.shards}
+    names = (path.name for path in source.folder.iterdir())
+    strays = sorted(name for name in names if name not in known and name[0] != "." and name != "README.md")
+    if strays:
+        more = f" and {len(strays) - NAMED} more" * (len(strays) > NAMED)
+        listed = ", ".join(strays[:NAMED]) + more
+        log.warning("In %s, these are no part of the model and were %s: %s", source.folder, fate, listed)
+
+
+def not_of_a_model(folder: Path) -> list[str]:
+    """What neither `compress` nor `export` would have written, judged by name: the folder may be damaged."""
+    ours = [*SMALL_FILES, TEMPLATES, ".DS_Store", WEIGHTS if holds_bundle(folder) else "*.safetensors"]
+    names = [path.name for path in folder.iterdir()]
+    code = code_files(folder, names)
+    return sorted(name for name in names if not matches(name, ours) and name not in code)
