@@ -1,0 +1,49 @@
+"""What the compiled programs hold, by XLA's own analysis."""
+
+import jax
+import pytest
+
+from infire_jax import LLM, SamplingParams
+from infire_jax.loading import bytes_of
+from tests.checkpoints import write_checkpoint
+from tests.reference import SMOL, random_prompts
+
+
+@pytest.fixture(scope="module")
+def stage():
+    with LLM(SMOL, kv_cache_tokens=65536) as llm:
+        yield llm._text_engine.engine.pipeline.stages[0]
+
+
+@pytest.mark.parametrize(("name", "size"), [("decode", 1), ("decode", 16), ("prefill", 64)])
+def test_a_step_neither_expands_the_weights_nor_copies_a_pool(stage, name, size):
+    memory = stage.programs.compiled(name, size).memory_analysis()
+    weights, pools = bytes_of(stage.weights), bytes_of(stage.pools)
+    assert memory.alias_size_in_bytes == pools
+    assert memory.argument_size_in_bytes < weights + pools + 2**20
+    one_layer = 2 * 576 * (960 + 576 + 3 * 1536)  # in BF16; one layer's pool is seven times as large
+    assert memory.temp_size_in_bytes < one_layer
+
+
+def test_nothing_is_compiled_after_warm_up(tmp_path):
+    compiles = []
+
+    def listen(event, duration, **_):
+        compiles.append(event) if "compile" in event else None
+
+    with LLM(
+        write_checkpoint(tmp_path), max_num_seqs=2, max_num_batched_tokens=32, pipeline_parallel_size=2
+    ) as llm:
+        jax.monitoring.register_event_duration_secs_listener(listen)
+        try:
+            llm._text_engine.engine.warm_up()
+            assert compiles
+            compiles.clear()
+            for more in (
+                {"temperature": 0},
+                {"top_k": 5, "logprobs": 3, "prompt_logprobs": 1, "min_tokens": 2},
+            ):
+                llm.generate(random_prompts(1, 17, 129), SamplingParams(max_tokens=4, **more))
+        finally:
+            jax.monitoring.unregister_event_duration_listener(listen)
+    assert not compiles
