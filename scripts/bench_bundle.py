@@ -9,6 +9,7 @@ from memory to memory, one tensor at a time. `--zipnn` needs `pip install zipnn`
 import argparse
 import concurrent.futures
 import contextlib
+import gc
 import importlib
 import itertools
 import statistics
@@ -25,25 +26,19 @@ import numpy as np
 import zstandard
 
 import infire_jax
-from infire_jax.bundle.compression import DEFAULT_BLOCK_BYTES
 from infire_jax.checkpoint import TensorSource, locate, open_tensors
 from infire_jax.checkpoint.bundle import Bundle, thread_count
+from infire_jax.checkpoint.manifest import describe_file
 from infire_jax.checkpoint.source import as_bytes
 from unweight import entropy
 
+ZSTD_BLOCK_BYTES = 1 << 17  # frames of one block, which zstd decodes within the cache: its best case
 COMPRESS = """
 import resource, sys, time, infire_jax.bundle.parts
 start = time.perf_counter()
 infire_jax.compress(sys.argv[1], sys.argv[2], threads=int(sys.argv[3]))
 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 print(time.perf_counter() - start, peak)
-"""
-LOAD = """
-import sys, time
-from infire_jax import LLM
-start = time.perf_counter()
-LLM(sys.argv[1], max_model_len=256, kv_cache_tokens=256)
-print(time.perf_counter() - start)
 """
 
 
@@ -97,6 +92,13 @@ def read_all(opener: Callable[[], TensorSource]) -> None:
             source.read(name)
 
 
+def start_llm(model: Path) -> float:
+    gc.collect()  # the previous model
+    seconds, llm = timed(lambda: infire_jax.LLM(model, max_model_len=256, kv_cache_tokens=256))
+    llm.close()
+    return seconds
+
+
 def measure_zstd(source: TensorSource, zstd: Zstd, threads: int) -> np.ndarray:
     totals = np.zeros(3)
     for data in tensors(source):
@@ -117,31 +119,40 @@ def measure_zipnn(source: TensorSource, threads: int) -> np.ndarray:
     return totals
 
 
-def report_load(title: str, plain: float, bundled: float, exponents: float) -> None:
+def report_load(title: str, rounds: list[tuple[float, float, float]]) -> None:
+    """Each round has a ratio of its own, since a shared machine's speed drifts."""
+    plain, bundled, alone = np.array(rounds).T
+    ratios = (bundled - plain) / alone
     print(
-        f"{title}: {plain:.2f} s from safetensors, {bundled:.2f} s from the bundle; the difference is"
-        f" {(bundled - plain) / exponents:.2f} times the {exponents:.2f} s of zstd alone on the exponents"
+        f"{title}: {np.median(plain):.2f} s from safetensors, {np.median(bundled):.2f} s from the bundle,"
+        f" {np.median(alone):.2f} s for zstd alone on the exponents. The bundle adds"
+        f" {np.median(ratios):.2f} times that (rounds: {ratios.min():.2f} to {ratios.max():.2f})"
     )
 
 
 def benchmark(args: argparse.Namespace, bundle: Path, pool: concurrent.futures.Executor) -> None:
     model, threads = locate(args.model), args.threads
-    read_all(lambda: open_tensors(model))  # warms the page cache
+    for path in model.glob("*.safetensors"):
+        describe_file(path)  # warms the page cache in small reads: a child's peak memory starts from ours
     compress_seconds, peak = in_new_process(COMPRESS, model, bundle, threads)
     summary = infire_jax.verify(bundle, against=model)
     with contextlib.closing(open_tensors(model)) as source:
-        huffman = Zstd(pool, DEFAULT_BLOCK_BYTES // 2, compression_params=entropy.HUFFMAN)
+        huffman = Zstd(pool, ZSTD_BLOCK_BYTES, compression_params=entropy.HUFFMAN)
         exponents = ((data.view("<u2") >> 7).astype(np.uint8) for data in tensors(source))
         frames = list(itertools.chain.from_iterable(map(huffman.compress, exponents)))
-        rounds = [  # in turns, so that a drift in the machine's speed falls on all three
+
+        def alone() -> float:
+            return timed(huffman.decode_and_drop, frames, threads)[0]
+
+        rounds = [
             (
                 timed(read_all, lambda: open_tensors(model))[0],
                 timed(read_all, lambda: Bundle(bundle, threads))[0],
-                timed(huffman.decode_and_drop, frames, threads)[0],
+                alone(),
             )
             for _ in range(args.rounds)
         ]
-        plain, bundled, alone = map(statistics.median, zip(*rounds, strict=True))
+        bundled = statistics.median(times[1] for times in rounds)
         rows = {"bundle": np.array([summary.bundle_bytes, compress_seconds, bundled])}
         if args.zipnn:
             rows["ZipNN"] = measure_zipnn(source, threads)
@@ -154,12 +165,12 @@ def benchmark(args: argparse.Namespace, bundle: Path, pool: concurrent.futures.E
         print(f"{name:8} {size / total:7.2%} {total / forth / 1e9:7.2f} GB/s {total / back / 1e9:7.2f} GB/s")
     print(f"With config and tokenizer on both sides: {(summary.bundle_bytes + small) / (total + small):.2%}")
     print(f"Peak memory of compress: {peak / 1e6:.0f} MB")
-    report_load("Reading every tensor", plain, bundled, alone)
+    report_load("Reading every tensor", rounds)
     if args.llm:
-        in_new_process(LOAD, model)  # fills the compile cache
-        loads = [in_new_process(LOAD, model) + in_new_process(LOAD, bundle) for _ in range(args.rounds)]
-        plain, bundled = map(statistics.median, zip(*loads, strict=True))
-        report_load("Starting LLM", plain, bundled, alone)
+        start_llm(model)  # imports and compiles
+        report_load(
+            "Starting LLM", [(start_llm(model), start_llm(bundle), alone()) for _ in range(args.rounds)]
+        )
 
 
 def main() -> None:

@@ -12,10 +12,13 @@ import ml_dtypes
 import numpy as np
 import zstandard
 
-WIDTHS = (1, 2, 4, 8)
-MAX_OVERHEAD = 2 + 4 * max(WIDTHS)  # a coded block outgrows its data by at most its header
+SIZES = {width: struct.Struct(f"<{width}I") for width in (1, 2, 4, 8)}  # of the planes, in a header
+MAX_OVERHEAD = 2 + 4 * max(SIZES)  # a coded block outgrows its data by at most its header
 PROBE_BYTES = 1 << 14
-SIGN_AND_MANTISSA = np.uint16(0x807F)
+# As arrays, which NumPy need not convert at each call.
+SIGN_AND_MANTISSA = np.array(0x807F, np.uint16)
+TO_EXPONENT = np.array(1 << 7, np.uint16)
+TO_HIGH_BYTE = np.array(1 << 8, np.uint16)
 
 # Exponents are close to independent draws, so a short match costs more than the symbols it replaces:
 # zstd's ordinary levels end 2 to 4 points larger. These settings still find runs, such as zero padding.
@@ -81,56 +84,65 @@ class Decoder:
 
     def __init__(self) -> None:
         self._zstd = zstandard.ZstdDecompressor()
-        self._scratch = np.empty((2, 0), np.uint16)
+        self._low = self._high = np.empty(0, np.uint16)
 
     def decode(self, block: np.ndarray, out: np.ndarray) -> None:
         """Fill the flat bytes `out`. A malformed block raises ValueError; a wrong one needs a checksum."""
-        split, stored = _parse(block, out.size)
-        count = out.size // split.width
-        planes = [plane if plane.size == count else self._inflate(plane, count) for plane in stored]
-        if split.width == 1:
-            out[:] = planes[0]
+        width, exponent, stored = _parse(block.data, out.size)
+        count, lanes = out.size // width, width // 2
+        if width == 1:
+            out[:] = self._plane(stored[0], count, np.uint8)
             return
-        if self._scratch.shape[1] < count:
-            self._scratch = np.empty((2, count), np.uint16)
-        low, high = self._scratch[:, :count]
-        lanes = out.view("<u2").reshape(count, -1)
-        for lane in range(split.width // 2):
+        if self._high.size < count:
+            self._low, self._high = _aligned_words(count), _aligned_words(count)
+        # To spare the cache, two-byte elements are joined in place and each plane is widened while fresh.
+        words, high = out.view(np.uint16), self._high[:count]
+        low = words if lanes == 1 else self._low[:count]
+        for lane in range(lanes):
             # Separate casts and a multiply are NumPy's vectorised loops; a mixed-type call or a 16-bit
-            # shift takes over twice as long.
-            np.copyto(high, planes[2 * lane + 1])
-            if split.exponent and 2 * lane + 2 == split.width:
-                np.copyto(low.view(np.int16), planes[2 * lane].view(np.int8))  # extends the sign to bit 15
+            # shift takes longer.
+            if exponent and lane == lanes - 1:
+                low[:] = self._plane(stored[2 * lane], count, np.int8)  # extends the sign to bit 15
                 low &= SIGN_AND_MANTISSA
-                high *= np.uint16(1 << 7)
+                scale = TO_EXPONENT
             else:
-                np.copyto(low, planes[2 * lane])
-                high *= np.uint16(1 << 8)
-            np.bitwise_or(low, high, out=lanes[:, lane])
+                low[:] = self._plane(stored[2 * lane], count, np.uint8)
+                scale = TO_HIGH_BYTE
+            high[:] = self._plane(stored[2 * lane + 1], count, np.uint8)
+            high *= scale
+            np.bitwise_or(low, high, low if lanes == 1 else words[lane::lanes])
 
-    def _inflate(self, frame: np.ndarray, count: int) -> np.ndarray:
+    def _plane(self, stored: memoryview, count: int, dtype: type) -> np.ndarray:
+        if len(stored) == count:
+            return np.frombuffer(stored, dtype)
         try:
             # zstd allocates what the frame declares, and then holds the frame to it.
-            if zstandard.frame_content_size(frame.data) != count:
+            if zstandard.frame_content_size(stored) != count:
                 raise ValueError(f"a plane does not declare {count} bytes")
-            return np.frombuffer(self._zstd.decompress(frame.data, allow_extra_data=False), np.uint8)
+            return np.frombuffer(self._zstd.decompress(stored, allow_extra_data=False), dtype)
         except zstandard.ZstdError as error:
             raise ValueError(f"a plane is not a zstd frame: {error}") from error
 
 
-def _parse(block: np.ndarray, nbytes: int) -> tuple[Split, list[np.ndarray]]:
-    width, exponent = block[:2].tolist() if block.size >= 2 else (0, 0)
+def _aligned_words(count: int) -> np.ndarray:
+    """On a cache line, so that no vector straddles two."""
+    memory = np.empty(count + 32, np.uint16)
+    return memory[-memory.ctypes.data % 64 // 2 :][:count]
+
+
+def _parse(block: memoryview, nbytes: int) -> tuple[int, int, list[memoryview]]:
+    width, exponent = block[:2] if len(block) >= 2 else (0, 0)
     start = 2 + 4 * width
-    if width not in WIDTHS or exponent > (width > 1) or nbytes % width or not nbytes or block.size < start:
+    if width not in SIZES or exponent > (width > 1) or nbytes % width or not nbytes or len(block) < start:
         raise ValueError("its header is not valid")
-    sizes = struct.unpack_from(f"<{width}I", block.data, 2)
-    if start + sum(sizes) != block.size or max(sizes) > nbytes // width:
+    sizes = SIZES[width].unpack_from(block, 2)
+    if start + sum(sizes) != len(block) or max(sizes) > nbytes // width:
         raise ValueError("its planes do not add up to its size")
     planes = []
     for size in sizes:
         planes.append(block[start : start + size])
         start += size
-    return Split(width, bool(exponent)), planes
+    return width, exponent, planes
 
 
 def plane_entropies(chunks: Iterable[np.ndarray], dtype: np.dtype) -> list[float]:

@@ -34,8 +34,10 @@ from infire_jax.errors import CheckpointError, ConfigError
 from infire_jax.progress import progress
 from unweight import entropy
 
-DEFAULT_BLOCK_BYTES = 1 << 18  # one zstd block of BF16 exponents, and its decoding fits a core's L2 cache
-BLOCKS_A_RUN = 8
+# Each block costs a reader 25 microseconds in Python, a quarter of zstd's time on 256 KiB. Larger blocks
+# would leave threads idle on small tensors, and make a shard decode more rows than it holds.
+DEFAULT_BLOCK_BYTES = 1 << 20
+BLOCKS_A_RUN = 2
 RUNS_A_PART = 32
 MAX_PARTS = 8192  # about; the Hugging Face Hub allows 10,000 entries in a folder
 

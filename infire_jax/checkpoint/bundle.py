@@ -1,11 +1,14 @@
 """Reads tensors from a bundle: only the blocks asked for, in parallel, each checked before it is decoded."""
 
+import collections
 import concurrent.futures
+import contextlib
 import itertools
 import os
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -27,6 +30,21 @@ def thread_count(threads: int | None) -> int:
     if threads < 1:
         raise ConfigError(f"threads must be at least 1, not {threads}")
     return threads
+
+
+class _Place(NamedTuple):
+    block: int
+    part: int
+    offset: int
+    size: int
+    checksum: int
+
+
+def _taken(places: collections.deque[_Place]) -> Iterator[_Place]:
+    """Those that this thread gets to before another does."""
+    with contextlib.suppress(IndexError):
+        while True:
+            yield places.popleft()
 
 
 class _Workspace(threading.local):
@@ -75,15 +93,17 @@ class Bundle:
         if not out.size:
             return
         step = self.manifest.block_bytes
-        blocks = range(offset // step, -(-(offset + out.size) // step))
-        share = -(-len(blocks) // self._threads)
-        first, *others = (blocks[start : start + share] for start in range(0, len(blocks), share))
-        futures = [self._pool.submit(self._decode, name, run, offset, out) for run in others]
+        places = self._places(name, range(offset // step, -(-(offset + out.size) // step)))
+        # Threads take blocks as they go, since a loader's other work may hold any of them off its core.
+        helpers = min(self._threads, len(places)) - 1
+        futures = [self._pool.submit(self._decode, name, places, offset, out) for _ in range(helpers)]
         try:
-            self._decode(name, first, offset, out)
+            self._decode(name, places, offset, out)
         finally:
-            concurrent.futures.wait(futures)  # nothing may write to `out` once the caller has it back
-        for future in futures:
+            places.clear()
+            started = [future for future in futures if not future.cancel()]
+            concurrent.futures.wait(started)  # nothing may write to `out` once the caller has it back
+        for future in started:
             future.result()
 
     def stream(self, name: str) -> Iterator[np.ndarray]:
@@ -98,14 +118,14 @@ class Bundle:
         if digest.hexdigest() != record.checksum:
             raise CheckpointError(f"{self.folder} is damaged: tensor {name} fails its checksum")
 
-    def _decode(self, name: str, blocks: range, offset: int, out: np.ndarray) -> None:
+    def _decode(self, name: str, places: collections.deque[_Place], offset: int, out: np.ndarray) -> None:
         record, step, decoder = (
             self.manifest.tensors[name],
             self.manifest.block_bytes,
             self._workspace.decoder,
         )
         nbytes = record.info.nbytes
-        for index, stored, path in self._fetch(name, blocks):
+        for index, stored, path in self._fetch(name, places):
             start, stop = index * step - offset, min((index + 1) * step, nbytes) - offset
             inside = start >= 0 and stop <= out.size
             target = out[start:stop] if inside else np.empty(stop - start, np.uint8)
@@ -118,25 +138,28 @@ class Bundle:
             if not inside:
                 out[max(start, 0) : stop] = target[max(-start, 0) : out.size - start]
 
-    def _fetch(self, name: str, blocks: range) -> Iterator[tuple[int, np.ndarray, Path]]:
-        """Each block's stored bytes. Parts are opened as needed: a large model has more than may be open."""
+    def _places(self, name: str, blocks: range) -> collections.deque[_Place]:
         run = slice(blocks.start, blocks.stop)
         starts = self._block_starts[name][run]
         parts = np.searchsorted(self._part_starts, starts, side="right") - 1
         offsets = starts - self._part_starts[parts]
-        records = self.manifest.tensors[name].blocks[run].tolist()
-        places = zip(parts.tolist(), blocks, offsets.tolist(), records, strict=True)
+        records = self.manifest.tensors[name].blocks[run]
+        columns = (parts, offsets, records["size"], records["checksum"])
+        return collections.deque(map(_Place, blocks, *(column.tolist() for column in columns)))
+
+    def _fetch(self, name: str, places: collections.deque[_Place]) -> Iterator[tuple[int, np.ndarray, Path]]:
+        """Each block's stored bytes. Parts are opened as needed: a large model has more than may be open."""
         buffer, what = self._workspace.stored, f"tensor {name}"
-        for part, group in itertools.groupby(places, key=lambda place: place[0]):
+        for part, group in itertools.groupby(_taken(places), key=lambda place: place.part):
             with File(self.folder / part_path(part)) as file:
-                for _, index, offset, (size, checksum) in group:
-                    stored = buffer[:size]
-                    file.read_into(offset, stored, what)
-                    if xxhash.xxh3_64_intdigest(stored.data) != checksum:
+                for place in group:
+                    stored = buffer[: place.size]
+                    file.read_into(place.offset, stored, what)
+                    if xxhash.xxh3_64_intdigest(stored.data) != place.checksum:
                         raise CheckpointError(
-                            f"{file.path} is damaged: block {index} of {what} fails its checksum"
+                            f"{file.path} is damaged: block {place.block} of {what} fails its checksum"
                         )
-                    yield index, stored, file.path
+                    yield place.block, stored, file.path
 
     def close(self) -> None:
         self._pool.shutdown()

@@ -64,7 +64,7 @@ def test_the_specification_and_plain_orbax_are_enough_to_read_a_bundle(model, bu
     assert read_by_the_specification(RELEASED / "v1/dtypes") == stored_bytes(tmp_path)
 
 
-@pytest.mark.parametrize("block_bytes", [64, 1 << 18])
+@pytest.mark.parametrize("block_bytes", [64, 1 << 20])
 def test_every_dtype_comes_back_byte_for_byte_with_no_config_at_all(tmp_path, block_bytes):
     model = write_safetensors(tmp_path / "model/model.safetensors", every_dtype())
     compress(model, tmp_path / "bundle", block_bytes=block_bytes)
@@ -132,7 +132,7 @@ def test_memory_follows_neither_the_model_nor_its_largest_tensor(tmp_path):
     model = write_safetensors(tmp_path / "model/model.safetensors", {"a": weights, "b": weights})
     tracemalloc.start()
     try:
-        compress(model, tmp_path / "bundle", threads=2, block_bytes=8192)  # parts of 2 MiB
+        compress(model, tmp_path / "bundle", threads=2, block_bytes=1 << 15)  # parts of 2 MiB
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
