@@ -23,9 +23,7 @@ class Backend:
     """Runs anywhere and keeps weights compressed, but rebuilds them through memory, which is slow."""
 
     coded: type[CodedLayout] = CodedPanels
-    tuned: frozenset[tuple[Shape, int, Any]] = (
-        frozenset()
-    )  # overrides of the default choice: see `with_choice`
+    tuned: frozenset[tuple[Shape, int, Any]] = frozenset()  # see `with_choice`
 
     @property
     def name(self) -> str:
@@ -33,6 +31,10 @@ class Backend:
 
     def reads(self, layout: Layout) -> bool:
         return True
+
+    def has_kernel(self, layout: Layout) -> bool:
+        """Whether a matrix in this layout is multiplied by code of ours, rather than by XLA's."""
+        return bool(self.candidates((1, 1), 1))
 
     def bucket(self, tokens: int) -> int:
         """The batch size whose choice serves `tokens`."""
@@ -73,9 +75,8 @@ class Backend:
     def count_escapes(self, w: Shaped[Array, "out in"]) -> Int[Array, ""]:
         return self.coded.count_escapes(w)
 
-    @functools.partial(jax.jit, static_argnums=(0, 2))
     def encode(self, w: Shaped[Array, "out in"], layout: Layout) -> Arrays:
-        return layout.encode(w)
+        return _encode(w, layout)
 
     def decode(self, packed: Packed) -> Shaped[Array, "out in"]:
         return packed.layout.decode_rows(packed, 0, packed.shape[0])
@@ -92,6 +93,11 @@ class Backend:
         never = jnp.abs(x[0, 0]) < -1
         skipped = jnp.zeros((len(x), packed.shape[0]), jnp.float32)
         return jax.lax.cond(never, lambda: skipped, lambda: dot_by_blocks(x, packed))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _encode(w: Shaped[Array, "out in"], layout: Layout) -> Arrays:
+    return layout.encode(w)
 
 
 def dot_by_blocks(x: Float[Array, "tokens in"], packed: Packed) -> Float[Array, "tokens out"]:

@@ -1,21 +1,31 @@
-"""Chooses the kernels for a model and its devices. A slower path says so."""
+"""Chooses the kernels for a model and its devices, and checks them there. A slower path says so."""
 
+import functools
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import as_completed
+from typing import Any, TypeAlias
 
 import jax
 
 import unweight
+from infire_jax.checks import KernelFault, abridge, check_attention, check_lookup, check_matmul
+from infire_jax.checks.launch import workers_for
+from infire_jax.engine import usage
 from infire_jax.engine.config import EngineConfig
 from infire_jax.errors import ConfigError
 from infire_jax.layers.attention import cpu
 from infire_jax.layers.attention.layer import KVShape
 from infire_jax.layers.attention.paged import PagedAttention
 from infire_jax.models import Decoder
+from infire_jax.progress import progress
+from infire_jax.tuning import cache
 from unweight.backend import Backend
 from unweight.cpu import Cpu, cores
 
 log = logging.getLogger("infire_jax")
+
+Devices: TypeAlias = tuple[jax.Device, ...]
 
 
 def choose_matmul(config: EngineConfig, devices: Collection[jax.Device]) -> Backend:
@@ -33,8 +43,78 @@ def settle_kernels(
     devices: Collection[jax.Device],
     shapes: Callable[[Backend], Decoder],
 ) -> tuple[Backend, PagedAttention]:
-    """The kernels to load the model for. `shapes` gives the whole model, with no data, for a back end."""
-    return matmul, choose_attention(matmul, {block.attention.kv_shape for block in shapes(matmul).blocks})
+    """The kernels to load the model for: tuned, and checked on `devices`, which are this process's.
+
+    `shapes` gives the whole model, with no data, for a back end. The checks have fixed inputs and are
+    remembered, so equal calls give equal kernels.
+    """
+    whole, local = shapes(matmul), tuple(sorted(set(devices), key=lambda device: device.id))
+    kv_shapes = dict.fromkeys(block.attention.kv_shape for block in whole.blocks)
+    attention = choose_attention(matmul, kv_shapes)
+    if not local or type(matmul) is Backend:
+        return matmul, attention
+    if local[0].platform == "cpu":  # virtual devices are all the same processor
+        local = local[:1]
+    if type(attention) is not PagedAttention:
+        jobs = [(check_attention, attention, shape) for shape in kv_shapes]
+        if fault := first_fault(jobs, matmul, local):
+            give_up(config, fault, "attention is on the slow path, in plain XLA")
+            attention = PagedAttention()
+    return settle_matmul(config, matmul, local, whole), attention
+
+
+def settle_matmul(config: EngineConfig, matmul: Backend, devices: Devices, whole: Decoder) -> Backend:
+    """The first that passes of the tuned kernels, the untuned ones, and plain XLA."""
+    uses, on_cpu = usage.matmuls(config, whole), devices[0].platform == "cpu"
+    usage.report(usage.Survey(matmul, devices[0], uses))
+    # A CPU back end's lookup is the reference's, unless it has its own, and takes long to compile.
+    lookups = [] if on_cpu and type(matmul).lookup is Backend.lookup else usage.lookups(whole)
+
+    def fault_of(backend: Backend) -> str | None:
+        jobs = [(check_matmul, use) for use in uses] + [(check_lookup, use) for use in lookups]
+        sized = [(check, *(abridge(backend, use) if on_cpu else (backend, use))) for check, use in jobs]
+        return first_fault(sized, backend, devices)
+
+    path = cache.path_for(matmul, devices[0], config.weights)
+    if (tuned := cache.apply(path, matmul, {use.shape for use in uses})) != matmul:
+        if not (fault := fault_of(tuned)):
+            log.info("using %d tuned choices from %s", len(tuned.tuned - matmul.tuned), path)
+            return tuned
+        log.warning("ignoring the tuning in %s, since %s", path, fault)
+    if not (fault := fault_of(matmul)):
+        return matmul
+    give_up(config, fault, "on the slow path, which keeps weights compressed and rebuilds them in plain XLA")
+    reference = Backend(coded=matmul.coded)
+    # A GPU's kernels share their encoder and their lookup with the slow path.
+    if fault := first_fault([(check_lookup, reference, use) for use in lookups], reference, devices):
+        raise ConfigError(f"the slow path fails too: {fault}; try --weights dense")
+    return reference
+
+
+def give_up(config: EngineConfig, fault: str, instead: str) -> None:
+    """Kernels that were asked for by name are not replaced."""
+    if config.kernels != "auto":
+        raise ConfigError(f"the start-up check failed: {fault}; --kernels auto would go on in plain XLA")
+    log.warning("the start-up check failed: %s; %s", fault, instead)
+
+
+def first_fault(jobs: Sequence[tuple[Any, ...]], backend: Backend, devices: Devices) -> str | None:
+    """A job is a check and its arguments, but for the devices."""
+    jobs = list(dict.fromkeys(jobs))
+    with workers_for(backend) as workers, progress("checking", len(jobs), "kernel") as bar:
+        started = [workers.submit(remembered_fault, *job, devices) for job in jobs]
+        for _ in as_completed(started):
+            bar.update()
+    return next(filter(None, [job.result() for job in started]), None)
+
+
+@functools.cache
+def remembered_fault(check: Callable[..., None], *arguments: Any) -> str | None:
+    try:
+        check(*arguments)
+    except KernelFault as fault:
+        return str(fault)
+    return None
 
 
 def choose_attention(matmul: Backend, shapes: Collection[KVShape]) -> PagedAttention:

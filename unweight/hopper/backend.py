@@ -48,6 +48,9 @@ class Hopper(Backend):
     def reads(self, layout: Layout) -> bool:
         return isinstance(layout, Fragments | Plain)
 
+    def has_kernel(self, layout: Layout) -> bool:
+        return layout.compressed
+
     def bucket(self, tokens: int) -> int:
         return choices.bucket(tokens)
 

@@ -1,0 +1,7 @@
+"""Runs kernels on the real devices, and compares what they return with NumPy's answer in float64."""
+
+from infire_jax.checks.attention import check_attention
+from infire_jax.checks.launch import KernelFault
+from infire_jax.checks.matmul import abridge, check_lookup, check_matmul
+
+__all__ = ["KernelFault", "abridge", "check_attention", "check_lookup", "check_matmul"]

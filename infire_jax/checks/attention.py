@@ -1,0 +1,92 @@
+"""The check of paged attention: three sequences are prefilled in ragged chunks, and then decode a token."""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from infire_jax.checks.launch import KernelFault, blaming, on_each, replicated, results
+from infire_jax.layers.attention.layer import KVShape
+from infire_jax.layers.attention.paged import Batch, PagedAttention
+
+# Chunks, and the tokens of each. A GPU needs so long a context before its blocks reuse their rings.
+CPU_PREFILL, GPU_PREFILL = (2, 48), (32, 512)
+SEQUENCES = 4  # the last stays unused
+SHARPNESS = 3  # so few keys decide a result that a lost one shows
+COMPARED_TOKENS = 6  # of each sequence in a step
+
+
+class Conversation:
+    """Plays the engine, and keeps the keys and values for the answer. The second sequence has a window."""
+
+    def __init__(self, shape: KVShape, page_size: int, chunks: int, chunk: int) -> None:
+        self._shape, self._page_size, self._window = shape, page_size, chunk // 5
+        self._random = np.random.default_rng(0)
+        width = chunks * chunk // page_size + 1
+        self.pages = SEQUENCES * width + 1
+        self._tables = self._random.permutation(np.arange(1, self.pages, dtype=np.int32)).reshape(-1, width)
+        self._history = np.zeros((3, 2, shape.kv_heads, chunks * chunk, shape.head_dim), np.float32)
+        self._lengths = [0, 0, 0]
+
+    def step(self, counts: Sequence[int], size: int, decode: bool) -> tuple[tuple[np.ndarray, ...], Batch]:
+        """`q`, `k`, `v` and `firsts`, and the batch that adds so many tokens to each sequence."""
+        shape, dim = self._shape, self._shape.head_dim
+        q = SHARPNESS * self._random.standard_normal((size, shape.kv_heads * shape.group, dim), np.float32)
+        kv = self._random.standard_normal((2, size, shape.kv_heads, dim), np.float32).astype(shape.dtype)
+        positions, slots, firsts = np.zeros((3, size), np.int32)
+        starts = np.cumsum([0, *counts, 0], dtype=np.int32)
+        for sequence, count in enumerate(counts):
+            span, new = slice(*starts[sequence : sequence + 2]), self._lengths[sequence] + np.arange(count)
+            pages, offsets = np.divmod(new, self._page_size)
+            positions[span], slots[span] = new, self._tables[sequence, pages] * self._page_size + offsets
+            firsts[span] = np.maximum(new + 1 - self._window, 0) if sequence == 1 else 0
+            self._history[sequence][:, :, new] = kv[:, span].swapaxes(1, 2)
+            self._lengths[sequence] += count
+        q = q.astype(shape.dtype).astype(np.float32)  # a kernel may round them
+        return (q, *kv, firsts), Batch(positions, slots, starts, self._tables, decode)  # type: ignore[arg-type]
+
+    def answers(
+        self, q: np.ndarray, firsts: np.ndarray, batch: Batch
+    ) -> tuple[list[int], np.ndarray, np.ndarray]:
+        """Some tokens of a step, their results, and how far off each may be."""
+        shape, starts, tokens, answers = self._shape, np.asarray(batch.starts), [], []
+        for sequence, length in enumerate(self._lengths):
+            history = self._history[sequence, :, :, :length].astype(np.float64)
+            spread = np.linspace(starts[sequence], starts[sequence + 1] - 1, COMPARED_TOKENS).astype(int)
+            for token in sorted(set(spread)):
+                keys, values = history[:, :, firsts[token] : int(batch.positions[token]) + 1]
+                scores = q[token].reshape(shape.kv_heads, shape.group, -1) @ keys.mT * shape.head_dim**-0.5
+                weights = np.exp(scores - scores.max(-1, keepdims=True))
+                weights /= weights.sum(-1, keepdims=True)
+                tokens.append(token)
+                answers.append([weights @ values, weights @ np.abs(values)])
+        expected, sizes = np.array(answers).swapaxes(0, 1).reshape(2, len(tokens), *q.shape[1:])
+        # A kernel may round the softmax's weights to the pool's dtype.
+        return tokens, expected, (1e-4 + float(jnp.finfo(shape.dtype).eps)) * sizes.max(-1, keepdims=True)
+
+
+def check_attention(attention: PagedAttention, shape: KVShape, devices: Sequence[jax.Device]) -> None:
+    chunks, chunk = CPU_PREFILL if devices[0].platform == "cpu" else GPU_PREFILL
+    conversation = Conversation(shape, attention.page_size, chunks, chunk)
+    kernel = f"the {attention.name} attention of {shape.kv_heads}x{shape.group} heads of {shape.head_dim}"
+    ragged = (chunk * 3 // 4 + 1, chunk // 8 + 1, 1)
+    with blaming(kernel, devices):
+        empty = attention.pool(conversation.pages, shape.kv_heads, shape.head_dim, shape.dtype)
+        # All ones is a NaN in every format, as a page may hold beyond the end of its sequence.
+        stale = np.full(empty.size * empty.dtype.itemsize, 255, np.uint8).view(empty.dtype)
+        pool = jax.device_put(stale.reshape(empty.shape), replicated(devices))
+        attend = on_each(functools.partial(attention, scale=shape.head_dim**-0.5), devices)
+        for index in range(chunks + 1):
+            decode = index == chunks
+            counts, size = ((1, 1, 1), SEQUENCES) if decode else (ragged, chunk)
+            (q, k, v, firsts), batch = conversation.step(counts, size, decode)
+            out, pool = attend(q, k, v, pool, batch, firsts)
+            found = list(results(out))
+            if 0 < index < chunks - 1:
+                continue
+            tokens, expected, bounds = conversation.answers(q, firsts, batch)
+            for device, mixed in found:
+                if not (np.abs(mixed[tokens] - expected) <= bounds).all():
+                    raise KernelFault(f"{kernel} is wrong in {'decode' if decode else 'prefill'} on {device}")

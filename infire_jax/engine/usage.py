@@ -1,0 +1,86 @@
+"""Which matmuls an engine will run: what the start-up check checks and the tuner tunes."""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from infire_jax.engine.config import EngineConfig
+from infire_jax.engine.inputs import LEAST_PREFILL, doublings
+from infire_jax.models import Decoder
+from unweight import Packed
+from unweight.backend import Backend
+from unweight.packed import Layout, Shape
+
+
+@dataclasses.dataclass(frozen=True)
+class Use:
+    """One device's shard of a matrix, and the batch sizes that meet it."""
+
+    shape: Shape
+    dtype: np.dtype
+    layout: Layout
+    batches: tuple[int, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.shape[0]}x{self.shape[1]}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """The matmuls of one mesh, with the untuned back end that is to run them and one of its devices."""
+
+    backend: Backend
+    device: jax.Device
+    uses: list[Use]
+
+
+_surveys: contextvars.ContextVar[list[Survey]] = contextvars.ContextVar("surveys")
+
+
+@contextlib.contextmanager
+def surveying() -> Iterator[list[Survey]]:
+    """Collects what the engines that start in this block report. Only a start knows how it cuts a model."""
+    surveys: list[Survey] = []
+    token = _surveys.set(surveys)
+    try:
+        yield surveys
+    finally:
+        _surveys.reset(token)
+
+
+def report(survey: Survey) -> None:
+    _surveys.get([]).append(survey)
+
+
+def decode_batches(config: EngineConfig) -> tuple[int, ...]:
+    return doublings(1, config.max_num_seqs)
+
+
+def prefill_batches(config: EngineConfig) -> tuple[int, ...]:
+    return doublings(LEAST_PREFILL, config.max_num_batched_tokens)
+
+
+def matmuls(config: EngineConfig, whole: Decoder) -> list[Use]:
+    """Each distinct one that is not left to XLA. The head sees one row of a sequence at a time."""
+    rows = decode_batches(config)
+    batches: dict[Use, set[int]] = {}
+    head = whole.embedding if whole.head is None else whole.head
+    for part, sizes in ((whole.blocks, (*rows, *prefill_batches(config))), (head, rows)):
+        for matrix in matrices(part):
+            if matrix.backend.has_kernel(matrix.layout):
+                batches.setdefault(Use(matrix.shape, matrix.dtype, matrix.layout), set()).update(sizes)
+    return [dataclasses.replace(use, batches=tuple(sorted(sizes))) for use, sizes in batches.items()]
+
+
+def lookups(whole: Decoder) -> list[Use]:
+    return [Use(matrix.shape, matrix.dtype, matrix.layout) for matrix in matrices(whole.embedding)]
+
+
+def matrices(part: Any) -> list[Packed]:
+    leaves = jax.tree.leaves(part, is_leaf=lambda node: isinstance(node, Packed))
+    return [leaf for leaf in leaves if isinstance(leaf, Packed)]

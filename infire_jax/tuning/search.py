@@ -1,0 +1,74 @@
+"""Finds the fastest candidate for one matrix at one batch size, among those that are right."""
+
+import dataclasses
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+
+from infire_jax.checks.launch import KernelFault, blaming
+from infire_jax.engine.usage import Use
+from infire_jax.tuning.timing import Bench, Program, race
+from unweight.backend import Backend
+from unweight.cpu import Cpu
+from unweight.packed import Shape
+
+log = logging.getLogger("infire_jax")
+
+LEAST_GAIN = 1.03  # below this, a win is as likely to be noise
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    shape: Shape
+    batch: int  # the bucket's
+    default: Any
+    default_seconds: float
+    best: Any  # the default, unless another clearly beats it
+    best_seconds: float
+
+    @property
+    def improves(self) -> bool:
+        return self.best != self.default
+
+
+def search(bench: Bench, backend: Backend, use: Use, tokens: int, device: jax.Device) -> Finding:
+    """A candidate that fails is left out, with a warning. If the default does, this raises `KernelFault`."""
+
+    def name(choice: Any) -> str:
+        return f"{choice} for {use} at batch {tokens}"
+
+    def build(choice: Any) -> Program:
+        with blaming(name(choice), [device]):
+            return bench.program(backend.with_choice(use.shape, tokens, choice), tokens)
+
+    default, *_ = candidates = backend.candidates(use.shape, tokens)
+    with ThreadPoolExecutor(8, "infire-compile") as compilers:
+        builds = {choice: compilers.submit(build, choice) for choice in candidates}
+    timers = {}
+    products: dict[Any, np.ndarray] = {}
+    for choice, built in builds.items():
+        try:
+            with blaming(name(choice), [device]):
+                product = built.result().product()
+            if wrong := bench.problem.count_wrong(product):
+                raise KernelFault(f"{name(choice)} got {wrong} of {product.size} sums wrong")
+            if (
+                isinstance(backend, Cpu)
+                and products.setdefault(default, product).tobytes() != product.tobytes()
+            ):
+                raise KernelFault(f"{name(choice)} changes the bits of the result")
+            timers[choice] = built.result().timer()
+        except KernelFault as fault:
+            if choice == default:
+                raise
+            log.warning("left out: %s", fault)
+
+    seconds = dict(zip(timers, race(list(timers.values())), strict=True))
+    best = min(seconds, key=seconds.__getitem__)
+    if best != default:  # the fastest of many was also the luckiest, so it has to win again
+        seconds[default], seconds[best] = race([timers[default], timers[best]])
+    best = best if seconds[default] >= LEAST_GAIN * seconds[best] else default
+    return Finding(use.shape, backend.bucket(tokens), default, seconds[default], best, seconds[best])

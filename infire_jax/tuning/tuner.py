@@ -1,0 +1,133 @@
+"""The whole of `infire tune`: time every candidate, confirm the winners in an engine, and store them."""
+
+import contextlib
+import dataclasses
+import logging
+import statistics
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+
+import jax
+
+from infire_jax.checks import KernelFault
+from infire_jax.engine import usage
+from infire_jax.engine.config import EngineConfig
+from infire_jax.engine.engine import Engine
+from infire_jax.engine.usage import Use
+from infire_jax.errors import ConfigError
+from infire_jax.progress import progress
+from infire_jax.tuning import cache
+from infire_jax.tuning.search import Finding, search
+from infire_jax.tuning.throughput import Workload
+from infire_jax.tuning.timing import Bench
+from unweight.backend import Backend
+
+log = logging.getLogger("infire_jax")
+
+LEAST_CONFIRMED_GAIN = 1.01
+# Weights name their back end, so each engine loads its own. They alternate, to cancel a drift in speed.
+LOADS, RUNS_A_LOAD = 2, 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """Tokens a second, end to end."""
+
+    workload: Workload
+    default: float
+    tuned: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    device: str
+    kernels: str
+    path: Path
+    findings: list[Finding]
+    trials: list[Trial]
+    kept: list[Finding]
+
+
+def tune(config: EngineConfig, batches: Collection[int] = (), matmul: Backend | None = None) -> Tuning:
+    """Tunes the buckets that serve `batches`, by default all. `matmul` is as for `Engine`."""
+    with usage.surveying() as surveys, contextlib.closing(Engine(config, matmul)) as engine:
+        info = engine.info
+    uses = list(dict.fromkeys(use for survey in surveys for use in survey.uses))
+    if not uses or info.kernels != surveys[0].backend.name:
+        raise ConfigError(
+            f"nothing to tune: with {info.kernels} kernels and {info.weights} weights, XLA does every matmul"
+        )
+    backend, device = surveys[0].backend, surveys[0].device
+    largest = max(use.batches[-1] for use in uses)
+    if outside := [batch for batch in batches if not 1 <= batch <= largest]:
+        raise ConfigError(f"this engine runs batches of 1 to {largest} tokens, not {outside[0]}")
+    if info.max_model_len < 3:
+        raise ConfigError("max_model_len must be at least 3, to time a step of decode")
+    path = cache.path_for(backend, device, config.weights)
+    cache.update(path, {})  # fails now, rather than after the measurements
+
+    findings = search_all(backend, device, uses, {backend.bucket(batch) for batch in batches})
+    trials = confirm(config, backend, findings)
+    kept = confirmed(backend, findings, trials)
+    cache.update(path, {(each.shape, each.batch): each.best if each in kept else None for each in findings})
+    return Tuning(cache.device_kind(device), backend.name, path, findings, trials, kept)
+
+
+def search_all(
+    backend: Backend, device: jax.Device, uses: Sequence[Use], buckets: Collection[int]
+) -> list[Finding]:
+    """Each bucket is timed at the largest of its batches that the engine runs."""
+    largest = {use: {backend.bucket(tokens): tokens for tokens in use.batches} for use in uses}
+    jobs = {
+        use: [tokens for bucket, tokens in sizes.items() if bucket in buckets or not buckets]
+        for use, sizes in largest.items()
+    }
+    findings = []
+    with progress("timing", sum(map(len, jobs.values())), "matmul") as bar:
+        for use in filter(jobs.get, uses):
+            bench = Bench(backend, use, device)
+            for tokens in jobs[use]:
+                findings.append(search(bench, backend, use, tokens, device))
+                bar.update()
+    return findings
+
+
+def confirm(config: EngineConfig, backend: Backend, findings: Sequence[Finding]) -> list[Trial]:
+    """Runs the engine with and without the winners, at each size of step that has one."""
+    improved = {finding.batch for finding in findings if finding.improves}
+    steps = [Workload("decode", batch) for batch in usage.decode_batches(config)]
+    steps += [Workload("prefill", batch) for batch in usage.prefill_batches(config)]
+    if not (workloads := [step for step in steps if backend.bucket(step.batch) in improved]):
+        return []
+    # The defaults are spelt out too, or the engine would take what an earlier run has stored.
+    default, tuned = backend, backend
+    for finding in findings:
+        default = default.with_choice(finding.shape, finding.batch, finding.default)
+        tuned = tuned.with_choice(finding.shape, finding.batch, finding.best)
+    speeds: Mapping[Backend, dict[Workload, list[float]]] = {default: {}, tuned: {}}
+    for number, contender in enumerate([default, tuned] * LOADS, 1):
+        log.info("confirming end to end: engine %d of %d", number, 2 * LOADS)
+        with contextlib.closing(Engine(config, contender)) as engine:
+            if engine.info.kernels != backend.name:
+                raise KernelFault("the tuned kernels failed the start-up check, so nothing was stored")
+            for workload in workloads:
+                runs = [workload.tokens_per_second(engine) for _ in range(1 + RUNS_A_LOAD)]
+                speeds[contender].setdefault(workload, []).extend(runs[1:])
+    return [
+        Trial(
+            workload, statistics.median(speeds[default][workload]), statistics.median(speeds[tuned][workload])
+        )
+        for workload in workloads
+    ]
+
+
+def confirmed(backend: Backend, findings: Iterable[Finding], trials: Iterable[Trial]) -> list[Finding]:
+    """The winners of those buckets whose steps became faster, on the whole."""
+    gains: dict[int, list[float]] = {}
+    for trial in trials:
+        gains.setdefault(backend.bucket(trial.workload.batch), []).append(trial.tuned / trial.default)
+    return [
+        finding
+        for finding in findings
+        if finding.improves and statistics.geometric_mean(gains[finding.batch]) >= LEAST_CONFIRMED_GAIN
+    ]

@@ -1,0 +1,117 @@
+"""What an engine does about its kernels' faults."""
+
+import contextlib
+import dataclasses
+import logging
+import types
+
+import jax
+import numpy as np
+import pytest
+
+import unweight
+from infire_jax.acceptance.engine import continued
+from infire_jax.engine import kernels
+from infire_jax.engine.config import EngineConfig
+from infire_jax.engine.engine import Engine
+from infire_jax.errors import ConfigError
+from infire_jax.layers.attention import cpu as cpu_attention
+from infire_jax.tuning import cache
+from tests.checkpoints import write_checkpoint
+from tests.wrong_kernels import (
+    DoesNotCompile,
+    ForgetsEscapes,
+    LooksUpTheNextRow,
+    WrongWithOneChoice,
+    on_this_cpu,
+)
+from unweight.layouts.fragments import Fragments
+
+PROMPT = list(range(40, 52))
+
+
+@pytest.fixture(scope="module")
+def tiny_model(tmp_path_factory):
+    """With few distinct shapes, since the slow path compiles an encoder for each."""
+    sizes = {"num_hidden_layers": 1, "intermediate_size": 128, "vocab_size": 256}
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"), **sizes)
+
+
+@pytest.fixture
+def warnings(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("infire_jax"), "propagate", True)  # the command turns it off
+    return lambda: "\n".join(each.getMessage() for each in caplog.records if each.levelno >= logging.WARNING)
+
+
+def started(model, matmul, **options):
+    config = EngineConfig(model, max_num_seqs=1, max_num_batched_tokens=16, **options)
+    return contextlib.closing(Engine(config, matmul))
+
+
+def test_a_wrong_matmul_gives_way_to_plain_xla_with_compressed_weights(tiny_model, warnings):
+    with started(tiny_model, on_this_cpu()) as engine:
+        memory, (_, expected) = engine.info.memory, continued(engine, PROMPT, 0)
+    assert not warnings()
+    with started(tiny_model, on_this_cpu(ForgetsEscapes)) as engine:
+        assert engine.info.kernels == "reference"
+        assert engine.info.memory.weight_bytes == memory.weight_bytes < 0.765 * memory.dense_weight_bytes
+        # The sums have another order, so an activation may round the other way, by 2 ** -8 of itself.
+        np.testing.assert_allclose(continued(engine, PROMPT, 0)[1], expected, atol=0.02)
+    assert "sums wrong" in warnings() and "slow path" in warnings()
+
+
+@pytest.mark.parametrize(
+    ("kind", "said"), [(DoesNotCompile, "a_kernel_that_was_never_built"), (LooksUpTheNextRow, "other bits")]
+)
+def test_other_faults_are_named_and_avoided(tiny_model, warnings, kind, said):
+    with started(tiny_model, on_this_cpu(kind)) as engine:
+        assert engine.info.kernels == "reference"
+    assert said in warnings()
+
+
+def test_wrong_attention_is_replaced_and_the_matmul_kept(tiny_model, warnings, monkeypatch):
+    @dataclasses.dataclass(frozen=True)
+    class Unscaled(cpu_attention.CpuAttention):
+        def __call__(self, *step, scale):
+            return super().__call__(*step, 1.0)
+
+    monkeypatch.setattr(cpu_attention, "CpuAttention", Unscaled)
+    with started(tiny_model, on_this_cpu()) as engine:
+        assert engine.info.kernels == on_this_cpu().name
+        scores = continued(engine, PROMPT, 0)[1]
+    assert "attention is on the slow path" in warnings()
+    monkeypatch.undo()
+    with started(tiny_model, on_this_cpu()) as engine:
+        np.testing.assert_allclose(scores, continued(engine, PROMPT, 0)[1], atol=0.02)
+
+
+def test_kernels_that_were_named_are_not_replaced(tiny_model):
+    wrong = on_this_cpu(ForgetsEscapes)
+    with pytest.raises(ConfigError, match=r"start-up check failed.*--kernels auto"):
+        started(tiny_model, wrong, kernels=wrong.name)
+
+
+def test_a_wrong_tuned_choice_gives_way_to_the_default(tiny_model, warnings, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    backend = on_this_cpu(WrongWithOneChoice)
+    path = cache.path_for(backend, jax.devices()[0], "unweight")
+    cache.update(path, {((128, 128), 1): backend.choice_at_fault})
+    with started(tiny_model, backend) as engine:
+        assert engine.info.kernels == backend.name
+    assert "ignoring the tuning" in warnings() and "prefetch_bytes=1024" in warnings()
+
+
+def test_a_process_checks_a_kernel_once(tiny_model):
+    with started(tiny_model, on_this_cpu()):
+        checked = kernels.remembered_fault.cache_info().misses
+    with started(tiny_model, on_this_cpu()):
+        assert kernels.remembered_fault.cache_info().misses == checked > 0
+
+
+def test_an_older_gpu_is_named_and_keeps_its_weights_compressed(caplog):
+    device = types.SimpleNamespace(platform="gpu", compute_capability="8.0", device_kind="NVIDIA A100")
+    backend = unweight.backend_for(device)
+    assert (backend.name, backend.coded) == ("reference", Fragments)
+    assert "slow path" in caplog.text and "NVIDIA A100" in caplog.text
+    with pytest.raises(ConfigError, match="need a Hopper GPU"):
+        kernels.choose_matmul(EngineConfig(kernels="hopper"), [device])
