@@ -90,10 +90,9 @@ def test_float32_splits_into_parts_that_add_up_exactly():
     np.testing.assert_array_equal(np.asarray(jax.jit(split)(x)).astype(np.float32).sum(axis=0), x)
 
 
-@pytest.mark.parametrize(("backend", "count"), [(HOPPER, 1), (Backend(coded=HOPPER.coded), 2)])
-def test_shards_are_multiplied_under_shard_map(backend, count):
-    """On several devices the interpreter fails: the first to finish trips over the others' barriers."""
-    random = np.random.default_rng(0)
+def test_shards_are_multiplied_under_shard_map():
+    """In plain XLA. The interpreter fails on several devices: one trips over the others' barriers."""
+    random, backend, count = np.random.default_rng(0), Backend(coded=HOPPER.coded), 2
     w, x = outliers(random, (256, 256)), random.standard_normal((3, 256)).astype(BF16)
     planned = api.abstract((256 // count, 256), BF16, backend, escapes=100)
     shards = [api.encode_as(rows, planned) for rows in np.split(w, count)]

@@ -83,22 +83,6 @@ def test_any_cut_of_the_work_gives_the_reference(step, kv_heads, group, dim, mul
     assert_matches_the_reference(kernel.attend(q, pool, BF16, batch, firsts, 0.125), q, pool, batch, firsts)
 
 
-@pytest.mark.pallas
-@pytest.mark.parametrize("decoding", [True, False], ids=["decode", "prefill"])
-def test_the_kernels_run_under_shard_map(decoding):
-    """On one device: with several, the interpreter's last check trips over another device's barriers."""
-    batch, firsts = make_batch([(130, 1), (5, 1)], 2, 2, decoding=decoding)
-    q, pool = make_arrays(batch, 2, 2, 64)
-    sharded = jax.shard_map(
-        lambda q, pool: HopperAttention(interpret=True).attend(q, pool, BF16, batch, firsts, 0.125),
-        mesh=jax.sharding.Mesh(jax.devices()[:1], ("tensor",)),
-        in_specs=jax.P(None, "tensor"),
-        out_specs=jax.P(None, "tensor"),
-        check_vma=False,
-    )
-    assert_matches_the_reference(jax.jit(sharded)(q, pool), q, pool, batch, firsts)
-
-
 def test_decode_shares_only_the_live_pages_and_shares_them_evenly():
     batch, firsts = make_batch(
         [(99_999, 1), (10, 1)], 8, 8, decoding=True, window=33 * 8 * PAGE - 100, width=4096

@@ -1,0 +1,88 @@
+"""Every matmul pipeline and the lookup: checked on weights with outliers, then timed beside dense weights."""
+
+import dataclasses
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+
+from infire_jax.acceptance.records import Record, attempt
+from infire_jax.acceptance.scale import Scale
+from infire_jax.checks import KernelFault, check_lookup, check_matmul
+from infire_jax.checks.launch import blaming, workers_for
+from infire_jax.engine.usage import Use
+from infire_jax.tuning.timing import Bench, Program, race
+from unweight.api import abstract
+from unweight.backend import Backend
+from unweight.hopper import Expand
+
+
+def run(backend: Backend, device: jax.Device, scale: Scale) -> Iterator[Record]:
+    uses = {}
+    for name, shape in scale.matrices.items():
+        matrix = abstract(shape, jnp.bfloat16, backend, escapes=0)
+        uses[name] = Use(shape, matrix.dtype, matrix.layout, scale.batches)
+    with workers_for(backend) as pool:
+        checks = [
+            pool.submit(attempt, f"{name} {use}, {pipeline}", check_matmul, *chosen, [device])
+            for name, use in uses.items()
+            for pipeline, chosen in pipelines(backend, use).items()
+        ]
+        checks.append(pool.submit(attempt, "lookup", check_lookup, backend, uses["head"], [device]))
+        yield from (check.result() for check in checks)
+        for name, use in uses.items():
+            yield from time_matrix(name, backend, use, device, pool)
+
+
+def pipelines(backend: Backend, use: Use) -> dict[str, tuple[Backend, Use]]:
+    """Each kind of default with the batches that it serves, and the expansion."""
+    batches: dict[str, list[int]] = {}
+    for tokens in use.batches:
+        kind = type(backend.choice(use.shape, tokens)) if backend.has_kernel(use.layout) else type(backend)
+        batches.setdefault(kind.__name__, []).append(tokens)
+    found = {
+        kind: (backend, dataclasses.replace(use, batches=tuple(sizes))) for kind, sizes in batches.items()
+    }
+    if expanding := with_expansion(backend, use, use.batches[-1]):
+        found["Expand"] = expanding, dataclasses.replace(use, batches=use.batches[-1:])
+    return found
+
+
+def with_expansion(backend: Backend, use: Use, tokens: int) -> Backend | None:
+    choice = next((each for each in backend.candidates(use.shape, tokens) if isinstance(each, Expand)), None)
+    return backend.with_choice(use.shape, tokens, choice) if choice else None
+
+
+def time_matrix(
+    name: str, backend: Backend, use: Use, device: jax.Device, pool: ThreadPoolExecutor
+) -> Iterator[Record]:
+    coded = Bench(backend, use, device)
+    dense = Bench(
+        backend, dataclasses.replace(use, layout=backend.dense_layout(use.shape, use.dtype)), device
+    )
+    builds = {}
+    for tokens in use.batches:
+        ways = {"dense": (dense, backend), "unweight": (coded, backend)}
+        if expanding := with_expansion(backend, use, tokens):
+            ways["expand"] = (coded, expanding)
+        builds[tokens] = {
+            way: pool.submit(bench.program, chosen, tokens) for way, (bench, chosen) in ways.items()
+        }
+    for programs in builds.values():  # XLA times its own matmuls on the device as it compiles them
+        for program in programs.values():
+            program.exception()
+
+    def measure(programs: dict[str, Future[Program]]) -> Record:
+        timers = []
+        for way, program in programs.items():
+            with blaming(f"the {way} matmul", [device]):
+                if wrong := coded.problem.count_wrong(program.result().product()):
+                    raise KernelFault(f"the {way} matmul got {wrong} sums wrong")
+                timers.append(program.result().timer())
+        seconds = dict(zip(programs, race(timers), strict=True))
+        figures = {f"{way}_us": round(1e6 * each, 1) for way, each in seconds.items()}
+        return figures | {"speed_vs_dense": round(seconds["dense"] / seconds["unweight"], 3)}
+
+    for tokens, programs in builds.items():
+        yield attempt(f"{name} {use}, batch {tokens}", measure, programs)

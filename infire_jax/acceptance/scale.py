@@ -1,0 +1,68 @@
+"""How large the work is: a real model's on a GPU, and as little as takes the same paths on a CPU."""
+
+import dataclasses
+from typing import Any
+
+from unweight.packed import Shape
+
+LLAMA_8B = {
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500000.0,
+    "rope_scaling": {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 8192,
+    },
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Scale:
+    model: dict[str, Any]  # a config.json
+    batches: tuple[int, ...]  # of the matmuls
+    attention: tuple[tuple[int, int, int], ...]  # sequences, the context of each, and its new tokens
+    sequences: tuple[int, ...]  # that the engine decodes at once
+    prompt_tokens: int
+
+    @property
+    def head_dim(self) -> int:
+        return self.model["hidden_size"] // self.model["num_attention_heads"]
+
+    @property
+    def matrices(self) -> dict[str, Shape]:
+        hidden, mlp = self.model["hidden_size"], self.model["intermediate_size"]
+        return {
+            "qkv": (hidden + 2 * self.model["num_key_value_heads"] * self.head_dim, hidden),
+            "out": (hidden, hidden),
+            "gate_up": (2 * mlp, hidden),
+            "down": (hidden, mlp),
+            "head": (self.model["vocab_size"], hidden),
+        }
+
+
+FULL = Scale(
+    LLAMA_8B,
+    batches=(1, 8, 16, 32, 64, 128, 256, 512, 1024),
+    attention=((1, 8192, 1), (32, 2048, 1), (1, 8192, 512)),
+    sequences=(1, 8, 16, 32, 64),
+    prompt_tokens=512,
+)
+SMOKE = Scale(
+    LLAMA_8B
+    | {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 256}
+    | {"num_attention_heads": 2, "num_key_value_heads": 1},
+    batches=(1, 128),
+    attention=((2, 64, 1), (1, 64, 16)),
+    sequences=(1,),
+    prompt_tokens=16,
+)

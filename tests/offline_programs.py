@@ -1,0 +1,39 @@
+"""The engine's programs for cards that are not there. They compile, and cannot run."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from infire_jax import loading
+from infire_jax.acceptance.scale import LLAMA_8B
+from infire_jax.engine.inputs import Buckets
+from infire_jax.engine.programs import Programs
+from infire_jax.layers.attention.hopper import HopperAttention
+from infire_jax.models import Decoder, read_config
+from sharding import MeshSpec, Partition, stage_meshes
+from unweight.hopper import Hopper, offline
+
+__all__ = ["LLAMA_8B", "offline_stage"]
+
+
+def offline_stage(
+    config,
+    tensor=1,
+    layers=None,
+    *,
+    card="H100",
+    matmul=None,
+    attention=None,
+    compress=True,
+    pages=4096,
+    sequences=64,
+    batched_tokens=512,
+):
+    """A stage with abstract BF16 weights, and its programs. `layers` is a range, by default all."""
+    model, attention = read_config(config), attention or HopperAttention()
+    (mesh,) = stage_meshes(MeshSpec(tensor=tensor), offline.devices(tensor, card))
+    stage = Decoder(model, Partition(tensor, {}), layers)
+    stage = loading.abstract_stage(
+        stage, mesh, matmul or Hopper(), compress, lambda _: np.dtype(jnp.bfloat16)
+    )
+    buckets = Buckets(sequences, batched_tokens, attention.page_size, model.context // attention.page_size)
+    return stage, Programs(stage, mesh, attention, pages, buckets)
