@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from infire_jax.bundle import compress, export, inspect, verify
     from infire_jax.client import Client
-    from infire_jax.engine.contract import Memory
+    from infire_jax.engine.contract import Memory, Span, StageReport
     from infire_jax.errors import CheckpointError, ConfigError, InfireError, InvalidRequest, Unavailable
     from infire_jax.frontend.params import SamplingParams
     from infire_jax.frontend.results import Output, Result, Usage
     from infire_jax.llm import LLM
+    from sharding import MeshSpec, ShardingSpec
 
 __all__ = [
     "LLM",
@@ -23,9 +24,13 @@ __all__ = [
     "InfireError",
     "InvalidRequest",
     "Memory",
+    "MeshSpec",
     "Output",
     "Result",
     "SamplingParams",
+    "ShardingSpec",
+    "Span",
+    "StageReport",
     "Unavailable",
     "Usage",
     "compress",
@@ -35,20 +40,21 @@ __all__ = [
 ]
 
 _EXPORTS = {
-    "bundle": ("compress", "export", "inspect", "verify"),
-    "client": ("Client",),
-    "engine.contract": ("Memory",),
-    "errors": ("CheckpointError", "ConfigError", "InfireError", "InvalidRequest", "Unavailable"),
-    "frontend.params": ("SamplingParams",),
-    "frontend.results": ("Output", "Result", "Usage"),
-    "llm": ("LLM",),
+    ".bundle": ("compress", "export", "inspect", "verify"),
+    ".client": ("Client",),
+    ".engine.contract": ("Memory", "Span", "StageReport"),
+    ".errors": ("CheckpointError", "ConfigError", "InfireError", "InvalidRequest", "Unavailable"),
+    ".frontend.params": ("SamplingParams",),
+    ".frontend.results": ("Output", "Result", "Usage"),
+    ".llm": ("LLM",),
+    "sharding": ("MeshSpec", "ShardingSpec"),
 }
 
 
 def __getattr__(name: str) -> Any:
     for module, names in _EXPORTS.items():
         if name in names:
-            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+            return getattr(importlib.import_module(module, __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

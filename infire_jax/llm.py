@@ -4,10 +4,10 @@ import dataclasses
 import os
 import queue
 from collections.abc import Generator
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from infire_jax.engine.config import DEFAULT_MODEL, EngineConfig
-from infire_jax.engine.contract import Memory
+from infire_jax.engine.contract import Memory, Span, StageReport
 from infire_jax.errors import ConfigError
 from infire_jax.frontend.blocking import BlockingApi
 from infire_jax.frontend.generation import Deliver, Generation
@@ -16,6 +16,9 @@ from infire_jax.frontend.prompts import Prompt
 from infire_jax.frontend.results import Result
 from infire_jax.frontend.text_engine import TextEngine
 from infire_jax.frontend.validator import Job
+
+if TYPE_CHECKING:
+    from infire_jax.engine.engine import Engine
 
 
 class LLM(BlockingApi[Job]):
@@ -33,11 +36,20 @@ class LLM(BlockingApi[Job]):
             raise ConfigError(f"LLM has no option {unknown[0]}; it has {', '.join(known)}")
         config = EngineConfig(model=model, **options)
         self._text_engine = TextEngine.load(config)
+        self._engine = cast("Engine", self._text_engine.engine)
         self._max_in_flight = max(1024, 2 * config.max_num_seqs)
 
     def memory(self) -> Memory:
         """The sizes of the real device buffers, summed over devices."""
-        return self._text_engine.engine.info.memory
+        return self._engine.info.memory
+
+    def stages(self) -> list[StageReport]:
+        """Each pipeline stage's devices, layers and bytes, and how long it has been busy."""
+        return self._engine.stages()
+
+    def timeline(self) -> list[Span]:
+        """When each stage worked on each of the latest few thousand steps, in order of start."""
+        return self._engine.timeline()
 
     def close(self) -> None:
         """Release the devices' memory. Open and later requests raise `Unavailable`."""

@@ -113,8 +113,13 @@ def load_stage(
     compress: bool,
     tensors: TensorSource,
     advance: Callable[[int], object],
+    most: Callable[[int], int] = int,
 ) -> Decoder:
-    """Fill in the stage's parameters. `advance` is told of the checkpoint's bytes as they are done."""
+    """Fill in the shards of the stage's parameters that lie on this host.
+
+    `advance` is told of the checkpoint's bytes as they are done. `most` gives the largest of a number over
+    the stage's hosts, whose shards must agree on their room for escapes.
+    """
     shards = [shard for shard, device in enumerate(mesh.devices.flat) if device in mesh.local_devices]
 
     def read(stored: Stored) -> list[jax.Array]:
@@ -131,7 +136,9 @@ def load_stage(
     for stored, parts in zip(declared(stage), one_ahead(read, declared(stage)), strict=True):
         if stored.columns is not None:
             escapes = count_escapes(parts, backend) if compress else None
-            planned = abstract(parts[0].shape, parts[0].dtype, backend, escapes)
+            planned = abstract(
+                parts[0].shape, parts[0].dtype, backend, escapes if escapes is None else most(escapes)
+            )
             parts = [encode_as(part, planned) for part in parts]
         loaded.append(jax.block_until_ready(jax.tree.map(join, *parts)))
         advance(sum(tensors.infos[name].nbytes for name in stored.names))

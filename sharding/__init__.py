@@ -1,7 +1,7 @@
 """How a model lies on devices: the sharding file, meshes, logical axes and stage balancing. Internal."""
 
 from sharding.axes import Axis, Partition
-from sharding.balance import Cost, balance
+from sharding.balance import Cost, balance, check_fit
 from sharding.file import parse_sharding, read_sharding
 from sharding.meshes import MESH_AXES, stage_meshes
 from sharding.spec import MeshSpec, ShardingError, ShardingSpec
@@ -15,6 +15,7 @@ __all__ = [
     "ShardingError",
     "ShardingSpec",
     "balance",
+    "check_fit",
     "parse_sharding",
     "read_sharding",
     "stage_meshes",

@@ -19,13 +19,10 @@ class Cost:
 def balance(layers: Sequence[Cost], limits: Sequence[float], first: Cost, last: Cost) -> tuple[int, ...]:
     """The number of layers in each stage that makes the slowest stage fastest.
 
-    `limits` has each stage's memory. The first stage also bears `first`, and the last `last`.
+    `limits` has each stage's memory. The first stage also bears `first`, and the last `last`. There
+    are at least as many layers as stages.
     """
     stages = len(limits)
-    if stages > len(layers):
-        raise ShardingError(
-            f"pipeline is {stages}, but the model has {len(layers)} layers; choose from 1 to {len(layers)}"
-        )
     times = [0, *itertools.accumulate(layer.time for layer in layers)]
     memories = [0, *itertools.accumulate(layer.memory for layer in layers)]
 
@@ -56,3 +53,16 @@ def balance(layers: Sequence[Cost], limits: Sequence[float], first: Cost, last: 
             f" and no cut stays within their {room} GiB; use more devices"
         )
     return counts
+
+
+def check_fit(
+    layers: Sequence[Cost], limits: Sequence[float], first: Cost, last: Cost, counts: Sequence[int]
+) -> None:
+    """Refuse a cut that was chosen by hand, if a stage's weights exceed its memory."""
+    for stage, (begin, end) in enumerate(itertools.pairwise([0, *itertools.accumulate(counts)])):
+        held = [*layers[begin:end], *[first] * (stage == 0), *[last] * (stage == len(counts) - 1)]
+        if (needed := sum(cost.memory for cost in held)) > limits[stage]:
+            raise ShardingError(
+                f"stage_layers puts {needed / 2**30:.2f} GiB on each device of stage {stage}, which has room"
+                f" for {limits[stage] / 2**30:.2f}; leave stage_layers out to have the stages balanced"
+            )

@@ -35,7 +35,7 @@ def parse_sharding(text: str) -> ShardingSpec:
             raise ShardingError(f"{name} is not one of the tables {', '.join(f'[{name}]' for name in names)}")
     rules = tables.pop("rules", {})
     if not tables:
-        raise ShardingError("there is no [mesh] table")
+        raise ShardingError("there is no [mesh] table, nor [prefill] and [decode]")
     return ShardingSpec(rules=rules, **{name: parse_mesh(name, table) for name, table in tables.items()})
 
 

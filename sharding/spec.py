@@ -1,10 +1,12 @@
 """A sharding as typed values. Whatever can be checked without a model or devices is checked here."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping, Sequence
 
 # For each logical axis, the mesh axes that it may follow. The first is the default.
 RULES = {"heads": ("tensor", "none"), "mlp": ("tensor", "none"), "vocab": ("tensor", "none")}
+MOST_DEVICES = 65536
 
 
 class ShardingError(ValueError):
@@ -37,6 +39,8 @@ class MeshSpec:
                     f"{name} must be a list of whole numbers of at least {least}, not {values!r}"
                 )
             object.__setattr__(self, name, tuple(values))
+        if self.size > MOST_DEVICES:
+            raise ShardingError(f"the mesh needs {self.size} devices, and can have at most {MOST_DEVICES}")
         if self.devices is not None and len(set(self.devices)) < len(self.devices):
             raise ShardingError(f"devices names a device twice: {list(self.devices)}")
         if self.devices is not None and len(self.devices) != self.size:
@@ -58,15 +62,29 @@ class MeshSpec:
     def stage_size(self) -> int:
         return self.expert * self.tensor
 
+    def avoiding(self, taken: Sequence[int]) -> "MeshSpec":
+        """With the first devices that are not taken, unless it names its own."""
+        free = (device for device in itertools.count() if device not in taken)
+        return (
+            self if self.devices else dataclasses.replace(self, devices=[*itertools.islice(free, self.size)])
+        )
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ShardingSpec:
-    """One `mesh`, which prefill and decode share. `rules` maps logical axes to mesh axes."""
+    """One `mesh`, which prefill and decode share, or one for each. `rules` maps logical axes to mesh axes."""
 
-    mesh: MeshSpec = dataclasses.field(default_factory=MeshSpec)
+    mesh: MeshSpec | None = None  # by default one device
+    prefill: MeshSpec | None = None
+    decode: MeshSpec | None = None
     rules: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        for name in ("mesh", "prefill", "decode"):
+            if not isinstance(getattr(self, name), MeshSpec | None):
+                raise ShardingError(f"{name} must be a MeshSpec, not {getattr(self, name)!r}")
+        if self.mesh and (self.prefill or self.decode):
+            raise ShardingError("give either [mesh], or [prefill] and [decode], not both")
         for axis, target in self.rules.items():
             if axis not in RULES:
                 raise ShardingError(f"rules names the axis {axis!r}; choose from {', '.join(RULES)}")
@@ -74,6 +92,27 @@ class ShardingSpec:
                 raise ShardingError(
                     f"the rule for {axis} is {target!r}; choose from {', '.join(RULES[axis])}"
                 )
+
+    def meshes(self, role: str) -> dict[str, MeshSpec]:
+        """The meshes of a process that does "prefill", "decode" or "both", by what each is for."""
+        if not (self.prefill or self.decode):
+            return {role: self.mesh or MeshSpec()}
+        for name in ("prefill", "decode") if role == "both" else (role,):
+            if getattr(self, name) is None:
+                raise ShardingError(f"there is no [{name}] table; add it, or give one [mesh]")
+        if role != "both":
+            return {role: getattr(self, role)}
+        assert self.prefill and self.decode
+        if self.prefill.devices and self.prefill == self.decode:
+            return {role: self.prefill}
+        prefill = self.prefill.avoiding(self.decode.devices or ())
+        decode = self.decode.avoiding(prefill.devices or ())
+        if shared := sorted({*(prefill.devices or ())} & {*(decode.devices or ())}):
+            raise ShardingError(
+                f"[prefill] and [decode] both name device {shared[0]};"
+                " give each its own devices, or let them share one [mesh]"
+            )
+        return {"prefill": prefill, "decode": decode}
 
 
 def is_whole(value: object, least: int) -> bool:

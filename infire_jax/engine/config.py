@@ -27,6 +27,7 @@ class EngineConfig:
     sharding: Any = option(None, "a sharding file, which lays the model on devices", metavar="FILE")
     tensor_parallel_size: int | None = count(None, "devices that share each layer")
     pipeline_parallel_size: int | None = count(None, "stages that the layers are cut into")
+    max_micro_batches: int | None = count(None, "the most steps in a pipeline at once (default: one a stage)")
     max_model_len: int | None = count(
         None, "the most tokens in a prompt and its reply (default: the model's)"
     )

@@ -36,6 +36,9 @@ class Request:
     request_id: str  # for logs; callers may repeat one
     prompt_ids: tuple[int, ...]
     sampling: Sampling
+    # To run or continue one sample of a request elsewhere. Events count from 0 whatever the first index.
+    first_index: int = 0
+    resumed: tuple[int, ...] = ()  # the tokens that it has had, which count against max_tokens
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +81,32 @@ class Memory:
     dense_weight_bytes: int  # the same tensors as the checkpoint stores them, each once
     kv_cache_bytes: int
     kv_cache_tokens: int
+
+
+@dataclasses.dataclass(frozen=True)
+class StageReport:
+    """Where one pipeline stage lies, and how long it has worked. Bytes are summed over its devices."""
+
+    mesh: str  # "both", or "prefill" or "decode" where they have meshes of their own
+    stage: int
+    devices: tuple[str, ...]
+    layers: range
+    weight_bytes: int
+    kv_cache_bytes: int
+    busy_seconds: float = 0.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """One stage's work on one step."""
+
+    mesh: str
+    stage: int
+    step: int
+    program: str  # "prefill" or "decode"
+    tokens: int
+    start: float  # in seconds since the epoch, by the clock of the stage's host
+    seconds: float
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,55 +1,118 @@
-"""The engine: a loaded model, and the thread that serves requests with it."""
+"""The engine: a loaded model, and the threads that serve requests with it, one for each mesh."""
 
+import contextlib
+import dataclasses
+import logging
 import weakref
+from collections.abc import Iterable
 
 from infire_jax.engine.config import EngineConfig
-from infire_jax.engine.contract import EngineStats, Request, Sink, Ticket
+from infire_jax.engine.contract import EngineStats, Request, Sink, Span, StageReport, Ticket
 from infire_jax.engine.loop import Loop
 from infire_jax.engine.pages import PageAllocator
+from infire_jax.engine.pipeline import Pipeline
 from infire_jax.engine.scheduler import Limits, Scheduler
-from infire_jax.engine.startup import start
-from infire_jax.errors import ConfigError
-from sharding import ShardingError
+from infire_jax.engine.startup import Side, start
+from infire_jax.errors import InvalidRequest
+from infire_jax.handover.contract import Prefiller, PrefillJob, Role, Transfer
+from infire_jax.hosts.group import Dismissed, Hosts
 from unweight.backend import Backend
+
+log = logging.getLogger("infire_jax")
 
 # The tokens from which a step is bound by arithmetic rather than by reading the weights.
 LEAST_MICRO_BATCH = {"cpu": 4, "gpu": 64}
 
 
 class Engine:
-    """A `TokenEngine`. `matmul` overrides the configured kernels, for instance with interpreted ones."""
+    """A `TokenEngine`. `matmul` overrides the configured kernels, for instance with interpreted ones.
 
-    def __init__(self, config: EngineConfig, matmul: Backend | None = None) -> None:
-        try:
-            self.pipeline, self.info = start(config, matmul)
-        except ShardingError as error:
-            raise ConfigError(str(error)) from None
-        stages, page_size = self.pipeline.stages, self.pipeline.buckets.page_size
-        platform = stages[0].programs.mesh.devices.flat[0].platform
-        limits = Limits(
-            config.max_num_seqs,
-            config.max_num_batched_tokens,
-            len(stages),
-            LEAST_MICRO_BATCH.get(platform, 64),
-        )
-        allocator = PageAllocator(self.info.memory.kv_cache_tokens // page_size, page_size)
-        self._loop = Loop(Scheduler(limits, allocator), self.pipeline)
+    In the role "prefill" it offers only `prefill`, and in the role "decode" `submit` needs a prefiller.
+    With several `hosts` it runs on rank 0, and the others `follow`.
+    """
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        matmul: Backend | None = None,
+        role: Role = "both",
+        hosts: Hosts | None = None,
+    ) -> None:
+        self.role, self._hosts = role, hosts or Hosts()
+        self._sides, self.info, self.kv_layout = start(config, role, self._hosts, matmul)
+        self.pipelines = {side.pipeline.role: side.pipeline for side in self._sides}
+        self._loops = {side.pipeline.role: loop_for(config, side) for side in self._sides}
         # Also when the interpreter exits, which a thread inside XLA would not survive.
-        self._stop = weakref.finalize(self, self._loop.stop)
+        self._stop = weakref.finalize(self, stop, list(self._loops.values()), list(self.pipelines.values()))
 
     @property
     def failure(self) -> Exception | None:
-        return self._loop.failure
+        return next(filter(None, (loop.failure for loop in self._loops.values())), None)
 
-    def submit(self, request: Request, sink: Sink) -> Ticket:
-        return self._loop.submit(request, sink)
+    def submit(self, request: Request, sink: Sink, prefiller: Prefiller | None = None) -> Ticket:
+        if "both" in self._loops:
+            return self._loops["both"].submit(request, sink)
+        if self.role == "both":
+            prefiller = self._loops["prefill"].prefill
+        if prefiller is None or self.role == "prefill":
+            raise InvalidRequest(f"this is a {self.role} worker; send requests to `infire route`")
+        return self._loops["decode"].submit(request, sink, prefiller)
+
+    def prefill(self, job: PrefillJob) -> Transfer:
+        """A `Prefiller`. The job must fit `info.max_model_len` and the vocabulary."""
+        return self._loops["prefill"].prefill(job)
 
     def stats(self) -> EngineStats:
-        return self._loop.stats()
+        """A sequence in prefill on a mesh of its own also holds its place on the decode side."""
+        each = [loop.stats() for loop in self._loops.values()]
+        in_use, pages = sum(stats.pages_in_use for stats in each), sum(stats.pages for stats in each)
+        return dataclasses.replace(each[-1], pages_in_use=in_use, pages=pages)
+
+    def stages(self) -> list[StageReport]:
+        return [
+            dataclasses.replace(report, busy_seconds=busy)
+            for side in self._sides
+            for report, busy in zip(side.reports, side.pipeline.timeline.busy_seconds, strict=True)
+        ]
+
+    def timeline(self) -> list[Span]:
+        spans = (span for pipeline in self.pipelines.values() for span in pipeline.timeline.spans())
+        return sorted(spans, key=lambda span: span.start)
 
     def warm_up(self) -> None:
-        self.pipeline.warm_up()
+        for pipeline in self.pipelines.values():
+            pipeline.warm_up()
+        self._hosts.gather("compiled")
 
     def close(self) -> None:
         self._stop()
-        self.pipeline.stages = []
+
+
+def follow(config: EngineConfig, hosts: Hosts) -> None:
+    """On every host but rank 0: load this host's shards, and carry out orders until rank 0 stops."""
+    with contextlib.suppress(Dismissed):
+        (side,), _, _ = start(config, "both", hosts)
+        side.pipeline.warm_up()
+        hosts.gather("compiled")
+        log.info("ready: host %d follows host 0", hosts.rank)
+        while True:
+            side.pipeline.launch(hosts.receive(0, "order"))
+
+
+def loop_for(config: EngineConfig, side: Side) -> Loop:
+    stages = len(side.reports)
+    limits = Limits(
+        config.max_num_seqs,
+        config.max_num_batched_tokens,
+        min(config.max_micro_batches or stages, stages),
+        LEAST_MICRO_BATCH.get(side.platform, 64),
+    )
+    return Loop(Scheduler(limits, PageAllocator(side.pages, side.pipeline.buckets.page_size)), side.pipeline)
+
+
+def stop(loops: list[Loop], pipelines: Iterable[Pipeline]) -> None:
+    for loop in reversed(loops):  # decode first, since it waits for prefill
+        loop.stop()
+    for pipeline in pipelines:
+        pipeline.hosts.close()
+        pipeline.close()

@@ -1,15 +1,14 @@
 """One step on its way: launched in two halves, and read later."""
 
+import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any
 
-import jax
 import numpy as np
-from jaxtyping import Array
 
 from infire_jax.engine.contract import Score
 from infire_jax.engine.inputs import draws_of, forward_inputs
+from infire_jax.engine.orders import Finish, Forward, Outcome, Scores
 from infire_jax.engine.penalties import Penalties
 from infire_jax.engine.pipeline import Pipeline
 from infire_jax.engine.scheduler import Step
@@ -21,45 +20,50 @@ class Flight:
         """Launch the forward pass. It may feed on the tokens of the oldest step before they are read."""
         self.pipeline, self.step = pipeline, step
         self.finals = [chunk for chunk in step.chunks if chunk.final]
+        self._scored: list[tuple[Sequence, ...]] = []
         ids, batch = forward_inputs(pipeline.buckets, step, oldest.finals if oldest else ())
-        self.feeds_on_oldest = bool((ids < 0).any())
-        self._output = pipeline.forward(
-            ids, batch, oldest.tokens if oldest and self.feeds_on_oldest else None
-        )
-        self.tokens: Array | None = None
-        self._scores: Any = None
-        self._prompt_scores: list[tuple[tuple[Sequence, ...], Any]] = []
+        self.feeds_on_oldest, feeds_on = bool((ids < 0).any()), None
+        if oldest and self.feeds_on_oldest:
+            if pipeline.feeds_itself:
+                feeds_on = oldest.step.number
+            else:
+                assert oldest.outcome.tokens is not None
+                ids[ids < 0] = np.maximum(oldest.outcome.tokens[~ids[ids < 0]], 0)
+        pipeline.launch(Forward(step.number, ids, batch, feeds_on))
 
     def sample(self, penalties: Penalties) -> None:
         """Launch the sampler, once the earlier tokens of this step's sequences have been read."""
-        pipeline, output, chunks = self.pipeline, self._output, self.step.chunks
+        chunks, buckets = self.step.chunks, self.pipeline.buckets
         ends = list(itertools.accumulate(len(chunk.positions) for chunk in chunks))
-        self._score_prompts(ends)
-        if self.finals:
-            rows = [end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.final]
-            logits = output if self.step.decode else pipeline.head(output, rows)
-            sequences = [chunk.sequence for chunk in self.finals]
-            self.tokens = pipeline.sample(
-                logits, penalties.adjustments(sequences), draws_of(self.finals, len(logits))
-            )
-            if any(sequence.sampling.logprobs is not None for sequence in sequences):
-                self._scores = pipeline.score(logits, self.tokens)
-            self._output = self.tokens
+        sequences = [chunk.sequence for chunk in self.finals]
+        order = Finish(
+            scored=list(self._prompt_blocks(ends)),
+            rows=[end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.final],
+            adjustments=penalties.adjustments(sequences),
+            draws=draws_of(self.finals, buckets.for_rows(len(sequences))),
+            logprobs=any(sequence.sampling.logprobs is not None for sequence in sequences),
+        )
+        self.pipeline.launch(order)
+
+    @functools.cached_property
+    def outcome(self) -> Outcome:
+        """Waits. Only the oldest step may ask."""
+        return self.pipeline.read()
 
     def read(self) -> Iterator[tuple[Sequence, int, Score | None]]:
         """Wait for the step, and yield the new token of each sequence that got one."""
-        jax.block_until_ready(self._output)
-        for sequences, scores in self._prompt_scores:
-            scores = jax.device_get(scores)
+        outcome = self.outcome
+        for sequences, scores in zip(self._scored, outcome.prompt_scores, strict=True):
             for row, sequence in enumerate(sequences):
                 sequence.prompt_scores.append(score_of(scores, row, sequence.sampling.prompt_logprobs or 0))
-        tokens, scores = jax.device_get((self.tokens, self._scores))
         for row, chunk in enumerate(self.finals):
+            assert outcome.tokens is not None
             top = chunk.sequence.sampling.logprobs
-            yield chunk.sequence, int(tokens[row]), None if top is None else score_of(scores, row, top)
+            score = None if top is None or outcome.scores is None else score_of(outcome.scores, row, top)
+            yield chunk.sequence, int(outcome.tokens[row]), score
 
-    def _score_prompts(self, ends: list[int]) -> None:
-        """In blocks no larger than a decode step, so that the logits of a whole chunk never exist."""
+    def _prompt_blocks(self, ends: list[int]) -> Iterator[tuple[list[int], np.ndarray]]:
+        """No larger than a decode step, so that the logits of a whole chunk never exist."""
         entries = [
             (chunk.sequence, end - chunk.positions.stop + position, chunk.sequence.tokens[position + 1])
             for end, chunk in zip(ends, self.step.chunks, strict=True)
@@ -68,12 +72,11 @@ class Flight:
         block = self.pipeline.buckets.sequences
         for start in range(0, len(entries), block):
             sequences, rows, targets = zip(*entries[start : start + block], strict=True)
-            logits = self.pipeline.head(self._output, rows)
-            padded = np.pad(np.array(targets, np.int32), (0, block - len(targets)))
-            self._prompt_scores.append((sequences, self.pipeline.score(logits, padded)))
+            self._scored.append(sequences)
+            yield list(rows), np.pad(np.array(targets, np.int32), (0, block - len(targets)))
 
 
-def score_of(scores: tuple[np.ndarray, ...], row: int, top: int) -> Score:
+def score_of(scores: Scores, row: int, top: int) -> Score:
     chosen, ids, logprobs = scores
     return Score(
         float(chosen[row]), tuple(zip(ids[row, :top].tolist(), logprobs[row, :top].tolist(), strict=True))

@@ -9,12 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from infire_jax.engine.scheduler import Chunk, Step
+from infire_jax.engine.scheduler import LEAST_PREFILL, Chunk, Step
 from infire_jax.engine.sequence import Sequence
+from infire_jax.handover.contract import BLOCK_TOKENS
 from infire_jax.layers.attention.paged import NULL_PAGE, Batch
 
 CERTAINTY = 1 << 30  # a probability of 1, in the sampler's whole numbers
-LEAST_PREFILL = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +36,11 @@ class Buckets:
 
     def for_rows(self, count: int) -> int:
         return next(size for size in self.rows if size >= count)
+
+    def block(self, pages: abc.Sequence[int]) -> np.ndarray:
+        """The pages of one block of a hand-over, filled up with the null page."""
+        spare = BLOCK_TOKENS // self.page_size - len(pages)
+        return np.array([*pages, *[NULL_PAGE] * spare], np.int32)
 
 
 def doublings(least: int, most: int) -> tuple[int, ...]:
@@ -107,6 +112,7 @@ def draws_of(chunks: abc.Sequence[Chunk], rows: int) -> Draws:
 def noise(sequence: Sequence, position: int) -> float:
     """Depends on the seed, the sample's index and the position, and on nothing else."""
     digest = hashlib.blake2b(
-        struct.pack("<3Q", sequence.sampling.seed, sequence.index, position), digest_size=4
+        struct.pack("<3Q", sequence.sampling.seed, sequence.request.first_index + sequence.index, position),
+        digest_size=4,
     )
     return min(int.from_bytes(digest.digest(), "little") / 2**32, 1 - 2**-24)

@@ -3,17 +3,21 @@
 import logging
 import queue
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable
 
 from infire_jax.engine.contract import EngineStats, Request, Sink, TokenEvent
 from infire_jax.engine.flight import Flight
 from infire_jax.engine.penalties import Penalties
-from infire_jax.engine.pipeline import Pipeline
+from infire_jax.engine.pipeline import STUCK_SECONDS, Pipeline
 from infire_jax.engine.sampler import BROKEN
 from infire_jax.engine.scheduler import Scheduler
 from infire_jax.engine.sequence import Sequence
 from infire_jax.errors import CheckpointError, Unavailable
+from infire_jax.handover.contract import Prefiller, PrefillJob, Transfer
+from infire_jax.handover.exports import Export, Exports
+from infire_jax.handover.fetches import Fetches
 
 log = logging.getLogger("infire_jax")
 
@@ -33,18 +37,25 @@ class Loop:
         self._penalties = Penalties()
         self._in_flight: deque[Flight] = deque()
         self._errands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._door = threading.Lock()  # no request slips in after the last errand is run
+        self._door = threading.Lock()  # no request slips in once the others have been turned away
         self._open = True
+        self._entered: weakref.WeakSet[Sequence] = weakref.WeakSet()
+        self._exports = Exports(scheduler, pipeline)
+        self._fetches = Fetches(scheduler, pipeline, self._errands.put, self._fail)
         self._thread = threading.Thread(target=self._run, name="infire-engine", daemon=True)
         self._thread.start()
+        pipeline.hosts.on_failure(self.abort)
 
-    def submit(self, request: Request, sink: Sink) -> Ticket:
-        sequences = [Sequence(request, index, sink) for index in range(request.sampling.n)]
-        with self._door:
-            if not self._open:
-                raise self._unavailable()
-            self._errands.put(lambda: [self._scheduler.add(sequence) for sequence in sequences])
+    def submit(self, request: Request, sink: Sink, prefiller: Prefiller | None = None) -> Ticket:
+        sequences = [Sequence(request, index, sink, prefiller) for index in range(request.sampling.n)]
+        self._enter(sequences)
         return Ticket(self, sequences)
+
+    def prefill(self, job: PrefillJob) -> Transfer:
+        export = Export(job, self._exports, self._errands.put)
+        self._enter([export.sequence])
+        self._errands.put(lambda: self._exports.open.append(export))
+        return export
 
     def cancel(self, sequences: list[Sequence]) -> None:
         self._errands.put(lambda: [self._scheduler.remove(sequence) for sequence in sequences])
@@ -59,28 +70,58 @@ class Loop:
             scheduler.preemptions,
         )
 
+    def abort(self, error: Exception) -> None:
+        """Fail open requests at once, from any thread: the engine's own may be stuck with a lost host."""
+        with self._door:
+            first, self._open = self._open, False
+            self.failure = error if first else self.failure
+        if first:
+            log.error(
+                "the engine stopped: %s", error, exc_info=None if isinstance(error, Unavailable) else error
+            )
+        self._turn_away()
+        self._errands.put(lambda: None)
+
     def stop(self) -> None:
-        self._open = False
+        with self._door:
+            self._open = False
         self._errands.put(lambda: None)
         if threading.current_thread() is not self._thread:
-            self._thread.join()
+            self._thread.join(STUCK_SECONDS if self.failure else None)
+
+    def _enter(self, sequences: list[Sequence]) -> None:
+        with self._door:
+            if not self._open:
+                raise self._unavailable()
+            self._entered.update(sequences)
+            self._errands.put(lambda: [self._scheduler.add(sequence) for sequence in sequences])
+
+    def _turn_away(self) -> None:
+        """Tell each open request, once, that the engine has stopped."""
+        with self._door:
+            requests = {(id(each.request), id(each.sink)): each for each in self._entered if not each.ended}
+            self._entered.clear()
+        for sequence in requests.values():
+            self._deliver(sequence, self._unavailable())
 
     def _run(self) -> None:
         try:
             busy = False
             while self._open:
                 self._run_errands(wait=not busy)
-                busy = self._step()
+                if self._pipeline.role == "prefill":
+                    self._exports.tend()
+                elif self._pipeline.role == "decode":
+                    self._fetches.tend()
+                busy = self._open and self._step()
         except Exception as error:
-            log.exception("the engine stopped")
-            self.failure = error
-        with self._door:
-            self._open = False
-        self._run_errands(wait=False)
-        while sequence := next(iter(self._scheduler.running or self._scheduler.waiting), None):
-            self._fail(sequence, self._unavailable())
+            self.abort(error)
+            self._pipeline.hosts.fail(error)
+        self._turn_away()
+        self._fetches.close()
+        for sequence in [*self._scheduler.running, *self._scheduler.waiting]:
+            self._scheduler.remove(sequence)
         self._in_flight.clear()
-        del self._pipeline
 
     def _run_errands(self, wait: bool) -> None:
         if wait:
@@ -90,12 +131,17 @@ class Loop:
 
     def _step(self) -> bool:
         """Launch a step before reading the oldest one, so that the devices work while the host does."""
-        in_flight = self._in_flight
+        in_flight, most = self._in_flight, self._scheduler.limits.in_flight
+        if (
+            len(in_flight) == most < len(self._pipeline.ranks)
+        ):  # one more would not wait, but find a free stage
+            self._land(in_flight.popleft())
+            return True
         step = self._scheduler.plan([flight.step for flight in in_flight])
         if step is None and not in_flight:
             return False
         flight = step and Flight(self._pipeline, step, in_flight[0] if in_flight else None)
-        if flight is None or flight.feeds_on_oldest or len(in_flight) >= self._scheduler.limits.stages:
+        if flight is None or flight.feeds_on_oldest or len(in_flight) >= most:
             self._land(in_flight.popleft())
         if flight is not None:
             flight.sample(self._penalties)

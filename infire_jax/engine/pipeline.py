@@ -1,8 +1,14 @@
-"""Runs steps on the devices: through the list of stages, and then through the sampler. No call waits."""
+"""Runs steps through the list of stages, and then through the sampler.
 
-import dataclasses
+Every host carries out the same orders in the same sequence, each on the stages that have a device of its
+own. Rank 0 gives the orders and reads the outcomes.
+"""
+
+import functools
 import os
-from collections.abc import Sequence
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -10,42 +16,57 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from infire_jax.engine.inputs import Adjustments, Buckets, Draws
-from infire_jax.engine.programs import Name, Programs
-from infire_jax.layers.attention.paged import Batch
-from infire_jax.models import Decoder
+from infire_jax.engine.contract import Span
+from infire_jax.engine.inputs import Buckets
+from infire_jax.engine.orders import Finish, Forward, Outcome
+from infire_jax.engine.programs import Name
+from infire_jax.engine.stage import Stage
+from infire_jax.engine.timeline import Timeline
+from infire_jax.handover.contract import Role
+from infire_jax.hosts.group import Hosts
 from infire_jax.progress import progress
 
-
-@dataclasses.dataclass
-class Stage:
-    programs: Programs
-    weights: list[Array]
-    pools: list[Array]
-
-    @classmethod
-    def of(cls, model: Decoder, programs: Programs) -> "Stage":
-        return cls(programs, jax.tree.leaves(model), programs.allocate_pools())
-
-    def run(self, name: Name, size: int, *arguments: Any) -> Any:
-        if not self.programs.is_compiled(name, size):
-            with progress(f"compiling {name}", 1, "program") as bar:
-                self.programs.compiled(name, size)
-                bar.update()
-        return self.programs.compiled(name, size)(*arguments)
-
-    def receive(self, array: Array) -> Array:
-        """Bring a replicated array here, from this or another stage."""
-        return jax.device_put(array, self.programs.replicated)
+STUCK_SECONDS = 2.0  # to wait for a thread that may be in a collective with a lost host
 
 
 class Pipeline:
-    def __init__(self, stages: Sequence[Stage], buckets: Buckets) -> None:
-        self.stages, self.buckets = stages, buckets
-        self._no_tokens = stages[0].receive(np.zeros(buckets.sequences, np.int32))
+    """`stages` are this host's, by their place. `ranks` has the hosts of every stage, in order."""
+
+    def __init__(
+        self,
+        stages: Mapping[int, Stage],
+        ranks: Sequence[Sequence[int]],
+        buckets: Buckets,
+        hosts: Hosts,
+        role: Role,
+    ) -> None:
+        self.stages, self.ranks, self.buckets, self.hosts, self.role = (
+            dict(stages),
+            ranks,
+            buckets,
+            hosts,
+            role,
+        )
+        title = f"{role} stages" if role != "both" else "stages" if len(ranks) > 1 else None
+        self.timeline = Timeline(len(ranks), title)
+        hosts.subscribe("span", self.timeline.add)
+        self._last = len(ranks) - 1
+        self._tokens: deque[tuple[int, Array]] = deque(maxlen=len(ranks) + 1)
+        self._unfinished: tuple[Forward, float, Any, Array] | None = None
+        no_tokens = np.zeros(buckets.sequences, np.int32)
+        self._no_tokens = stages[0].receive(no_tokens) if 0 in stages else None
+
+    @property
+    def feeds_itself(self) -> bool:
+        """Whether tokens can go from the last stage to the first without being read."""
+        return set(self.ranks[0]) <= set(self.ranks[-1])
 
     def warm_up(self) -> None:
-        jobs = [(stage.programs, key) for stage in self.stages for key in stage.programs.keys]
+        jobs = [
+            (stage.programs, key)
+            for stage in self.stages.values()
+            for key in stage.programs.needed(self.role)
+        ]
         compilers = ThreadPoolExecutor(min(8, os.cpu_count() or 1), "infire-compile")
         try:
             with progress("compiling", len(jobs), "program") as bar:
@@ -54,32 +75,113 @@ class Pipeline:
         finally:
             compilers.shutdown(cancel_futures=True)
 
-    def forward(self, ids: np.ndarray, batch: Batch, tokens: Array | None) -> Array:
-        """Logits in decode, and hidden states in prefill. `tokens` are those that `ids` refer to."""
-        name: Name = "decode" if batch.decode else "prefill"
-        x: Any = ids
-        for stage in self.stages:
-            if stage is self.stages[0]:
-                given = (x, batch, self._no_tokens if tokens is None else stage.receive(tokens))
+    def launch(self, order: Forward | Finish) -> None:
+        """Waits for nothing but hidden states from another host."""
+        if self.hosts.rank == 0:
+            self.hosts.broadcast("order", order)
+        if isinstance(order, Forward):
+            self._forward(order)
+        elif self._last in self.stages:
+            self._finish(order)
+
+    def read(self) -> Outcome:
+        """Wait for the oldest step that has not been read."""
+        return self.hosts.receive(self.ranks[-1][0], "outcome")
+
+    def extract(self, pages: Sequence[int], tokens: int) -> list[Array]:
+        """A copy of some pages of every layer, with each head once and on every device of its stage."""
+        given = self.buckets.block(pages), np.int32(tokens)
+        return [
+            layer for stage in self.stages.values() for layer in stage.run("extract", 1, stage.pools, *given)
+        ]
+
+    def stage(self, layers: Sequence[Any]) -> list[Array]:
+        """Bring what `extract` gave onto these devices, and wait for it. Safe from any thread."""
+        moved = [
+            stage.receive(layer.view(pool.dtype) if isinstance(layer, np.ndarray) else layer)
+            for (stage, pool), layer in zip(self._pools(), layers, strict=True)
+        ]
+        return jax.block_until_ready(moved)
+
+    def insert(self, pages: Sequence[int], staged: Sequence[Array]) -> None:
+        layers = iter(staged)
+        for stage in self.stages.values():
+            own = [next(layers) for _ in stage.pools]
+            stage.pools = stage.run("insert", 1, stage.pools, self.buckets.block(pages), own)
+
+    def close(self) -> None:
+        for stage in self.stages.values():
+            stage.close(STUCK_SECONDS if self.hosts.count > 1 else None)
+        self.stages, self._unfinished = {}, None
+
+    def _pools(self) -> Iterator[tuple[Stage, jax.ShapeDtypeStruct]]:
+        return ((stage, pool) for stage in self.stages.values() for pool in stage.programs.pools)
+
+    def _forward(self, order: Forward) -> None:
+        name: Name = "decode" if order.batch.decode else "prefill"
+        x: Any = order.ids
+        for index, stage in self.stages.items():
+            program, tokens = stage.compiled(name, len(order.ids)), None
+            if index == 0:
+                fed = order.feeds_on is not None
+                tokens = stage.receive(dict(self._tokens)[order.feeds_on or 0]) if fed else self._no_tokens
+            elif index - 1 in self.stages:
+                x = stage.receive(x)
             else:
-                given = (stage.receive(x), batch, None)
+                x = stage.receive(self.hosts.receive(self.ranks[index - 1][0], f"hidden {index}"))
+            launched, given = time.perf_counter(), x if index else tokens
             # The pools are donated: the old arrays are dead once this returns.
-            x, stage.pools = stage.run(name, len(ids), stage.weights, stage.pools, *given)
-        return x
+            x, stage.pools = program(stage.weights, stage.pools, x, order.batch, tokens)
+            if index == self._last:
+                self._unfinished = order, launched, given, x
+            else:
+                stage.watch(launched, given, x, functools.partial(self._done, index, order, x))
 
-    def head(self, hidden: Array, rows: Sequence[int]) -> Array:
-        padded = np.pad(np.array(rows, np.int32), (0, self.buckets.for_rows(len(rows)) - len(rows)), "edge")
-        return self.stages[-1].run("head", len(padded), self.stages[-1].weights, hidden, padded)
+    def _finish(self, finish: Finish) -> None:
+        assert self._unfinished is not None
+        order, launched, given, output = self._unfinished
+        last = self.stages[self._last]
 
-    def sample(self, logits: Array, adjustments: Sequence[Adjustments], draws: Draws) -> Array:
-        last, rows = self.stages[-1], len(logits)
-        for changes in adjustments:
-            logits = last.run("adjust", rows, logits, changes)
-        return (
-            last.run("sample", rows, logits, draws)
-            if draws.temperature.any()
-            else last.run("greedy", rows, logits)
+        def head(rows: list[int]) -> Array:
+            padded = np.pad(
+                np.array(rows, np.int32), (0, self.buckets.for_rows(len(rows)) - len(rows)), "edge"
+            )
+            return last.run("head", len(padded), last.weights, output, padded)
+
+        def score(logits: Array, tokens: Any) -> list[Array]:
+            return list(last.run("score", len(logits), logits, tokens))
+
+        prompt_scores = [score(head(rows), targets) for rows, targets in finish.scored]
+        tokens = scores = None
+        if finish.rows:
+            adjusted = logits = output if order.batch.decode else head(finish.rows)
+            for changes in finish.adjustments:
+                adjusted = last.run("adjust", len(logits), adjusted, changes)
+            if finish.draws.temperature.any():
+                tokens = last.run("sample", len(logits), adjusted, finish.draws)
+            else:
+                tokens = last.run("greedy", len(logits), adjusted)
+            self._tokens.append((order.step, tokens))
+            scores = score(logits, tokens) if finish.logprobs else None
+        results = tokens, scores, prompt_scores
+        last.watch(
+            launched, given, (output, results), functools.partial(self._done, self._last, order, results)
         )
 
-    def score(self, logits: Array, tokens: Array | np.ndarray) -> tuple[Array, Array, Array]:
-        return self.stages[-1].run("score", len(logits), logits, tokens)
+    def _done(self, index: int, order: Forward, results: Any, start: float, seconds: float) -> None:
+        """On the stage's thread. The first of its hosts speaks for it."""
+        hosts = self.hosts
+        if hosts.rank != self.ranks[index][0]:
+            return
+        program = "decode" if order.batch.decode else "prefill"
+        hosts.send(
+            0,
+            "span",
+            Span(self.role, index, order.step, program, int(order.batch.starts[-1]), start, seconds),
+        )
+        if index == self._last:
+            hosts.send(0, "outcome", Outcome(*jax.tree.map(np.asarray, results)))
+            return
+        for rank in self.ranks[index + 1]:
+            if rank not in self.ranks[index]:
+                hosts.send(rank, f"hidden {index + 1}", np.asarray(results))

@@ -2,18 +2,21 @@
 
 import logging
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
 
 import jax
 from jax.sharding import Mesh
 
 from infire_jax.engine.config import EngineConfig
+from infire_jax.engine.contract import StageReport
 from infire_jax.engine.devices import free_memory
 from infire_jax.errors import ConfigError
+from infire_jax.hosts.group import Hosts
 from infire_jax.loading import bytes_of
 from infire_jax.models import Decoder, ModelConfig
-from sharding import Cost, MeshSpec, ShardingSpec, balance, read_sharding
+from sharding import Cost, MeshSpec, ShardingError, ShardingSpec, balance, check_fit, read_sharding
 
 log = logging.getLogger("infire_jax")
 
@@ -29,27 +32,65 @@ def sharding_of(config: EngineConfig) -> ShardingSpec:
         raise ConfigError(
             "give either a sharding or tensor_parallel_size and pipeline_parallel_size, not both"
         )
-    return config.sharding if isinstance(config.sharding, ShardingSpec) else read_sharding(config.sharding)
+    if not isinstance(config.sharding, ShardingSpec | str | os.PathLike):
+        raise ConfigError(f"sharding must be a file's path or a ShardingSpec, not {config.sharding!r}")
+    try:
+        return (
+            config.sharding if isinstance(config.sharding, ShardingSpec) else read_sharding(config.sharding)
+        )
+    except ShardingError as error:
+        raise ConfigError(str(error)) from None
 
 
-def cut_stages(spec: MeshSpec, meshes: Sequence[Mesh], whole: Decoder) -> list[range]:
+def check_hosts(meshes: Mapping[str, Sequence[Mesh]], hosts: int) -> None:
+    if hosts > 1 and "both" not in meshes:
+        raise ConfigError(
+            "hosts that share a coordinator run one [mesh]; to put prefill and decode on different hosts,"
+            " start a worker on each with --role, behind `infire route`"
+        )
+    used = {device.process_index for each in meshes.values() for mesh in each for device in mesh.devices.flat}
+    if idle := set(range(hosts)) - used:
+        theirs = [place for place, device in enumerate(jax.devices()) if device.process_index == min(idle)]
+        raise ConfigError(f"the sharding uses no device of host {min(idle)}, which has the devices {theirs}")
+    if hosts == 1 and used != {0}:
+        raise ConfigError("the sharding spans processes, which takes `infire serve --coordinator`")
+
+
+def check_model(config: EngineConfig, specs: Iterable[MeshSpec], model: ModelConfig) -> None:
+    """What config.json alone shows, before any weight is downloaded."""
+    if (config.max_model_len or 0) > model.context:
+        raise ConfigError(
+            f"max_model_len is {config.max_model_len}, but the model has only {model.context} positions"
+        )
+    for spec in specs:
+        if spec.pipeline > model.layers:
+            raise ConfigError(
+                f"pipeline is {spec.pipeline}, but the model has {model.layers} layers;"
+                f" choose from 1 to {model.layers}"
+            )
+        if spec.stage_layers is not None and sum(spec.stage_layers) != model.layers:
+            raise ConfigError(
+                f"stage_layers adds up to {sum(spec.stage_layers)},"
+                f" but must add up to the model's {model.layers} layers"
+            )
+
+
+def cut_stages(spec: MeshSpec, meshes: Sequence[Mesh], whole: Decoder, hosts: Hosts) -> list[range]:
     """Each stage's layers. `whole` has the shapes of all the weights, as one stage would hold them.
 
     A step's time follows the bytes that it reads, so the embedding takes memory but no time.
     """
-    if spec.stage_layers is not None and sum(spec.stage_layers) != len(whole.blocks):
-        raise ConfigError(
-            f"stage_layers adds up to {sum(spec.stage_layers)},"
-            f" but must add up to the model's {len(whole.blocks)} layers"
-        )
     embedding, head, *blocks = (
         bytes_of(part) / spec.stage_size
         for part in (whole.embedding, whole.head or whole.embedding, *whole.blocks)
     )
     shared = len(meshes) == 1 and whole.head is None
-    limits = [min(map(room_on, mesh.local_devices), default=math.inf) for mesh in meshes]
+    rooms = hosts.gather([min(map(room_on, mesh.local_devices), default=math.inf) for mesh in meshes])
+    limits = [min(by_host) for by_host in zip(*rooms, strict=True)]
     first, last = Cost(0, 0 if shared else embedding), Cost(head, head)
-    counts = spec.stage_layers or balance([Cost(size, size) for size in blocks], limits, first, last)
+    layers = [Cost(size, size) for size in blocks]
+    counts = spec.stage_layers or balance(layers, limits, first, last)
+    check_fit(layers, limits, first, last, counts)
     return [range(*span) for span in pairwise([0, *accumulate(counts)])]
 
 
@@ -64,11 +105,15 @@ def size_cache(
     meshes: Sequence[Mesh],
     page_bytes: Sequence[int],
     page_size: int,
+    hosts: Hosts,
 ) -> tuple[int, int]:
     """The pages of the KV cache, and the longest sequence. `page_bytes` is per stage, over its devices."""
     length = config.max_model_len or model.context
     if meshes[0].devices.flat[0].platform == "cpu":
-        most = int(free_memory(meshes[0].devices.flat[0]) // sum(page_bytes))
+        local = sum(
+            size * len(mesh.local_devices) / mesh.size for mesh, size in zip(meshes, page_bytes, strict=True)
+        )
+        most = int(free_memory(jax.local_devices(backend="cpu")[0]) // local)
         usual = max(int(most * CPU_SHARE), min(most, -(-(config.max_model_len or 0) // page_size)))
     else:
         most = usual = (
@@ -79,6 +124,7 @@ def size_cache(
             )
             - 1
         )
+    most, usual = map(min, zip(*hosts.gather([most, usual]), strict=True))
     if config.kv_cache_tokens is None:
         pages = min(usual, config.max_num_seqs * -(-length // page_size))
     elif (pages := -(-config.kv_cache_tokens // page_size)) > most:
@@ -99,21 +145,25 @@ def size_cache(
     return pages, min(length, pages * page_size)
 
 
-def describe(
-    meshes: Sequence[Mesh], cuts: Sequence[range], weights: Sequence[int], pools: Sequence[int]
-) -> str:
-    rows = [("stage", "devices", "layers", "weights", "KV cache")]
-    for stage, (mesh, layers, weight, pool) in enumerate(zip(meshes, cuts, weights, pools, strict=True)):
-        devices = ",".join(str(device.id) for device in mesh.devices.flat)
-        kind = mesh.devices.flat[0].platform
-        rows.append(
-            (
-                str(stage),
-                f"{kind} {devices}",
-                f"{layers[0]}-{layers[-1]}",
-                f"{weight / 2**20:,.0f} MiB",
-                f"{pool / 2**20:,.0f} MiB",
-            )
+def device_names(mesh: Mesh, hosts: int) -> tuple[str, ...]:
+    """By their place in `jax.devices()`, as a sharding file names them."""
+    places = jax.devices(mesh.devices.flat[0].platform)
+    return tuple(
+        f"{device.platform}:{places.index(device)}" + (f"@host{device.process_index}" if hosts > 1 else "")
+        for device in mesh.devices.flat
+    )
+
+
+def describe(reports: Sequence[StageReport]) -> str:
+    rows = [("stage", "devices", "layers", "weights", "KV cache")] + [
+        (
+            f"{report.mesh} {report.stage}".removeprefix("both "),
+            " ".join(report.devices),
+            f"{report.layers[0]}-{report.layers[-1]}",
+            f"{report.weight_bytes / 2**20:,.0f} MiB",
+            f"{report.kv_cache_bytes / 2**20:,.0f} MiB",
         )
+        for report in reports
+    ]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -17,12 +17,21 @@ from jaxtyping import Array
 from infire_jax.engine import sampler
 from infire_jax.engine.inputs import Buckets, blank_forward, draws_of
 from infire_jax.engine.penalties import blank_adjustments
+from infire_jax.handover import blocks
+from infire_jax.handover.contract import Role
 from infire_jax.layers.attention.cache import Cache
 from infire_jax.layers.attention.paged import Batch, PagedAttention
 from infire_jax.models import Decoder
 from sharding import MESH_AXES
 
-Name: TypeAlias = Literal["prefill", "decode", "head", "adjust", "greedy", "sample", "score"]
+Name: TypeAlias = Literal[
+    "prefill", "decode", "head", "adjust", "greedy", "sample", "score", "extract", "insert"
+]
+NEEDS: dict[Role, tuple[Name, ...]] = {
+    "both": ("prefill", "decode", "head", "adjust", "greedy", "sample", "score"),
+    "prefill": ("prefill", "head", "score", "extract"),
+    "decode": ("decode", "adjust", "greedy", "sample", "score", "insert"),
+}
 BY_HEAD = jax.P(None, MESH_AXES)
 
 
@@ -38,6 +47,8 @@ def pool_shapes(
 class Programs:
     """prefill, decode  (weights, pools, x, batch, tokens) -> (output, pools)
     head             (weights, hidden, rows) -> logits
+    extract          (pools, pages, tokens) -> layers
+    insert           (pools, pages, layers) -> pools
 
     `x` is token ids on the first stage, where `~row` takes that row of `tokens`, and else hidden states. The
     last stage's decode gives logits. Its prefill gives hidden states, padded to one size, from which `head`
@@ -61,18 +72,16 @@ class Programs:
             model.first,
             model.last,
         )
+        self._kv_heads = [block.attention.kv_heads for block in model.blocks]
         self._by_vocab = BY_HEAD if model.vocab.ways > 1 else jax.P()
         self._compiled: dict[tuple[Name, int], jax.stages.Compiled] = {}
-        self._locks = {key: threading.Lock() for key in self.keys}
+        self._locks = {key: threading.Lock() for role in NEEDS for key in self.needed(role)}
 
-    @property
-    def keys(self) -> list[tuple[Name, int]]:
+    def needed(self, role: Role) -> list[tuple[Name, int]]:
         """Every program and size that a request can need."""
-        names: tuple[Name, ...] = ("decode", "head", "adjust", "greedy", "sample", "score")
-        by_rows = [
-            (name, rows) for name in (names if self._last else names[:1]) for rows in self._buckets.rows
-        ]
-        return [*(("prefill", tokens) for tokens in self._buckets.tokens), *by_rows]
+        rows = self._buckets.rows
+        sizes = {"prefill": self._buckets.tokens, "decode": rows, "extract": (1,), "insert": (1,)}
+        return [(name, size) for name in NEEDS[role] for size in sizes.get(name, rows if self._last else ())]
 
     def is_compiled(self, name: Name, size: int) -> bool:
         return (name, size) in self._compiled
@@ -124,6 +133,17 @@ class Programs:
                 )
             case "score":
                 return self._lower(name, lambda *given: sampler.score(vocab, *given), (logits, tokens), whole)
+            case "extract":
+                given = self._whole((self._buckets.block([]), np.int32(0)))
+                return self._lower(name, self._extract, (self.pools, *given), whole)
+            case "insert":
+                pages = self._buckets.block([])
+                layers = [
+                    jax.ShapeDtypeStruct((len(pages), heads.groups, *pool.shape[2:]), pool.dtype)
+                    for heads, pool in zip(self._kv_heads, self.pools, strict=True)
+                ]
+                given = self._whole((pages, layers))
+                return self._lower(name, self._insert, (self.pools, *given), BY_HEAD, donate=(0,))
 
     def allocate_pools(self) -> list[Array]:
         def allocator(pool: jax.ShapeDtypeStruct) -> Callable[[], Array]:
@@ -150,6 +170,16 @@ class Programs:
 
     def _head(self, weights: list[Array], hidden: Array, rows: Array) -> Array:
         return jax.tree.unflatten(self._structure, weights).logits(hidden[rows])
+
+    def _extract(self, pools: list[Array], pages: Array, tokens: Array) -> list[Array]:
+        return [
+            blocks.extract(self._attention, *layer, pages, tokens)
+            for layer in zip(self._kv_heads, pools, strict=True)
+        ]
+
+    def _insert(self, pools: list[Array], pages: Array, layers: list[Array]) -> list[Array]:
+        each = zip(self._kv_heads, pools, layers, strict=True)
+        return [blocks.insert(self._attention, heads, pool, pages, block) for heads, pool, block in each]
 
     def _pad(self, tokens: Array) -> Array:
         """To one size, so that any decode program can take them."""

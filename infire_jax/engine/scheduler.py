@@ -1,22 +1,25 @@
 """Decides what each step computes: continuous batching, chunked prefill, preemption and micro-batches."""
 
 import dataclasses
+import itertools
 from collections import abc, deque
 
 from infire_jax.engine.pages import PageAllocator, page_key
 from infire_jax.engine.sequence import Sequence
+
+LEAST_PREFILL = 16  # tokens in the smallest prefill program
 
 
 @dataclasses.dataclass(frozen=True)
 class Limits:
     sequences: int
     batched_tokens: int
-    stages: int = 1
+    in_flight: int = 1  # steps in the pipeline at once
     # Every micro-batch reads the weights again, which is free only once it is bound by arithmetic.
     least_micro_batch: int = 1
 
     def micro_batches(self, tokens: int) -> int:
-        return max(1, min(self.stages, tokens // self.least_micro_batch))
+        return max(1, min(self.in_flight, tokens // self.least_micro_batch))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,29 +61,67 @@ class Scheduler:
         Prefill and decode take turns, so a long prompt delays a running stream by one chunk at most.
         """
         for decode in (self._decode_first, not self._decode_first):
-            chunks = self._plan_decode(in_flight) if decode else self._plan_prefill()
+            chunks = self._plan_decode(in_flight) if decode else self._plan_prefill(in_flight)
             if chunks:
                 self._steps, self._decode_first = self._steps + 1, not decode
                 return Step(self._steps, decode, tuple(chunks))
         return None
 
-    def _plan_prefill(self) -> list[Chunk]:
-        unfinished = deque(sequence for sequence in self.running if not sequence.decoding)
-        budget, chunks = self.limits.batched_tokens, []
-        while budget and (sequence := unfinished.popleft() if unfinished else self._admit()):
+    def admit_for_fetch(self) -> Sequence | None:
+        """Reserve pages for a sequence whose KV is computed elsewhere. It decodes once it has `arrived`.
+
+        One whose next page is already on its way waits to share it, and lets others pass.
+        """
+        if not self.waiting or len(self.running) == self.limits.sequences:
+            return None
+        coming = {self._first_missing(sequence) for sequence in self.running if not sequence.decoding} - {
+            None
+        }
+        for sequence in itertools.islice(self.waiting, 2 * self.limits.sequences):
+            if self._first_missing(sequence) not in coming:
+                return self._admit(sequence)
+        return None
+
+    def arrived(self, sequence: Sequence) -> None:
+        sequence.computed, sequence.decoding = sequence.length - 1, True
+        self._publish(sequence)
+
+    def _first_missing(self, sequence: Sequence) -> bytes | None:
+        keys = self._keys(sequence, (len(sequence.tokens) - 1) // self.allocator.page_size)
+        return next(iter(keys[len(self.allocator.cached(keys)) :]), None)
+
+    def _plan_prefill(self, in_flight: abc.Sequence[Step]) -> list[Chunk]:
+        unfinished = deque(
+            s for s in self.running if not (s.decoding or s.prefiller) and s.computed < s.length
+        )
+        budget, chunks = self._prefill_budget(unfinished, in_flight), []
+        while budget and (sequence := unfinished.popleft() if unfinished else self._admit_next()):
             chunks.append(self._take(sequence, min(budget, sequence.length - sequence.computed)))
             budget -= len(chunks[-1].positions)
         return chunks
 
-    def _admit(self) -> Sequence | None:
-        """Start the first waiting sequence, if there are pages for all of it and for the others to grow."""
-        if not self.waiting or len(self.running) == self.limits.sequences:
+    def _prefill_budget(self, unfinished: abc.Iterable[Sequence], in_flight: abc.Sequence[Step]) -> int:
+        """Less than a full step where there is too little work to keep every stage busy otherwise."""
+        limits = self.limits
+        if limits.in_flight == 1:
+            return limits.batched_tokens
+        next_up = itertools.chain(unfinished, itertools.islice(self.waiting, limits.sequences))
+        pending = sum(sequence.length - sequence.computed for sequence in next_up)
+        parts = max(1, limits.micro_batches(pending) - sum(not step.decode for step in in_flight))
+        return min(limits.batched_tokens, max(LEAST_PREFILL, 1 << (-(-pending // parts) - 1).bit_length()))
+
+    def _admit_next(self) -> Sequence | None:
+        return self._admit(self.waiting[0]) if self.waiting and not self.waiting[0].prefiller else None
+
+    def _admit(self, sequence: Sequence) -> Sequence | None:
+        """Start a waiting sequence, if there are pages for all of it and for the others to grow."""
+        if len(self.running) == self.limits.sequences:
             return None
-        sequence, size = self.waiting[0], self.allocator.page_size
         if len(sequence.tokens) < sequence.length:  # it was preempted while its token was in flight
             return None
         # The cache holds no logits, so the last position is always computed, as are those to be scored.
-        reusable = sequence.unscored.start if sequence.unscored else sequence.length - 1
+        scores_here, size = sequence.unscored and not sequence.prefiller, self.allocator.page_size
+        reusable = sequence.unscored.start if scores_here else sequence.length - 1
         shared = self.allocator.cached(self._keys(sequence, reusable // size))
         pages = self.allocator.acquire(-(-sequence.length // size) - len(shared), shared, len(self.running))
         if pages is None:
@@ -88,12 +129,15 @@ class Scheduler:
         sequence.pages, sequence.published, sequence.computed = pages, len(shared), len(shared) * size
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
-        self.running.append(self.waiting.popleft())
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
         return sequence
 
     def _plan_decode(self, in_flight: abc.Sequence[Step]) -> list[Chunk]:
+        # Those on their last token count too, or the final steps would be halved again and again.
+        count = sum(sequence.decoding for sequence in self.running)
         decoding = [sequence for sequence in self.running if sequence.decoding and sequence.wants_token]
-        micro_batches = self.limits.micro_batches(len(decoding))
+        micro_batches = self.limits.micro_batches(count)
         if sum(step.decode for step in list(in_flight)[1:]) >= micro_batches:
             return []
         # The oldest step's tokens go from device to device; those of later steps are not there yet.
@@ -101,7 +145,7 @@ class Scheduler:
         ready = sorted(
             (s for s in decoding if s.last_step <= newest), key=lambda sequence: sequence.last_step
         )
-        chosen = set(ready[: -(-len(decoding) // micro_batches)])
+        chosen = set(ready[: -(-count // micro_batches)])
         return [
             self._take(sequence, 1) for sequence in decoding if sequence in chosen and self._grow(sequence)
         ]
@@ -122,16 +166,16 @@ class Scheduler:
         scored = range(unscored.start, max(unscored.start, min(unscored.stop, positions.stop)))
         sequence.computed, sequence.last_step = positions.stop, self._steps + 1
         sequence.scored += len(scored)
-        sequence.decoding = sequence.computed == sequence.length
-        sequence.length += (
-            sequence.decoding
-        )  # also where max_tokens is 0: its result is in flight all the same
-        # A later chunk of this very step may share these pages: a layer stores before it attends.
+        sequence.decoding = sequence.computed == sequence.length and not sequence.exported
+        sequence.length += sequence.decoding
+        self._publish(sequence)  # a later chunk of this step may share them: a layer stores before it attends
+        return Chunk(sequence, positions, scored, sequence.decoding)
+
+    def _publish(self, sequence: Sequence) -> None:
         keys = self._keys(sequence, min(sequence.computed, len(sequence.tokens)) // self.allocator.page_size)
         for index in range(sequence.published, len(keys)):
             self.allocator.publish(sequence.pages[index], keys[index])
         sequence.published = len(keys)
-        return Chunk(sequence, positions, scored, sequence.decoding)
 
     def _keys(self, sequence: Sequence, pages: int) -> list[bytes]:
         keys, size = sequence.page_keys, self.allocator.page_size

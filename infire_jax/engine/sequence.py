@@ -3,6 +3,7 @@
 import dataclasses
 
 from infire_jax.engine.contract import FinishReason, Request, Sampling, Score, Sink, TokenEvent
+from infire_jax.handover.contract import Prefiller
 
 
 @dataclasses.dataclass(eq=False)
@@ -13,6 +14,8 @@ class Sequence:
     request: Request
     index: int
     sink: Sink
+    prefiller: Prefiller | None = None  # its KV is computed elsewhere
+    exported: bool = False  # it is decoded elsewhere, from its last token on
     tokens: list[int] = dataclasses.field(init=False)
     length: int = dataclasses.field(init=False)
     computed: int = 0  # tokens whose keys and values are in `pages`
@@ -27,8 +30,8 @@ class Sequence:
     ended: bool = False
 
     def __post_init__(self) -> None:
-        self.tokens = list(self.request.prompt_ids)
-        self.length = len(self.tokens)
+        self.tokens = [*self.request.prompt_ids, *self.request.resumed]
+        self.length = len(self.tokens) - self.exported
 
     @property
     def sampling(self) -> Sampling:
@@ -40,14 +43,15 @@ class Sequence:
 
     @property
     def wants_token(self) -> bool:
-        return self.length - self.prompt_length < self.sampling.max_tokens
+        """Where max_tokens is 0, one is computed all the same: it carries the result."""
+        return self.length - self.prompt_length < max(self.sampling.max_tokens, 1)
 
     @property
     def unscored(self) -> range:
         """The positions whose logits are still needed for the prompt's log-probabilities."""
-        return (
-            range(0) if self.sampling.prompt_logprobs is None else range(self.scored, self.prompt_length - 1)
-        )
+        if self.sampling.prompt_logprobs is None or self.request.resumed:
+            return range(0)
+        return range(self.scored, self.prompt_length - 1)
 
     def advance(self, token: int | None, score: Score | None) -> TokenEvent:
         """Take the next token, or None where the request only scores its prompt."""

@@ -1,86 +1,134 @@
 """From options to loaded stages. Every mistake that can be found before a weight is read, is."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
+from collections.abc import Sequence
+from typing import cast
 
 import jax
+from jax.sharding import Mesh
 
 from infire_jax import loading
-from infire_jax.checkpoint import locate, open_tensors, read_json
-from infire_jax.engine import placement
+from infire_jax.checkpoint import TensorSource, locate, open_tensors, read_json
+from infire_jax.engine import identity, placement
 from infire_jax.engine.config import EngineConfig
-from infire_jax.engine.contract import EngineInfo, Memory
+from infire_jax.engine.contract import EngineInfo, Memory, StageReport
 from infire_jax.engine.devices import find_devices, use_compile_cache
 from infire_jax.engine.inputs import Buckets
 from infire_jax.engine.kernels import choose_matmul, settle_kernels
-from infire_jax.engine.pipeline import Pipeline, Stage
+from infire_jax.engine.pipeline import Pipeline
 from infire_jax.engine.programs import Programs, pool_shapes
+from infire_jax.engine.stage import Stage
 from infire_jax.errors import ConfigError
+from infire_jax.handover.contract import KVLayout, Role
+from infire_jax.hosts.group import Hosts
+from infire_jax.layers.attention.paged import PagedAttention
 from infire_jax.loading import bytes_of
-from infire_jax.models import Decoder, read_config
+from infire_jax.models import Decoder, ModelConfig, read_config
 from infire_jax.progress import progress
-from sharding import Partition, stage_meshes
+from sharding import MeshSpec, Partition, ShardingError, stage_meshes
 from unweight import Packed
 from unweight.backend import Backend
 
 log = logging.getLogger("infire_jax")
 
 
-def start(config: EngineConfig, matmul: Backend | None = None) -> tuple[Pipeline, EngineInfo]:
-    spec = placement.sharding_of(config)
-    meshes = stage_meshes(spec.mesh, find_devices(config.cpu_devices))
-    use_compile_cache()
-    local = [device for mesh in meshes for device in mesh.local_devices]
-    matmul = matmul or choose_matmul(config, local)
-    model = read_config(read_json(locate(config.model, weights=False) / "config.json"))
-    if (config.max_model_len or 0) > model.context:
-        raise ConfigError(
-            f"max_model_len is {config.max_model_len}, but the model has only {model.context} positions"
-        )
+@dataclasses.dataclass
+class Plan:
+    """How one mesh is to hold the model."""
 
-    folder, compress = locate(config.model), config.weights == "unweight"
-    partition = Partition(spec.mesh.stage_size, spec.rules)
+    role: Role
+    meshes: list[Mesh]
+    partition: Partition
+    cuts: list[range]
+    matmul: Backend
+    attention: PagedAttention
+    shapes: Decoder  # the whole model, with no data
+
+    @property
+    def ranks(self) -> list[list[int]]:
+        return [sorted({device.process_index for device in mesh.devices.flat}) for mesh in self.meshes]
+
+
+@dataclasses.dataclass
+class Side:
+    """One mesh, loaded."""
+
+    pipeline: Pipeline
+    platform: str
+    pages: int
+    length: int  # of the longest sequence
+    reports: list[StageReport]
+
+
+def start(
+    config: EngineConfig, role: Role, hosts: Hosts, matmul: Backend | None = None
+) -> tuple[list[Side], EngineInfo, KVLayout]:
+    """Prefill comes before decode, where each has a mesh. Every one of the `hosts` makes this call."""
+    try:
+        return _start(config, role, hosts, matmul)
+    except ShardingError as error:
+        raise ConfigError(str(error)) from None
+
+
+def _start(
+    config: EngineConfig, role: Role, hosts: Hosts, matmul: Backend | None
+) -> tuple[list[Side], EngineInfo, KVLayout]:
+    spec = placement.sharding_of(config)
+    specs, devices = spec.meshes(role), find_devices(config.cpu_devices)
+    if hosts.count > 1:
+        hosts.require_same(identity.shared_options(config, spec))
+    meshes = {name: stage_meshes(each, devices) for name, each in specs.items()}
+    placement.check_hosts(meshes, hosts.count)
+    use_compile_cache()
+    matmul = matmul or choose_matmul(config, local_devices([m for each in meshes.values() for m in each]))
+    settings = read_json(locate(config.model, weights=False) / "config.json")
+    model = read_config(settings)
+    placement.check_model(config, specs.values(), model)
+
+    folder = locate(config.model)
     with contextlib.closing(open_tensors(folder)) as tensors:
         model = loading.resolve_tying(model, tensors)
-        whole = Decoder(model, partition)
+        whole = Decoder(model, Partition())
         dense_bytes = loading.check_tensors(whole, tensors)
-        dtype = functools.partial(loading.dtype_of, tensors=tensors)
-        shapes = functools.cache(
-            lambda backend: loading.abstract_stage(whole, meshes[0], backend, compress, dtype)
+        plans = [
+            plan(
+                config,
+                cast(Role, name),
+                each,
+                meshes[name],
+                Partition(each.stage_size, spec.rules),
+                model,
+                tensors,
+                matmul,
+                hosts,
+            )
+            for name, each in specs.items()
+        ]
+        alone = role == "both" and hosts.count == 1
+        fingerprint = "" if alone else identity.fingerprint(settings, whole, tensors)
+        layout = identity.kv_layout(plans[0].shapes, plans[0].attention, fingerprint)
+        if layout != identity.kv_layout(plans[-1].shapes, plans[-1].attention, fingerprint):
+            raise ConfigError("prefill and decode got attention kernels whose KV pages differ")
+        hosts.require_same(
+            {
+                "the model": fingerprint,
+                "the KV layout": str(layout),
+                "the weights' layout": plans[0].matmul.coded.__name__,
+            }
         )
-        matmul, attention = settle_kernels(config, matmul, local, shapes)
-        cuts = placement.cut_stages(spec.mesh, meshes, shapes(matmul))
-        parts = [Decoder(model, partition, layers) for layers in cuts]
-        names = [name for part in parts for stored in loading.declared(part) for name in stored.names]
-        with progress(
-            "encoding" if compress else "loading", sum(tensors.infos[name].nbytes for name in names)
-        ) as bar:
-            parts = [
-                loading.load_stage(part, mesh, matmul, compress, tensors, bar.update)
-                for part, mesh in zip(parts, meshes, strict=True)
-            ]
-
-    page_bytes = [
-        bytes_of(pool_shapes(part, mesh, attention, 0)) for part, mesh in zip(parts, meshes, strict=True)
-    ]
-    pages, length = placement.size_cache(config, model, meshes, page_bytes, attention.page_size)
-    buckets = Buckets(
-        config.max_num_seqs,
-        config.max_num_batched_tokens,
-        attention.page_size,
-        -(-length // attention.page_size),
-    )
-    stages = [
-        Stage.of(part, Programs(part, mesh, attention, pages, buckets))
-        for part, mesh in zip(parts, meshes, strict=True)
+        loaded = [load(config, each, model, tensors, hosts) for each in plans]
+    sides = [
+        allocate(config, each, model, parts, hosts if each is plans[0] else Hosts())
+        for each, parts in zip(plans, loaded, strict=True)
     ]
 
-    weights, pools = (
-        [bytes_of(stage.weights) for stage in stages],
-        [bytes_of(stage.pools) for stage in stages],
-    )
-    memory = Memory(sum(weights), dense_bytes, sum(pools), pages * attention.page_size)
+    reports = [report for side in sides for report in side.reports]
+    weights, pools = sum(each.weight_bytes for each in reports), sum(each.kv_cache_bytes for each in reports)
+    memory = Memory(weights, dense_bytes, pools, sides[-1].pages * layout.page_size)
+    length, kernels = min(side.length for side in sides), plans[-1].matmul.name
     info = EngineInfo(
         str(config.model),
         folder,
@@ -88,17 +136,105 @@ def start(config: EngineConfig, matmul: Backend | None = None) -> tuple[Pipeline
         model.vocab_size,
         length,
         config.weights,
-        matmul.name,
+        kernels,
         memory,
     )
-    if compress:
-        report_dense(parts)
+    if config.weights == "unweight":
+        report_dense(list(loaded[-1].values()))
     log.info(
         "%s: weights at %.1f%% of the checkpoint's size, %s kernels, KV cache of %d tokens\n%s",
-        *(info.model, 100 * memory.weight_bytes / dense_bytes, info.kernels, memory.kv_cache_tokens),
-        placement.describe(meshes, cuts, weights, pools),
+        *(
+            info.model,
+            100 * weights / dense_bytes,
+            kernels,
+            memory.kv_cache_tokens,
+            placement.describe(reports),
+        ),
     )
-    return Pipeline(stages, buckets), info
+    return sides, info, layout
+
+
+def local_devices(meshes: Sequence[Mesh]) -> list[jax.Device]:
+    return [device for mesh in meshes for device in mesh.local_devices]
+
+
+def plan(
+    config: EngineConfig,
+    role: Role,
+    spec: MeshSpec,
+    meshes: list[Mesh],
+    partition: Partition,
+    model: ModelConfig,
+    tensors: TensorSource,
+    matmul: Backend,
+    hosts: Hosts,
+) -> Plan:
+    whole, dtype = Decoder(model, partition), functools.partial(loading.dtype_of, tensors=tensors)
+
+    @functools.cache
+    def shapes(backend: Backend) -> Decoder:
+        return loading.abstract_stage(whole, meshes[0], backend, config.weights == "unweight", dtype)
+
+    matmul, attention = settle_kernels(config, matmul, local_devices(meshes), shapes)
+    cuts = placement.cut_stages(spec, meshes, shapes(matmul), hosts)
+    return Plan(role, meshes, partition, cuts, matmul, attention, shapes(matmul))
+
+
+def load(
+    config: EngineConfig, plan: Plan, model: ModelConfig, tensors: TensorSource, hosts: Hosts
+) -> dict[int, Decoder]:
+    """This host's stages, by their place."""
+    compress = config.weights == "unweight"
+    parts = {
+        index: Decoder(model, plan.partition, layers)
+        for index, layers in enumerate(plan.cuts)
+        if hosts.rank in plan.ranks[index]
+    }
+
+    def most(ranks: list[int], value: int) -> int:
+        return max(hosts.gather(value, ranks))
+
+    names = [name for part in parts.values() for stored in loading.declared(part) for name in stored.names]
+    with progress(
+        "encoding" if compress else "loading", sum(tensors.infos[name].nbytes for name in names)
+    ) as bar:
+        return {
+            index: loading.load_stage(
+                part,
+                plan.meshes[index],
+                plan.matmul,
+                compress,
+                tensors,
+                bar.update,
+                functools.partial(most, plan.ranks[index]),
+            )
+            for index, part in parts.items()
+        }
+
+
+def allocate(
+    config: EngineConfig, plan: Plan, model: ModelConfig, parts: dict[int, Decoder], hosts: Hosts
+) -> Side:
+    """Give the KV cache the memory that the weights have left."""
+    meshes, attention, page_size = plan.meshes, plan.attention, plan.attention.page_size
+    layer_bytes = [bytes_of(pool) for pool in pool_shapes(plan.shapes, meshes[0], attention, 0)]
+    page_bytes = [sum(layer_bytes[layer] for layer in layers) for layers in plan.cuts]
+    pages, length = placement.size_cache(config, model, meshes, page_bytes, page_size, hosts)
+    buckets = Buckets(config.max_num_seqs, config.max_num_batched_tokens, page_size, -(-length // page_size))
+    stages = {
+        index: Stage(part, Programs(part, meshes[index], attention, pages, buckets), hosts.fail)
+        for index, part in parts.items()
+    }
+    sizes = hosts.gather(
+        [[index, bytes_of(stage.weights), bytes_of(stage.pools)] for index, stage in stages.items()]
+    )
+    by_stage = {index: rest for host in sizes for index, *rest in host}
+    reports = [
+        StageReport(plan.role, index, placement.device_names(mesh, hosts.count), layers, *by_stage[index])
+        for index, (mesh, layers) in enumerate(zip(meshes, plan.cuts, strict=True))
+    ]
+    pipeline = Pipeline(stages, plan.ranks, buckets, hosts, plan.role)
+    return Side(pipeline, meshes[0].devices.flat[0].platform, pages, length, reports)
 
 
 def report_dense(parts: list[Decoder]) -> None:

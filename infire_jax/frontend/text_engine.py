@@ -1,6 +1,7 @@
 """A token engine together with its tokenizer and validator: what every front door is a skin over."""
 
 import os
+from typing import Any
 
 from infire_jax.checkpoint import locate
 from infire_jax.engine.config import EngineConfig
@@ -17,13 +18,13 @@ class TextEngine:
         self.validator = Validator(tokenizer, defaults, engine.info.vocab_size, engine.info.max_model_len)
 
     @classmethod
-    def load(cls, config: EngineConfig) -> "TextEngine":
+    def load(cls, config: EngineConfig, **engine_keywords: Any) -> "TextEngine":
         """The small files come first, so that a fault in them does not wait for the weights."""
         folder = locate(os.fspath(config.model), weights=False)
         tokenizer, defaults = Tokenizer(folder), read_model_defaults(folder)
         from infire_jax.engine.engine import Engine  # JAX takes seconds to import
 
-        return cls(Engine(config), tokenizer, defaults)
+        return cls(Engine(config, **engine_keywords), tokenizer, defaults)
 
     def start(self, job: Job, deliver: Deliver, *, stream: bool) -> Generation:
         return Generation(self.engine, self.validator.tokenizer, job, deliver, stream=stream)

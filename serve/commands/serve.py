@@ -5,10 +5,14 @@ import contextlib
 import logging
 import signal
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from infire_jax.engine.config import EngineConfig
 from serve.engine_flags import add_engine_flags, engine_options
+from serve.hosts import add_host_flags, among_hosts
+
+if TYPE_CHECKING:
+    from infire_jax.hosts.group import Hosts
 
 logger = logging.getLogger("infire_jax")
 
@@ -23,18 +27,25 @@ def register(subparsers: Any) -> None:
         "--grpc-port", type=int, default=50051, metavar="P", help="0 takes a free one (default: %(default)s)"
     )
     add_engine_flags(parser)
+    add_host_flags(parser)
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
     config = EngineConfig(**engine_options(arguments))
-    signals = _StopSignals()
-    try:
-        _serve(config, arguments.host, arguments.grpc_port, signals)
-    except (KeyboardInterrupt, Exception):
-        if not signals.received:
-            raise
-    logger.info("stopped")
+    with among_hosts(arguments, config) as hosts:
+        signals = _StopSignals()
+        try:
+            if hosts.rank:
+                from infire_jax.engine.engine import follow
+
+                follow(config, hosts)
+            else:
+                _serve(config, hosts, arguments.host, arguments.grpc_port, signals)
+        except (KeyboardInterrupt, Exception):
+            if not signals.received:
+                raise
+        logger.info("stopped")
 
 
 class _StopSignals:
@@ -58,13 +69,13 @@ class _StopSignals:
             time.sleep(0.2)  # Python sees a signal that another thread took only when this one wakes
 
 
-def _serve(config: EngineConfig, host: str, port: int, signals: _StopSignals) -> None:
+def _serve(config: EngineConfig, hosts: "Hosts", host: str, port: int, signals: _StopSignals) -> None:
     from infire_jax.frontend.text_engine import TextEngine
     from serve.rpc.server import Server
 
     with contextlib.ExitStack() as stop_last, Server(host, port) as server:
         logger.info("listening on %s; not ready until the model is loaded and compiled", server.address)
-        text_engine = TextEngine.load(config)
+        text_engine = TextEngine.load(config, hosts=hosts)
         stop_last.callback(text_engine.close)
         text_engine.engine.warm_up()
         server.serve(text_engine)

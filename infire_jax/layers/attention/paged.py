@@ -56,6 +56,15 @@ class PagedAttention:
     def allocate(self, pool: jax.ShapeDtypeStruct) -> Shaped[Array, "pages kv_heads ..."]:
         return jnp.zeros(pool.shape, pool.dtype)
 
+    def read_pages(self, pool: Array, pages: Int[Array, " n"]) -> Shaped[Array, "n kv_heads 2 page dim"]:
+        """Keys and then values, token by token, however the kernel arranges a page."""
+        return pool[pages]
+
+    def write_pages(
+        self, pool: Array, pages: Int[Array, " n"], block: Shaped[Array, "n kv_heads 2 page dim"]
+    ) -> Array:
+        return pool.at[pages].set(block)
+
     def __call__(
         self,
         q: Float[Array, "tokens heads dim"],

@@ -76,7 +76,7 @@ def test_under_preemption(model, expected):
 def test_on_two_stages(model, expected):
     with LLM(model, pipeline_parallel_size=2, **SIZES) as llm:
         assert bits(llm.generate(PROMPTS, params())) == bits(expected)
-        first, second = llm._text_engine.engine.pipeline.stages
+        first, second = llm._engine.pipelines["both"].stages.values()
         assert first.weights[0].devices() == first.pools[0].devices() != second.pools[0].devices()
 
 
@@ -103,7 +103,7 @@ def test_the_pages_hold_the_same_bits_after_prefill_as_after_decode(model):
     def pages(prompt, max_tokens):
         with LLM(model, **SIZES) as llm:
             result = llm.generate([prompt], params(max_tokens=max_tokens))[0]
-            (stage,) = llm._text_engine.engine.pipeline.stages
+            (stage,) = llm._engine.pipelines["both"].stages.values()
             return result.token_ids, np.stack([np.asarray(pool[1:4]) for pool in stage.pools])
 
     tokens, decoded = pages(PROMPTS[2], 44)

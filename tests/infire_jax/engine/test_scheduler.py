@@ -23,11 +23,12 @@ def next_token(context):
     return hash(tuple(context)) % 3
 
 
-def run(scheduler, sequences, cancels=()):
+def run(scheduler, sequences, cancels=(), slots=None):
     """Returns the steps. A page's slot holds the whole prefix that its key and value would depend on."""
     for sequence in sequences:
         scheduler.add(sequence)
-    slots, texts, in_flight, steps = {}, {each: list(each.tokens) for each in sequences}, deque(), []
+    slots = {} if slots is None else slots
+    texts, in_flight, steps = {each: list(each.tokens) for each in sequences}, deque(), []
     while (step := scheduler.plan([earlier for earlier, _ in in_flight])) or in_flight:
         feeds = False
         if step:
@@ -54,7 +55,7 @@ def run(scheduler, sequences, cancels=()):
                     )
                 if chunk.final:
                     text.append(tokens.setdefault(chunk.sequence, next_token(text)))
-        if not step or feeds or len(in_flight) >= scheduler.limits.stages:
+        if not step or feeds or len(in_flight) >= scheduler.limits.in_flight:
             for sequence, token in in_flight.popleft()[1].items():
                 if (
                     not sequence.ended
@@ -110,18 +111,31 @@ def test_a_long_prompt_takes_turns_with_a_running_stream():
 
 def test_a_batch_is_split_among_stages_only_where_each_part_is_large_enough():
     def decode_sizes(count):
-        limits = Limits(64, 512, stages=2, least_micro_batch=4)
-        steps = run(Scheduler(limits, PageAllocator(256, PAGE)), [sequence_of([i], 6) for i in range(count)])
-        return {len(step.chunks) for step in steps if step.decode}
+        limits = Limits(64, 512, in_flight=2, least_micro_batch=4)
+        steps = run(Scheduler(limits, PageAllocator(256, PAGE)), [sequence_of([i], 12) for i in range(count)])
+        return {len(step.chunks) for step in steps[6:11]}
 
     assert (decode_sizes(7), decode_sizes(8), decode_sizes(64)) == ({7}, {4}, {32})
 
 
+def test_a_lone_prompt_is_split_so_that_every_stage_has_a_part():
+    def prefill_sizes(*lengths):
+        scheduler = Scheduler(Limits(8, 512, in_flight=2, least_micro_batch=4), PageAllocator(1024, PAGE))
+        steps = run(scheduler, [sequence_of([i] * length, 1) for i, length in enumerate(lengths)])
+        return [sum(len(chunk.positions) for chunk in step.chunks) for step in steps]
+
+    assert (prefill_sizes(512), prefill_sizes(9), prefill_sizes(512, 512, 512)) == (
+        [256, 256],
+        [9],
+        [512] * 3,
+    )
+
+
 def test_the_least_recently_used_prefix_is_evicted_first_and_from_its_end():
-    scheduler = Scheduler(Limits(1, 64), PageAllocator(6, PAGE))
+    scheduler, slots = Scheduler(Limits(1, 64), PageAllocator(6, PAGE)), {}
 
     def cached(token):
-        run(scheduler, [sequence := sequence_of([token] * 9, 1)])
+        run(scheduler, [sequence := sequence_of([token] * 9, 1)], slots=slots)
         return sequence.cached_tokens
 
     assert [cached(token) for token in (1, 2, 1, 3, 1, 2)] == [0, 0, 8, 0, 8, 4]

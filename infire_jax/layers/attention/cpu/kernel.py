@@ -6,6 +6,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from einops import rearrange
 from jaxtyping import Array, Float, Int, Shaped
 
 from infire_jax.layers.attention.paged import Batch, PagedAttention
@@ -48,6 +49,17 @@ class CpuAttention(PagedAttention):
 
     def allocate(self, pool: jax.ShapeDtypeStruct) -> Shaped[Array, "pages kv_heads ..."]:
         return jax.ffi.ffi_call("infire_allocate", pool)()
+
+    def read_pages(self, pool: Array, pages: Int[Array, " n"]) -> Shaped[Array, "n kv_heads 2 page dim"]:
+        block = pool[pages]
+        keys = block[:, :, 0].reshape(*block.shape[:2], -1, self.page_size)
+        return jnp.stack([rearrange(keys, "n h d t -> n h t d"), block[:, :, 1]], axis=2)
+
+    def write_pages(
+        self, pool: Array, pages: Int[Array, " n"], block: Shaped[Array, "n kv_heads 2 page dim"]
+    ) -> Array:
+        keys, values = rearrange(block[:, :, 0], "n h t d -> n h d t"), block[:, :, 1]
+        return pool.at[pages].set(jnp.stack([keys.reshape(values.shape), values], axis=2))
 
     def __call__(
         self,

@@ -1,0 +1,45 @@
+"""What processes compare before they work together."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from infire_jax import loading
+from infire_jax.checkpoint import TensorSource
+from infire_jax.engine.config import EngineConfig
+from infire_jax.handover.contract import KVLayout
+from infire_jax.layers.attention.paged import PagedAttention
+from infire_jax.models import Decoder
+from sharding import ShardingSpec
+
+# A path may differ from host to host, and so may a processor.
+LOCAL_OPTIONS = ("model", "sharding", "cpu_threads", "cpu_devices", "kernels")
+PROVENANCE = ("_name_or_path", "transformers_version")
+
+
+def fingerprint(settings: Mapping[str, Any], model: Decoder, tensors: TensorSource) -> str:
+    """Of config.json and the first row of every tensor. That tells fine-tunes apart, but finds no damage."""
+    kept = {name: value for name, value in settings.items() if name not in PROVENANCE}
+    digest = hashlib.blake2b(json.dumps(kept, sort_keys=True).encode(), digest_size=8)
+    for stored in loading.declared(model):
+        for name in stored.names:
+            digest.update(tensors.read(name, slice(0, 1) if stored.columns else slice(None)).tobytes())
+    return digest.hexdigest()
+
+
+def kv_layout(model: Decoder, attention: PagedAttention, model_fingerprint: str) -> KVLayout:
+    layer = model.blocks[0].attention
+    pool = attention.pool(1, 1, layer.kv_shape.head_dim, layer.kv_shape.dtype)
+    sizes = len(model.blocks), layer.kv_heads.groups, attention.page_size, pool.shape[-1]
+    return KVLayout(model_fingerprint, *sizes, layer.kv_shape.dtype.name)
+
+
+def shared_options(config: EngineConfig, spec: ShardingSpec) -> dict[str, str]:
+    names = [field.name for field in dataclasses.fields(config) if field.name not in LOCAL_OPTIONS]
+    options = {name: str(getattr(config, name)) for name in names}
+    rules = dict(sorted(spec.rules.items()))
+    return {"JAX's version": jax.__version__, **options, "sharding": f"{spec.meshes('both')} {rules}"}

@@ -1,0 +1,46 @@
+"""A step as plain host data: what the engine's thread tells the pipeline, and rank 0 the other hosts."""
+
+import dataclasses
+from typing import TypeAlias
+
+import numpy as np
+
+from infire_jax.engine.inputs import Adjustments, Draws
+from infire_jax.hosts.messages import sendable
+from infire_jax.layers.attention.paged import Batch
+
+Scores: TypeAlias = list[np.ndarray]  # what `sampler.score` returns
+
+for kind in (Adjustments, Batch, Draws):
+    sendable(kind)
+
+
+@sendable
+@dataclasses.dataclass(frozen=True)
+class Forward:
+    """The first half of a step. The id `~row` stands for that row of the tokens of the step `feeds_on`."""
+
+    step: int
+    ids: np.ndarray
+    batch: Batch
+    feeds_on: int | None = None
+
+
+@sendable
+@dataclasses.dataclass(frozen=True)
+class Finish:
+    """The second half, which follows its `Forward` directly: from the last stage's output to tokens."""
+
+    scored: list[tuple[list[int], np.ndarray]]  # blocks of rows, each with the tokens to score
+    rows: list[int]  # those that yield a token
+    adjustments: list[Adjustments]
+    draws: Draws
+    logprobs: bool
+
+
+@sendable
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    tokens: np.ndarray | None
+    scores: Scores | None
+    prompt_scores: list[Scores]  # for each block of `Finish.scored`

@@ -1,0 +1,77 @@
+"""One pipeline stage on this host: its arrays, its programs, and a thread that waits for its results."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jaxtyping import Array
+
+from infire_jax.engine.programs import Name, Programs
+from infire_jax.models import Decoder
+from infire_jax.progress import progress
+
+
+class Stage:
+    def __init__(self, model: Decoder, programs: Programs, fail: Callable[[Exception], None]) -> None:
+        self.programs = programs
+        self.weights: list[Array] = jax.tree.leaves(model)
+        self.pools = programs.allocate_pools()
+        self._fail, self._idle_since = fail, 0.0
+        self._watched: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._watcher: threading.Thread | None = None
+
+    def compiled(self, name: Name, size: int) -> jax.stages.Compiled:
+        if not self.programs.is_compiled(name, size):
+            with progress(f"compiling {name}", 1, "program") as bar:
+                self.programs.compiled(name, size)
+                bar.update()
+        return self.programs.compiled(name, size)
+
+    def run(self, name: Name, size: int, *arguments: Any) -> Any:
+        return self.compiled(name, size)(*arguments)
+
+    def receive(self, array: Any) -> Array:
+        """Bring an array from the host, or a replicated one from any mesh, onto each device. Never waits.
+
+        Device by device, since `device_put` onto a mesh that spans hosts makes them all take part.
+        """
+        sharding = self.programs.replicated
+        if isinstance(array, jax.Array) and array.sharding == sharding:
+            return array
+        devices, sources = self.programs.mesh.local_devices, [array]
+        if isinstance(array, jax.Array):
+            sources = [shard.data for shard in array.addressable_shards]
+        copies = jax.device_put([sources[index % len(sources)] for index in range(len(devices))], devices)
+        return jax.make_array_from_single_device_arrays(array.shape, sharding, copies)
+
+    def watch(self, launched: float, given: Any, result: Any, then: Callable[[float, float], object]) -> None:
+        """Once `result` is there, call `then` with the time at which work on it began, and its length."""
+
+        def wait() -> None:
+            start = max(launched, self._idle_since)
+            if isinstance(given, jax.Array) and not given.is_ready():
+                given.block_until_ready()
+                start = time.perf_counter()
+            jax.block_until_ready(result)
+            self._idle_since = time.perf_counter()
+            then(time.time() - (self._idle_since - start), self._idle_since - start)
+
+        if self._watcher is None:
+            self._watcher = threading.Thread(target=self._watch, name="infire-stage", daemon=True)
+            self._watcher.start()
+        self._watched.put(wait)
+
+    def close(self, timeout: float | None) -> None:
+        self._watched.put(None)
+        if self._watcher:
+            self._watcher.join(timeout)
+
+    def _watch(self) -> None:
+        for wait in iter(self._watched.get, None):
+            try:
+                wait()
+            except Exception as error:
+                self._fail(error)

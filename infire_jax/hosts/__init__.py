@@ -1,0 +1,1 @@
+"""Several processes that run one model: how they meet, and what they tell each other."""
