@@ -92,6 +92,7 @@ def test_a_block_made_by_hand_from_the_specification_decodes():
     exponents = zstandard.compress(bytes([127, 128] * 50))
     block = struct.pack("<BB2I", 2, 1, 100, len(exponents)) + bytes([0x40, 0x80] * 50) + exponents
     assert np.frombuffer(decode(block, 200), BF16).tolist() == [1.5, -2.0] * 50
+    assert decode(bytes.fromhex("02 01 02000000 02000000 40 80 7F 80"), 4) == bytes.fromhex("C0 3F 00 C0")
 
 
 def one_plane(frame):
