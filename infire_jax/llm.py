@@ -43,6 +43,10 @@ class LLM(BlockingApi[Job]):
         """The sizes of the real device buffers, summed over devices."""
         return self._engine.info.memory
 
+    def warm_up(self) -> None:
+        """Compile every program now. Otherwise each is compiled when a request first needs it."""
+        self._engine.warm_up()
+
     def stages(self) -> list[StageReport]:
         """Each pipeline stage's devices, layers and bytes, and how long it has been busy."""
         return self._engine.stages()

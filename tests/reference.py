@@ -33,11 +33,9 @@ def logprobs(folder, ids, dtype):
 
 def prose(topic, tokens):
     """Ids of real text: Python's own manual."""
-    ids = Tokenizer(locate(SMOL, weights=False)).encode(
-        " ".join(topics[topic].split()), add_special_tokens=False
-    )
+    ids = Tokenizer(locate(SMOL, weights=False)).encode(" ".join(topics[topic].split()))
     assert len(ids) >= tokens
-    return list(ids[:tokens])
+    return ids[:tokens]
 
 
 def errors(llm, model, prompts, new_tokens, dtype="bfloat16"):

@@ -36,7 +36,7 @@ def test_nothing_is_compiled_after_warm_up(tmp_path):
     ) as llm:
         jax.monitoring.register_event_duration_secs_listener(listen)
         try:
-            llm._text_engine.engine.warm_up()
+            llm.warm_up()
             assert compiles
             compiles.clear()
             for more in (
