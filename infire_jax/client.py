@@ -1,27 +1,19 @@
-"""`Client`: a model behind `infire serve`. Importing it needs no JAX."""
+"""`Client`: a model behind `infire serve` or `infire route`. Importing it needs no JAX."""
 
-import re
 from collections.abc import Callable, Generator
 from typing import Any
 
 import grpc
 
-from infire_jax.errors import CheckpointError, ConfigError, InfireError, InvalidRequest, Unavailable
+from infire_jax.engine.contract import Overloaded
+from infire_jax.errors import CheckpointError, InfireError, InvalidRequest, Unavailable
+from infire_jax.frontend import values
 from infire_jax.frontend.blocking import BlockingApi, Running
 from infire_jax.frontend.params import SamplingParams
 from infire_jax.frontend.prompts import Prompt
 from infire_jax.frontend.results import Result
 from infire_jax.rpc import inference_pb2 as pb
-from infire_jax.rpc import inference_pb2_grpc, wire
-
-_CHANNEL_OPTIONS = (
-    ("grpc.max_receive_message_length", -1),
-    ("grpc.min_reconnect_backoff_ms", 5000),  # gRPC's name for how long a silent host is given to connect
-    ("grpc.max_reconnect_backoff_ms", 1000),  # so that a restarted server is found again soon
-    ("grpc.use_local_subchannel_pool", 1),  # so that a new client does not inherit another's backoff
-    ("grpc.keepalive_time_ms", wire.KEEPALIVE_MS),  # so that a call to a vanished host ends
-    ("grpc.http2.max_pings_without_data", 0),
-)
+from infire_jax.rpc import inference_pb2_grpc, links, wire
 
 
 class Client(BlockingApi[pb.GenerateRequest]):
@@ -31,17 +23,18 @@ class Client(BlockingApi[pb.GenerateRequest]):
 
     Args:
         address: The server's gRPC port, as "HOST:PORT".
+        session: Sent as `x-session-affinity`. A router keeps one session's requests on the same workers.
     """
 
     _max_in_flight = 256
 
-    def __init__(self, address: str) -> None:
-        match = isinstance(address, str) and re.fullmatch(r"[^/\s]+:([0-9]{1,5})", address)
-        if not match or not 0 < int(match[1]) < 2**16:
-            raise ConfigError(f"a server's address is HOST:PORT, such as 127.0.0.1:50051, not {address!r}")
-        self._address = address
+    def __init__(self, address: str, *, session: str = "") -> None:
+        self._address = links.check_address(address)
+        if not values.label("the session", session).isascii() or session != session.strip():
+            values.refuse("the session", "ASCII, with no space at either end", session)
+        self._metadata = ((wire.SESSION_KEY, session),) if session else ()
         self._closed = False
-        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        self._channel = grpc.insecure_channel(address, links.CLIENT_OPTIONS)
         self._stub = inference_pb2_grpc.InferenceStub(self._channel)
 
     def close(self) -> None:
@@ -67,13 +60,13 @@ class Client(BlockingApi[pb.GenerateRequest]):
                 deliver(self._translate(error) if isinstance(error, grpc.RpcError) else error)
 
         self._check_open()
-        call = self._stub.Generate.future(prepared)
+        call = self._stub.Generate.future(prepared, metadata=self._metadata)
         call.add_done_callback(on_done)
         return call
 
     def _stream(self, prepared: pb.GenerateRequest) -> Generator[Result, None, None]:
         self._check_open()
-        call = self._stub.Stream(prepared)
+        call = self._stub.Stream(prepared, metadata=self._metadata)
         try:
             for response in call:
                 yield wire.unpack_result(response, prepared.sampling)
@@ -94,6 +87,8 @@ class Client(BlockingApi[pb.GenerateRequest]):
             return CheckpointError(details)
         if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
             return Unavailable(f"the server at {self._address} is unavailable: {details}")
+        if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
+            return Overloaded(f"the server at {self._address} is overloaded: {details}")
         if code == grpc.StatusCode.UNIMPLEMENTED:
             return Unavailable(f"the server at {self._address} does not offer infire.v1.Inference")
         return InfireError(f"the server at {self._address} answered {code.name}: {details}")

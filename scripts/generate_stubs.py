@@ -1,6 +1,7 @@
-"""Write infire_jax/rpc/*_pb2* from proto/infire/v1/inference.proto, or check that they are current."""
+"""Write infire_jax/rpc/*_pb2* from the files under proto/, or check that they are current."""
 
 import argparse
+import re
 import subprocess
 import sys
 import sysconfig
@@ -8,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PROTO = "infire/v1/inference.proto"
+PROTOS = ("infire/v1/inference.proto", "infire/worker/v1/worker.proto")
 STUBS = ROOT / "infire_jax" / "rpc"
 
 
@@ -16,7 +17,7 @@ def generate() -> dict[str, str]:
     """Each stub's name and text."""
     plugins = Path(sysconfig.get_path("scripts"))
     with tempfile.TemporaryDirectory() as out:
-        command = [sys.executable, "-m", "grpc_tools.protoc", f"--proto_path={ROOT / 'proto'}", PROTO]
+        command = [sys.executable, "-m", "grpc_tools.protoc", f"--proto_path={ROOT / 'proto'}", *PROTOS]
         command += [f"--plugin={plugins / f'protoc-gen-{name}'}" for name in ("mypy", "mypy_grpc")]
         command += [f"--{kind}_out={out}" for kind in ("python", "grpc_python")]
         command += [f"--{kind}_out=quiet:{out}" for kind in ("mypy", "mypy_grpc")]
@@ -29,8 +30,7 @@ def relocate(stub: str) -> str:
 
     The descriptor keeps its path, so stubs that a user generates from the same file load beside ours.
     """
-    stub = stub.replace("from infire.v1 import", "from infire_jax.rpc import")
-    return stub.replace("infire.v1.inference_pb2", "infire_jax.rpc.inference_pb2")
+    return re.sub(r"infire(\.worker)?\.v1(?= import|\.\w+_pb2)", "infire_jax.rpc", stub)
 
 
 def main() -> None:

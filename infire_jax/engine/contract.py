@@ -5,9 +5,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, Protocol, TypeAlias
 
+from infire_jax.errors import Unavailable
+
 FinishReason: TypeAlias = Literal["stop", "length"]
 
 MAX_TOP_LOGPROBS = 20
+
+
+class Overloaded(Unavailable):
+    """Too many requests are open; `RESOURCE_EXHAUSTED` over gRPC."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +45,7 @@ class Request:
     # To run or continue one sample of a request elsewhere. Events count from 0 whatever the first index.
     first_index: int = 0
     resumed: tuple[int, ...] = ()  # the tokens that it has had, which count against max_tokens
+    session: str = ""  # a router keeps the requests of one session on the same workers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,10 +145,10 @@ class TokenEngine(Protocol):
 
     @property
     def failure(self) -> Exception | None:
-        """Why the engine stopped by itself, if it did. Open requests got `Unavailable`."""
+        """Why it cannot serve, if it cannot. An engine stays failed; a router recovers with its workers."""
 
     def submit(self, request: Request, sink: Sink) -> Ticket:
-        """Queue a request and return at once. Raises `Unavailable` once the engine has stopped."""
+        """Queue a request and return at once. Raises `Unavailable` if it cannot be taken."""
 
     def stats(self) -> EngineStats: ...
 

@@ -14,8 +14,17 @@ from infire_jax.text.tokenizer import Tokenizer
 
 class TextEngine:
     def __init__(self, engine: TokenEngine, tokenizer: Tokenizer, defaults: ModelDefaults) -> None:
-        self.engine = engine
-        self.validator = Validator(tokenizer, defaults, engine.info.vocab_size, engine.info.max_model_len)
+        self.engine, self._tokenizer, self._defaults = engine, tokenizer, defaults
+
+    @property
+    def validator(self) -> Validator:
+        """Made anew, since a router's max_model_len follows its workers."""
+        info = self.engine.info
+        return Validator(self._tokenizer, self._defaults, info.vocab_size, info.max_model_len)
+
+    @classmethod
+    def around(cls, engine: TokenEngine) -> "TextEngine":
+        return cls(engine, Tokenizer(engine.info.folder), read_model_defaults(engine.info.folder))
 
     @classmethod
     def load(cls, config: EngineConfig, **engine_keywords: Any) -> "TextEngine":
@@ -27,7 +36,7 @@ class TextEngine:
         return cls(Engine(config, **engine_keywords), tokenizer, defaults)
 
     def start(self, job: Job, deliver: Deliver, *, stream: bool) -> Generation:
-        return Generation(self.engine, self.validator.tokenizer, job, deliver, stream=stream)
+        return Generation(self.engine, self._tokenizer, job, deliver, stream=stream)
 
     def close(self) -> None:
         self.engine.close()

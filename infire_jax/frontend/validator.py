@@ -13,7 +13,6 @@ from infire_jax.frontend.prompts import Chat, Prompt
 from infire_jax.text.tokenizer import Tokenizer
 
 DEFAULT_MAX_TOKENS = 1024
-MAX_REQUEST_ID_LENGTH = 128
 _GREEDY_BELOW = 1e-6  # dividing logits by a far smaller temperature would overflow float32
 _LEAST_TOP_P = 1e-30  # keeps only the likeliest token, as any smaller value would, but is not 0 in float32
 
@@ -33,12 +32,14 @@ class Validator:
     vocab_size: int
     max_model_len: int
 
-    def validate(self, prompt: Prompt, params: SamplingParams, request_id: str = "") -> Job:
+    def validate(
+        self, prompt: Prompt, params: SamplingParams, request_id: str = "", session: str = ""
+    ) -> Job:
         """Raises `InvalidRequest`. Tokenizing takes a while, so keep this off an event loop."""
-        if len(request_id) > MAX_REQUEST_ID_LENGTH or not request_id.isprintable():
-            values.refuse("request_id", f"at most {MAX_REQUEST_ID_LENGTH} printable characters", request_id)
+        request_id = values.label("request_id", request_id) or secrets.token_hex(8)
+        session = values.label("the session", session)
         prompt_ids = self._prompt_ids(prompt)
-        request = Request(request_id or secrets.token_hex(8), prompt_ids, self._sampling(params, prompt_ids))
+        request = Request(request_id, prompt_ids, self._sampling(params, prompt_ids), session=session)
         return Job(request, tuple(params.stop or ()))
 
     def tokenize(self, prompt: Prompt) -> tuple[int, ...]:
@@ -55,7 +56,7 @@ class Validator:
             raise InvalidRequest(
                 f"the prompt is too long: it has {len(ids)} tokens, and max_model_len is {self.max_model_len}"
             )
-        self._check_ids("the prompt", ids)
+        self.check_ids("the prompt", ids)
         return ids
 
     def _refuse_hopeless_text(self, prompt: Prompt) -> None:
@@ -71,7 +72,7 @@ class Validator:
                 f"{self.max_model_len} tokens"
             )
 
-    def _check_ids(self, name: str, ids: Iterable[int]) -> None:
+    def check_ids(self, name: str, ids: Iterable[int]) -> None:
         for token in ids:
             if token >= self.vocab_size:
                 raise InvalidRequest(
@@ -79,7 +80,7 @@ class Validator:
                 )
 
     def _sampling(self, params: SamplingParams, prompt_ids: tuple[int, ...]) -> Sampling:
-        self._check_ids("logit_bias", params.logit_bias or ())
+        self.check_ids("logit_bias", params.logit_bias or ())
         chosen = given(self.defaults.params) | given(params)
         for name in ("stop", "stop_token_ids", "ignore_eos"):
             chosen.pop(name, None)
@@ -120,7 +121,7 @@ class Validator:
 
     def _stop_ids(self, params: SamplingParams) -> frozenset[int]:
         ids = set(params.stop_token_ids or ())
-        self._check_ids("stop_token_ids", ids)
+        self.check_ids("stop_token_ids", ids)
         if not params.ignore_eos:
             own = (*self.defaults.stop_ids, self.tokenizer.eos_id)
             # Some checkpoints list an id, such as -1, that the model cannot produce.

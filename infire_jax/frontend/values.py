@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from infire_jax.errors import InvalidRequest
 
 INT32_MAX = 2**31 - 1
+MAX_LABEL_LENGTH = 128
 
 
 def refuse(name: str, wanted: str, value: Any) -> NoReturn:
@@ -51,6 +52,13 @@ def text(name: str, value: Any) -> str:
             f"{name} is not valid Unicode: character {error.start} is the lone surrogate "
             f"U+{ord(value[error.start]):04X}"
         ) from None
+
+
+def label(name: str, value: Any) -> str:
+    """A name that a caller chooses, and that may end in a log."""
+    if not isinstance(value, str) or len(value) > MAX_LABEL_LENGTH or not value.isprintable():
+        refuse(name, f"at most {MAX_LABEL_LENGTH} printable characters", value)
+    return value
 
 
 def plain(value: Any) -> Any:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from infire_jax.engine.contract import FinishReason
+from infire_jax.engine.contract import EngineInfo, FinishReason
 from infire_jax.errors import InvalidRequest
 from infire_jax.frontend.params import SamplingParams, given
 from infire_jax.frontend.prompts import Chat, Prompt, read_chat, read_prompt
@@ -12,14 +12,14 @@ from infire_jax.frontend.results import Output, Result, Usage
 from infire_jax.rpc import inference_pb2 as pb
 
 MAX_REQUEST_BYTES = 8 * 2**20
-KEEPALIVE_MS = 30_000
+SESSION_KEY = "x-session-affinity"  # in a call's metadata
 
-_REASONS: dict[pb.FinishReason.ValueType, FinishReason | None] = {
+REASONS: dict[pb.FinishReason.ValueType, FinishReason | None] = {
     pb.FINISH_REASON_UNSPECIFIED: None,
     pb.FINISH_REASON_STOP: "stop",
     pb.FINISH_REASON_LENGTH: "length",
 }
-_REASON_CODES = {reason: code for code, reason in _REASONS.items()}
+REASON_CODES = {reason: code for code, reason in REASONS.items()}
 
 
 def pack_request(prompt: Prompt, params: SamplingParams) -> pb.GenerateRequest:
@@ -55,7 +55,7 @@ def pack_result(result: Result, request_id: str) -> pb.GenerateResponse:
             index=output.index,
             text=output.text,
             token_ids=output.token_ids,
-            finish_reason=_REASON_CODES[output.finish_reason],
+            finish_reason=REASON_CODES[output.finish_reason],
             logprobs=output.logprobs,
             top_logprobs=_pack_top(output.top_logprobs or ()),
         )
@@ -79,7 +79,7 @@ def unpack_result(response: pb.GenerateResponse, asked: pb.SamplingParams) -> Re
             index=output.index,
             text=output.text,
             token_ids=list(output.token_ids),
-            finish_reason=_REASONS[output.finish_reason],
+            finish_reason=REASONS[output.finish_reason],
             logprobs=list(output.logprobs) if asked.HasField("logprobs") else None,
             top_logprobs=_unpack_top(output.top_logprobs) if asked.logprobs else None,
         )
@@ -99,6 +99,19 @@ def unpack_result(response: pb.GenerateResponse, asked: pb.SamplingParams) -> Re
         prompt_token_ids=list(response.prompt_token_ids) or None,
         prompt_logprobs=[None, *response.prompt_logprobs] if scored else None,
         prompt_top_logprobs=[None, *_unpack_top(response.prompt_top_logprobs)] if ranked else None,
+    )
+
+
+def pack_info(info: EngineInfo, has_chat_template: bool) -> pb.ModelInfoResponse:
+    return pb.ModelInfoResponse(
+        model=info.model,
+        architecture=info.architecture,
+        vocab_size=info.vocab_size,
+        max_model_len=info.max_model_len,
+        has_chat_template=has_chat_template,
+        weights=info.weights,
+        kernels=info.kernels,
+        **dataclasses.asdict(info.memory),
     )
 
 

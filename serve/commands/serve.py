@@ -3,13 +3,13 @@
 import argparse
 import contextlib
 import logging
-import signal
-import time
 from typing import TYPE_CHECKING, Any
 
 from infire_jax.engine.config import EngineConfig
+from infire_jax.errors import ConfigError
 from serve.engine_flags import add_engine_flags, engine_options
 from serve.hosts import add_host_flags, among_hosts
+from serve.lifetime import StopSignals, add_listening_flags, until_stopped
 
 if TYPE_CHECKING:
     from infire_jax.hosts.group import Hosts
@@ -20,11 +20,17 @@ logger = logging.getLogger("infire_jax")
 def register(subparsers: Any) -> None:
     summary = "serve a model over gRPC"
     parser = subparsers.add_parser("serve", help=summary, description=summary)
+    add_listening_flags(parser)
     parser.add_argument(
-        "--host", default="127.0.0.1", metavar="H", help="the address to listen on (default: %(default)s)"
+        "--role",
+        choices=("both", "prefill", "decode"),
+        default="both",
+        help="prefill and decode make a worker for `infire route` (default: %(default)s)",
     )
     parser.add_argument(
-        "--grpc-port", type=int, default=50051, metavar="P", help="0 takes a free one (default: %(default)s)"
+        "--kv-compression",
+        choices=("auto", "on", "off"),
+        help="whether a prefill worker compresses the KV that it sends (default: auto, on slow links only)",
     )
     add_engine_flags(parser)
     add_host_flags(parser)
@@ -33,51 +39,34 @@ def register(subparsers: Any) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     config = EngineConfig(**engine_options(arguments))
-    with among_hosts(arguments, config) as hosts:
-        signals = _StopSignals()
-        try:
-            if hosts.rank:
-                from infire_jax.engine.engine import follow
+    if arguments.role != "both" and arguments.coordinator is not None:
+        raise ConfigError(f"--role {arguments.role} cannot go with --coordinator: a worker runs on one host")
+    if arguments.kv_compression and arguments.role != "prefill":
+        raise ConfigError("--kv-compression needs --role prefill, since the sender of the KV decides")
+    with among_hosts(arguments, config) as hosts, until_stopped() as signals:
+        if hosts.rank:
+            from infire_jax.engine.engine import follow
 
-                follow(config, hosts)
-            else:
-                _serve(config, hosts, arguments.host, arguments.grpc_port, signals)
-        except (KeyboardInterrupt, Exception):
-            if not signals.received:
-                raise
-        logger.info("stopped")
+            follow(config, hosts)
+        else:
+            _serve(config, hosts, arguments, signals)
 
 
-class _StopSignals:
-    """SIGINT and SIGTERM unwind the main thread, whether it is loading, compiling or waiting.
-
-    They are also remembered, since an exception can get lost: JAX's garbage-collection hook swallows it,
-    and an extension module that is being imported turns it into another.
-    """
-
-    def __init__(self) -> None:
-        self.received = False
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, self._handle)
-
-    def _handle(self, *_: object) -> None:
-        self.received = True
-        raise KeyboardInterrupt
-
-    def wait(self) -> None:
-        while not self.received:
-            time.sleep(0.2)  # Python sees a signal that another thread took only when this one wakes
-
-
-def _serve(config: EngineConfig, hosts: "Hosts", host: str, port: int, signals: _StopSignals) -> None:
+def _serve(config: EngineConfig, hosts: "Hosts", arguments: argparse.Namespace, signals: StopSignals) -> None:
     from infire_jax.frontend.text_engine import TextEngine
     from serve.rpc.server import Server
 
-    with contextlib.ExitStack() as stop_last, Server(host, port) as server:
+    worker = None
+    if arguments.role != "both":
+        from serve.worker.service import WorkerService
+
+        worker = WorkerService(arguments.kv_compression or "auto")
+    with contextlib.ExitStack() as stop_last, Server(arguments.host, arguments.grpc_port, worker) as server:
         logger.info("listening on %s; not ready until the model is loaded and compiled", server.address)
-        text_engine = TextEngine.load(config, hosts=hosts)
+        text_engine = TextEngine.load(config, role=arguments.role, hosts=hosts)
         stop_last.callback(text_engine.close)
         text_engine.engine.warm_up()
         server.serve(text_engine)
-        logger.info("ready: serving %s on %s", config.model, server.address)
+        part = f" as a {arguments.role} worker" if worker else ""
+        logger.info("ready: serving %s%s on %s", config.model, part, server.address)
         signals.wait()

@@ -1,0 +1,136 @@
+"""Between the engine's types and the `infire.worker.v1` messages. Whatever reaches an engine is checked."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from infire_jax.engine.contract import MAX_TOP_LOGPROBS, Request, Score, TokenEvent
+from infire_jax.errors import ConfigError, InvalidRequest
+from infire_jax.frontend import values
+from infire_jax.frontend.validator import Validator
+from infire_jax.handover.contract import KVLayout, Prefilled, PrefillJob
+from infire_jax.rpc import inference_pb2, wire
+from infire_jax.rpc import worker_pb2 as pb
+
+PROTOCOL = 1
+
+_WORDS = {
+    "protocol": "the release's protocol",
+    "model": "the model's config or weights",
+    "text_files": "the tokenizer, chat template or generation_config.json",
+}
+
+
+def pack_identity(layout: KVLayout, text_files: str) -> pb.Identity:
+    return pb.Identity(
+        protocol=PROTOCOL,
+        model=layout.fingerprint,
+        text_files=text_files,
+        layers=layout.layers,
+        kv_heads=layout.kv_heads,
+        page_size=layout.page_size,
+        head_dim=layout.head_dim,
+        kv_dtype=layout.dtype,
+    )
+
+
+def require_same(one: pb.Identity, other: pb.Identity, who: str) -> None:
+    pairs = {name: (getattr(one, name), getattr(other, name)) for name in one.DESCRIPTOR.fields_by_name}
+    if found := [f"{_WORDS.get(name, name)} ({a} and {b})" for name, (a, b) in pairs.items() if a != b]:
+        raise ConfigError(f"{who} differ in {', and in '.join(found)}")
+
+
+def pack_request(request: Request, identity: pb.Identity) -> pb.DecodeRequest:
+    sampling: dict[str, Any] = vars(request.sampling) | {"logit_bias": dict(request.sampling.logit_bias)}
+    return pb.DecodeRequest(
+        identity=identity,
+        request_id=request.request_id,
+        prompt_ids=request.prompt_ids,
+        stop_ids=sampling.pop("stop_ids"),
+        sampling=inference_pb2.SamplingParams(**sampling),
+        first_index=request.first_index,
+        resumed=request.resumed,
+    )
+
+
+def unpack_request(message: pb.DecodeRequest, validator: Validator) -> Request:
+    """The validator leaves a request that it has passed before as it is."""
+    params = wire.unpack_params(message.sampling)
+    request = validator.validate(tuple(message.prompt_ids), params, message.request_id).request
+    validator.check_ids("the stop ids", message.stop_ids)
+    validator.check_ids("the resumed tokens", message.resumed)
+    sampling = dataclasses.replace(request.sampling, stop_ids=frozenset(message.stop_ids))
+    if message.resumed and (sampling.n != 1 or len(message.resumed) >= sampling.max_tokens):
+        raise InvalidRequest("only a single sample that has tokens to come can be resumed")
+    return dataclasses.replace(
+        request, sampling=sampling, first_index=message.first_index, resumed=tuple(message.resumed)
+    )
+
+
+def pack_job(job: PrefillJob, identity: pb.Identity) -> pb.PrefillRequest:
+    return pb.PrefillRequest(identity=identity, **vars(job))
+
+
+def unpack_job(message: pb.PrefillRequest, validator: Validator, page_size: int) -> PrefillJob:
+    ids, start, top = tuple(message.token_ids), message.start, None
+    if not 2 <= len(ids) <= validator.max_model_len:
+        raise InvalidRequest(
+            f"this prefill worker takes 2 to {validator.max_model_len} tokens (its max_model_len), "
+            f"not {len(ids)}"
+        )
+    validator.check_ids("the prompt", ids)
+    if start >= len(ids) or (start % page_size and start != len(ids) - 1):
+        raise InvalidRequest(f"start must begin a page of the {len(ids)} tokens, and {start} does not")
+    if message.HasField("prompt_logprobs"):
+        top = values.whole_number("prompt_logprobs", message.prompt_logprobs, 0, MAX_TOP_LOGPROBS)
+    return PrefillJob(values.label("request_id", message.request_id), ids, start, top)
+
+
+def pack_event(event: TokenEvent) -> pb.TokenEvent:
+    return pb.TokenEvent(
+        index=event.index,
+        token_id=event.token_id,
+        score=_pack_score(event.score) if event.score else None,
+        finish_reason=wire.REASON_CODES[event.finish_reason],
+        prompt_scores=None if event.prompt_scores is None else _pack_scores(event.prompt_scores),
+        cached_tokens=event.cached_tokens,
+    )
+
+
+def unpack_event(message: pb.TokenEvent, first_index: int) -> TokenEvent:
+    return TokenEvent(
+        first_index + message.index,
+        message.token_id if message.HasField("token_id") else None,
+        _unpack_score(message.score) if message.HasField("score") else None,
+        wire.REASONS[message.finish_reason],
+        _unpack_scores(message.prompt_scores) if message.HasField("prompt_scores") else None,
+        message.cached_tokens,
+    )
+
+
+def pack_prefilled(prefilled: Prefilled) -> pb.Prefilled:
+    scores = _pack_scores(prefilled.prompt_scores)
+    return pb.Prefilled(cached_tokens=prefilled.cached_tokens, prompt_scores=scores)
+
+
+def unpack_prefilled(message: pb.Prefilled) -> Prefilled:
+    return Prefilled(message.cached_tokens, _unpack_scores(message.prompt_scores))
+
+
+def _pack_score(score: Score) -> pb.Score:
+    top = dict(score.top)
+    return pb.Score(
+        logprob=score.logprob, top=inference_pb2.TopLogprobs(token_ids=top, logprobs=top.values())
+    )
+
+
+def _unpack_score(message: pb.Score) -> Score:
+    return Score(message.logprob, tuple(zip(message.top.token_ids, message.top.logprobs, strict=True)))
+
+
+def _pack_scores(scores: Iterable[Score]) -> pb.Scores:
+    return pb.Scores(scores=map(_pack_score, scores))
+
+
+def _unpack_scores(message: pb.Scores) -> tuple[Score, ...]:
+    return tuple(map(_unpack_score, message.scores))

@@ -1,0 +1,104 @@
+"""One call to a decode worker, and the prefill workers that it is sent to. Lives on the router's loop."""
+
+import asyncio
+import dataclasses
+from collections.abc import AsyncIterator, Callable
+
+import grpc
+
+from infire_jax.engine.contract import Request, TokenEvent
+from infire_jax.errors import CheckpointError, InvalidRequest, Unavailable
+from infire_jax.rpc import worker_pb2 as pb
+from infire_jax.rpc import worker_wire
+from serve.router.fleet import Fleet
+from serve.router.pool import Member, Work
+
+# Another worker would answer the same.
+_FINAL = {grpc.StatusCode.INVALID_ARGUMENT: InvalidRequest, grpc.StatusCode.DATA_LOSS: CheckpointError}
+
+
+class Lost(Exception):
+    """The decode worker failed, and another may go on."""
+
+
+@dataclasses.dataclass
+class _Fetch:
+    source: Member
+    tokens: int
+    failed: list[Member]
+
+
+class Leg:
+    """Carries `samples` of a request. They count towards the worker's load from now until `close`."""
+
+    def __init__(self, fleet: Fleet, worker: Member, request: Request, samples: range, work: Work) -> None:
+        self.worker, self.samples, self.progressed = worker, samples, False
+        self._fleet, self._work = fleet, work
+        self._lengths = dict.fromkeys(samples, work.tokens)  # of those that go on
+        worker.load += sum(self._lengths.values())
+        self._fetches: dict[int, _Fetch] = {}
+        self._orders: asyncio.Queue[pb.DecodeOrder | None] = asyncio.Queue()
+        self._orders.put_nowait(pb.DecodeOrder(request=worker_wire.pack_request(request, fleet.identity)))
+
+    async def run(self, on_event: Callable[[TokenEvent], None]) -> None:
+        """Until its samples have ended. Raises `Lost`, or an `InfireError` that ends the request."""
+        call = self._fleet.stub(self.worker).Decode(self._each_order())
+        try:
+            while self._lengths and isinstance(report := await call.read(), pb.DecodeReport):
+                self._take(report, on_event)
+        except grpc.aio.AioRpcError as error:
+            if self._lengths:
+                raise _FINAL.get(error.code(), Lost)(error.details() or error.code().name) from None
+        finally:
+            call.cancel()
+        if self._lengths:
+            raise Lost("it ended the call early")
+
+    def cancel(self, index: int) -> None:
+        if index in self._lengths:
+            self.worker.load -= self._lengths.pop(index)
+            order = pb.DecodeOrder(cancel_sample=index - self.samples.start)
+            self._orders.put_nowait(order if self._lengths else None)
+
+    def close(self) -> None:
+        self.worker.load -= sum(self._lengths.values())
+        self._lengths.clear()
+        for number in list(self._fetches):
+            self._release(number)
+        self._orders.put_nowait(None)
+
+    async def _each_order(self) -> AsyncIterator[pb.DecodeOrder]:
+        while (order := await self._orders.get()) is not None:
+            yield order
+
+    def _take(self, report: pb.DecodeReport, on_event: Callable[[TokenEvent], None]) -> None:
+        for message in report.events:
+            event = worker_wire.unpack_event(message, self.samples.start)
+            if event.index in self._lengths:
+                self.progressed = True
+                self._lengths[event.index] += 1
+                self.worker.load += 1
+                if event.finish_reason:
+                    self.worker.load -= self._lengths.pop(event.index)
+                on_event(event)
+        for wanted in report.wanted:
+            self._assign(wanted)
+        for number in report.fetched:
+            self._release(number)
+
+    def _assign(self, wanted: pb.PrefillWanted) -> None:
+        pool, last = self._fleet.prefill, self._release(wanted.fetch)
+        failed = [*last.failed, last.source] if last else []
+        work = dataclasses.replace(self._work, tokens=wanted.tokens, length=wanted.tokens)
+        if last and (len(failed) > len(pool.members) or pool.failure):
+            raise Unavailable(f"prefill failed at {last.source.address}: {wanted.failure}")
+        source, tokens = pool.choose(work, failed)
+        source.load += tokens
+        self._fetches[wanted.fetch] = _Fetch(source, tokens, failed)
+        order = pb.DecodeOrder(source=pb.PrefillSource(fetch=wanted.fetch, address=source.address))
+        self._orders.put_nowait(order)
+
+    def _release(self, number: int) -> _Fetch | None:
+        if fetch := self._fetches.pop(number, None):
+            fetch.source.load -= fetch.tokens
+        return fetch

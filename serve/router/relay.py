@@ -1,0 +1,110 @@
+"""One request in the router. It keeps each sample's tokens, so that another decode worker can go on."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable
+
+from infire_jax.engine.contract import Request, Sink, TokenEvent
+from infire_jax.errors import InfireError, Unavailable
+from serve.router.fleet import Fleet
+from serve.router.leg import Leg, Lost
+from serve.router.pool import Member, Work, prefix_keys
+
+logger = logging.getLogger("infire_jax")
+
+
+class Relay:
+    """A `Ticket`. All but `cancel` runs on `loop`. `on_end` is called once, however the request ends."""
+
+    def __init__(
+        self,
+        request: Request,
+        sink: Sink,
+        fleet: Fleet,
+        loop: asyncio.AbstractEventLoop,
+        on_end: Callable[["Relay"], None],
+    ) -> None:
+        self._request, self._sink, self._fleet, self._loop, self._on_end = request, sink, fleet, loop, on_end
+        # The tokens of each sample that goes on.
+        self.tokens = {index: list(request.resumed) for index in range(request.sampling.n)}
+        self._legs: dict[asyncio.Task[None], Leg] = {}
+
+    def start(self) -> None:
+        self._keys = prefix_keys(self._request.prompt_ids, self._fleet.identity.page_size)
+        self._dispatch(range(self._request.sampling.n), [])  # together, so that they share the prompt's KV
+
+    def cancel(self, index: int | None = None) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed, and the request with it
+            self._loop.call_soon_threadsafe(self._cancel, index)
+
+    def fail(self, error: Exception) -> None:
+        if self.tokens:
+            self._end()
+            self._sink(error)
+
+    def _cancel(self, index: int | None) -> None:
+        if index is None or self.tokens.keys() == {index}:
+            self._end()
+        elif self.tokens.pop(index, None) is not None:
+            for leg in self._legs.values():
+                leg.cancel(index)
+
+    def _end(self) -> None:
+        if self.tokens:
+            self.tokens = {}
+            self._on_end(self)
+            for task in self._legs:
+                task.cancel()
+
+    def _dispatch(self, samples: range, failed: list[Member]) -> None:
+        if samples.start not in self.tokens:
+            return
+        whole, resumed = self._request, tuple(self.tokens[samples.start])
+        sampling = dataclasses.replace(whole.sampling, n=len(samples))
+        first_index, prompt = whole.first_index + samples.start, len(whole.prompt_ids)
+        part = dataclasses.replace(whole, sampling=sampling, first_index=first_index, resumed=resumed)
+        work = Work(prompt + len(resumed), prompt + sampling.max_tokens, self._keys, whole.session)
+        try:
+            worker, _ = self._fleet.decode.choose(work, failed)
+        except Unavailable as error:
+            self.fail(error)
+            return
+        leg = Leg(self._fleet, worker, part, samples, work)
+        task = asyncio.create_task(leg.run(self._on_event))
+        task.add_done_callback(functools.partial(self._on_leg_end, failed))
+        self._legs[task] = leg
+
+    def _on_event(self, event: TokenEvent) -> None:
+        if event.index in self.tokens:
+            if event.finish_reason:
+                self._cancel(event.index)
+            elif event.token_id is not None:
+                self.tokens[event.index].append(event.token_id)
+            self._sink(event)
+
+    def _on_leg_end(self, failed: list[Member], task: asyncio.Task[None]) -> None:
+        leg = self._legs.pop(task)
+        leg.close()
+        # gRPC also raises a cancellation for a call that it has given up by itself.
+        error = Lost("the call was cancelled") if task.cancelled() else task.exception()
+        if isinstance(error, Lost):
+            self._resume(leg, [leg.worker] if leg.progressed else [*failed, leg.worker], error)
+        elif isinstance(error, Exception):
+            if not isinstance(error, InfireError):
+                logger.error("request %s failed", self._request.request_id, exc_info=error)
+            self.fail(error)
+
+    def _resume(self, leg: Leg, failed: list[Member], error: Lost) -> None:
+        """Each sample by itself, since their tokens differ by now."""
+        samples, pool = [index for index in leg.samples if index in self.tokens], self._fleet.decode
+        if not samples:
+            return
+        what = f"the decode worker at {leg.worker.address} was lost: {error}"
+        logger.warning("request %s: %s", self._request.request_id, what)
+        if len(failed) > len(pool.members) or pool.failure:
+            self.fail(Unavailable(what))
+        for index in samples:
+            self._dispatch(range(index, index + 1), failed)

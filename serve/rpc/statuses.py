@@ -1,0 +1,30 @@
+"""Ends a call with the gRPC status that belongs to an error."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any, TypeAlias
+
+import grpc
+
+from infire_jax.engine.contract import Overloaded
+from infire_jax.errors import CheckpointError, ConfigError, InvalidRequest, Unavailable
+
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+
+_CODES = {
+    InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
+    Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,  # before its base
+    Unavailable: grpc.StatusCode.UNAVAILABLE,
+    CheckpointError: grpc.StatusCode.DATA_LOSS,  # damage that shows only once the model runs
+    ConfigError: grpc.StatusCode.FAILED_PRECONDITION,  # peers that do not belong together
+}
+
+
+@contextlib.asynccontextmanager
+async def statuses(context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except tuple(_CODES) as error:
+        code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
+        # Clients drop a status of more than 8 KiB, where a character can take 12 bytes.
+        await context.abort(code, str(error)[:600])

@@ -1,0 +1,39 @@
+"""The files that turn text into tokens and back. A router takes them from a worker, and needs no model."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+
+from infire_jax.checkpoint.files import read_file
+from infire_jax.errors import ConfigError
+
+NAMES = (
+    "additional_chat_templates/default.jinja",
+    "chat_template.jinja",
+    "chat_template.json",
+    "config.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
+
+
+def read(folder: Path) -> dict[str, bytes]:
+    return {name: read_file(folder / name) for name in NAMES if (folder / name).is_file()}
+
+
+def write(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        if name not in NAMES:
+            raise ConfigError(f"a worker sent the unknown file {name!r}")
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def digest(files: Mapping[str, bytes]) -> str:
+    """Without config.json, which the model's fingerprint covers."""
+    hashed = hashlib.blake2b(digest_size=8)
+    for name in sorted(files.keys() - {"config.json"}):
+        hashed.update(f"{name} {len(files[name])} ".encode() + files[name])
+    return hashed.hexdigest()

@@ -1,0 +1,82 @@
+"""A decode worker's side of one request: the router's orders come in, and reports go out."""
+
+import asyncio
+import contextlib
+import itertools
+import weakref
+
+import grpc
+
+from infire_jax.engine.contract import Request, Ticket, TokenEvent
+from infire_jax.engine.engine import Engine
+from infire_jax.errors import InvalidRequest
+from infire_jax.handover.contract import PrefillJob, Transfer
+from infire_jax.rpc import links, worker_wire
+from infire_jax.rpc import worker_pb2 as pb
+from serve.rpc.statuses import Context
+from serve.worker.fetching import RemoteTransfer, Sources
+
+
+class Decoding:
+    def __init__(self, request: Request, context: Context, sources: Sources) -> None:
+        self._request, self._context, self._sources = request, context, sources
+        self._loop = asyncio.get_running_loop()
+        # The engine cannot wait for a reader. n times max_tokens bounds this, and None ends the call.
+        self._outbox: asyncio.Queue[pb.DecodeReport | Exception | None] = asyncio.Queue()
+        self._transfers: weakref.WeakValueDictionary[int, RemoteTransfer] = weakref.WeakValueDictionary()
+        self._numbers = itertools.count()
+
+    async def run(self, engine: Engine) -> None:
+        ticket = engine.submit(self._request, self._on_event, self._prefill)
+        listening = asyncio.create_task(self._listen(ticket))
+        try:
+            while await self._write_reports():
+                pass
+        finally:
+            ticket.cancel()
+            listening.cancel()
+
+    async def _write_reports(self) -> bool:
+        """All that are waiting, as one message. Returns whether the call goes on."""
+        items = [await self._outbox.get(), *(self._outbox.get_nowait() for _ in range(self._outbox.qsize()))]
+        merged = pb.DecodeReport()
+        for item in items:
+            if item is None:
+                return False
+            if isinstance(item, Exception):
+                raise item
+            merged.MergeFrom(item)
+        await self._context.write(merged)
+        return True
+
+    async def _listen(self, ticket: Ticket) -> None:
+        try:
+            while (order := await self._context.read()) is not grpc.aio.EOF:  # type: ignore[attr-defined]
+                self._obey(order, ticket)
+            self._outbox.put_nowait(None)
+        except Exception as error:
+            self._outbox.put_nowait(error)
+
+    def _obey(self, order: pb.DecodeOrder, ticket: Ticket) -> None:
+        if order.HasField("source"):
+            address = links.check_address(order.source.address)
+            if transfer := self._transfers.get(order.source.fetch):
+                transfer.assign(address)
+        elif order.HasField("cancel_sample") and order.cancel_sample < self._request.sampling.n:
+            ticket.cancel(order.cancel_sample)
+        else:
+            raise InvalidRequest("after its request, a call takes only sources and samples to cancel")
+
+    def _prefill(self, job: PrefillJob) -> Transfer:
+        number = next(self._numbers)
+        self._transfers[number] = transfer = RemoteTransfer(job, number, self._sources, self._post)
+        return transfer
+
+    def _on_event(self, event: TokenEvent | Exception) -> None:
+        self._post(
+            event if isinstance(event, Exception) else pb.DecodeReport(events=[worker_wire.pack_event(event)])
+        )
+
+    def _post(self, item: pb.DecodeReport | Exception) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is waiting
+            self._loop.call_soon_threadsafe(self._outbox.put_nowait, item)

@@ -1,0 +1,132 @@
+"""Links that break or damage their bytes, and workers that do not belong together."""
+
+import shutil
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from infire_jax import ConfigError, InvalidRequest, SamplingParams, Unavailable
+from serve.rpc.server import Server
+from tests.checkpoints import edit_json, write_checkpoint
+from tests.workers import TOKEN_BYTES, Cable, Front, Worker, eventually, fall_idle, status_of
+
+PARAMS = SamplingParams(max_tokens=12, seed=1, logprobs=1, prompt_logprobs=0, ignore_eos=True)
+IN_THE_SECOND_BLOCK = 144 * TOKEN_BYTES  # and in the middle of a piece
+
+
+def content(result):
+    return result.outputs, result.prompt_logprobs
+
+
+def is_serving(front):
+    with grpc.insecure_channel(front.address) as channel:
+        reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+    return reply.status == reply.SERVING
+
+
+@pytest.mark.parametrize("which", [0, 1], ids=["plain", "compressed"])
+def test_a_damaged_block_is_fetched_again(prefills, decodes, colocated, fresh_prompt, caplog, which):
+    prompt = fresh_prompt(500)
+    with Cable(prefills[which]) as cable, Front([cable], decodes[:1]) as front:
+        before = status_of(decodes[0]).kv_bytes
+        cable.after(IN_THE_SECOND_BLOCK)
+        assert content(front.client.generate(prompt, PARAMS)) == content(colocated.generate(prompt, PARAMS))
+    assert "the KV of positions 128 to 256 is damaged" in caplog.text
+    assert status_of(decodes[0]).kv_bytes - before == 499 * TOKEN_BYTES  # the sound block came once
+
+
+def test_a_link_that_damages_every_block_gives_an_error_and_no_token(prefills, decodes, fresh_prompt):
+    with Cable(prefills[0]) as cable, Front([cable], decodes) as front:
+        cable.after(48 * TOKEN_BYTES, always=True)
+        with pytest.raises(Unavailable, match=f"prefill failed at {cable.address}.*checksum"):
+            next(front.client.stream(fresh_prompt(129), PARAMS))
+        assert front.falls_idle() and fall_idle(*prefills, *decodes)
+
+
+def test_another_prefill_worker_sends_the_rest(prefills, decodes, colocated, fresh_prompt):
+    prompt, before = fresh_prompt(500), status_of(prefills[1]).kv_bytes
+    with Cable(prefills[0]) as cable, Front([cable, prefills[1]], decodes) as front:
+        cable.after(IN_THE_SECOND_BLOCK, cable.cut)
+        assert content(front.client.generate(prompt, PARAMS)) == content(colocated.generate(prompt, PARAMS))
+        assert front.falls_idle() and fall_idle(*prefills, *decodes)
+    assert (status_of(prefills[1]).kv_bytes - before) // TOKEN_BYTES in (499 - 128, 499)
+
+
+@pytest.mark.parametrize("count", [0, 5000], ids=["before any token", "mid-stream"])
+def test_every_sample_resumes_on_another_decode_worker(
+    prefills, decodes, colocated, fresh_prompt, caplog, count
+):
+    prompt = fresh_prompt(40)
+    params = SamplingParams(
+        max_tokens=150, seed=7, n=3, ignore_eos=True, frequency_penalty=0.5, logprobs=1, prompt_logprobs=0
+    )
+    with Cable(decodes[0]) as cable, Front(prefills, [cable, decodes[1]]) as front:
+        cable.after(count, cable.cut)
+        assert content(front.client.generate(prompt, params)) == content(colocated.generate(prompt, params))
+        assert front.falls_idle() and fall_idle(*prefills, *decodes)
+    assert f"the decode worker at {cable.address} was lost" in caplog.text
+
+
+def test_a_decode_worker_whose_engine_stops_hands_its_streams_on(fleet_model, prefills, decodes, colocated):
+    params = SamplingParams(max_tokens=1000, seed=2, ignore_eos=True)
+    with Worker(fleet_model, "decode") as doomed, Front(prefills, [doomed, decodes[0]]) as front:
+        stream, before = front.client.stream("stopped", params), status_of(decodes[0]).kv_bytes
+        deltas = [next(stream)]
+        doomed.text_engine.close()
+        deltas += stream
+    assert [delta.token_ids[0] for delta in deltas] == colocated.generate("stopped", params).token_ids
+    assert deltas[-1].usage.completion_tokens == 1000 and status_of(decodes[0]).kv_bytes > before
+
+
+@pytest.fixture(scope="module")
+def stranger(tmp_path_factory):
+    """Another model of the same shape."""
+    model = write_checkpoint(tmp_path_factory.mktemp("stranger"), seed=1, max_position_embeddings=4096)
+    with Worker(model, "decode") as worker:
+        yield worker
+
+
+def test_a_router_does_not_start_on_workers_that_differ(prefills, decodes, stranger, fleet_model, tmp_path):
+    with pytest.raises(ConfigError, match="differ in the model's config or weights"):
+        Front(prefills, [decodes[0], stranger])
+    edit_json(shutil.copytree(fleet_model, tmp_path / "m") / "tokenizer_config.json", chat_template="x")
+    with (
+        Worker(tmp_path / "m", "decode") as other,
+        pytest.raises(ConfigError, match="differ in the tokenizer"),
+    ):
+        Front(prefills, [other])
+
+
+def test_a_router_does_not_start_on_the_wrong_kind_of_server(prefills, decodes, colocated):
+    with pytest.raises(ConfigError, match=f"--prefill {decodes[1].address}: it is a decode worker"):
+        Front(decodes[1:], decodes[:1])
+    with Server("127.0.0.1", 0) as plain, pytest.raises(ConfigError, match="no worker.*--role decode"):
+        plain.serve(colocated._text_engine)
+        Front(prefills, [plain])
+
+
+def test_a_worker_is_taken_back_only_if_it_still_belongs(prefills, decodes, stranger):
+    with Cable(decodes[0]) as cable, Front(prefills, [cable]) as front:
+        cable.server = stranger
+        cable.cut()
+        eventually(lambda: "differ" in str(front.router.failure) and not is_serving(front))
+        with pytest.raises(Unavailable, match="no decode worker is in service.*config or weights"):
+            front.client.generate("x", PARAMS)
+        cable.server = decodes[0]
+        cable.cut()
+        eventually(lambda: is_serving(front))
+        assert len(front.client.generate("x", PARAMS).token_ids) == 12
+
+
+def test_the_shortest_worker_in_service_sets_the_limit(fleet_model, prefills, decodes, fresh_prompt):
+    prompt = fresh_prompt(100)
+    with Worker(fleet_model, "prefill", max_model_len=64) as short, Cable(short) as cable:
+        with Front([cable], decodes) as front:
+            with pytest.raises(InvalidRequest, match="100 tokens, and max_model_len is 64"):
+                front.client.generate(prompt, PARAMS)
+            assert fall_idle(short, *decodes)
+            cable.server = prefills[0]
+            cable.cut()
+            eventually(lambda: front.router.info.max_model_len == 4096)
+            assert len(front.client.generate(prompt, PARAMS).token_ids) == 12

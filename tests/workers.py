@@ -1,0 +1,180 @@
+"""Workers and routers on loopback, in this process or their own, and a cable to put between them."""
+
+import contextlib
+import math
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import grpc
+
+from infire_jax import Client
+from infire_jax.engine.config import EngineConfig
+from infire_jax.frontend.text_engine import TextEngine
+from infire_jax.rpc import worker_pb2, worker_pb2_grpc
+from serve.engine_flags import flag
+from serve.router.router import Router
+from serve.rpc.server import Server
+from serve.worker.service import WorkerService
+
+SIZES = {"max_num_seqs": 4, "max_num_batched_tokens": 64, "max_model_len": 4096, "kv_cache_tokens": 8192}
+TOKEN_BYTES = 2 * 2 * 2 * 32 * 2  # of the tiny model: layers, keys and values, heads, width, bfloat16
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 120
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return found
+
+
+@contextlib.contextmanager
+def stub_of(address):
+    with grpc.insecure_channel(address) as channel:
+        yield worker_pb2_grpc.WorkerStub(channel)
+
+
+def status_of(worker):
+    with stub_of(worker.address) as stub:
+        return stub.Status(worker_pb2.StatusRequest())
+
+
+def fall_idle(*workers):
+    def idle():
+        return not any(each.pages_in_use or each.running or each.waiting for each in map(status_of, workers))
+
+    return eventually(idle)
+
+
+class Worker(contextlib.ExitStack):
+    def __init__(self, model, role, kv_compression="auto", **options):
+        super().__init__()
+        self.text_engine = TextEngine.load(EngineConfig(model, **SIZES | options), role=role)
+        self.callback(self.text_engine.close)
+        self.service = WorkerService(kv_compression)
+        server = self.enter_context(Server("127.0.0.1", 0, self.service))
+        server.serve(self.text_engine)
+        self.address = server.address
+
+
+class Front(contextlib.ExitStack):
+    """A router, and a client of it."""
+
+    def __init__(self, prefill, decode, max_open_requests=1024):
+        super().__init__()
+        self.router = Router(
+            *([each.address for each in pool] for pool in (prefill, decode)), max_open_requests
+        )
+        with contextlib.ExitStack() as stack:
+            server = stack.enter_context(Server("127.0.0.1", 0))
+            server.run_beside(self.router.run)
+            self.router.warm_up()
+            server.serve(TextEngine.around(self.router))
+            self.address, self.client = server.address, stack.enter_context(Client(server.address))
+            self.push(stack.pop_all())
+
+    @property
+    def members(self):
+        fleet = self.router.fleet
+        return {each.address: each for each in (*fleet.prefill.members, *fleet.decode.members)}
+
+    def falls_idle(self):
+        stats, members = self.router.stats, self.members.values()
+        return eventually(lambda: not (stats().running or stats().waiting or any(m.load for m in members)))
+
+
+class Process(contextlib.ExitStack):
+    """The `infire` command, which keeps its port when it is started again."""
+
+    def __init__(self, log, *arguments, **options):
+        super().__init__()
+        self.log, self.address = log, "127.0.0.1:0"
+        self._arguments = [*arguments, *(f"{flag(name)}={value}" for name, value in options.items())]
+        self.start()
+        self.callback(self.kill)
+
+    def start(self):
+        port = f"--grpc-port={self.address.split(':')[1]}"
+        command = [sys.executable, "-X", "importtime", "-m", "serve.cli", *self._arguments, port]
+        with self.log.open("w") as log:
+            self.child = subprocess.Popen(command, stderr=log, env=os.environ)
+
+    def wait_until_ready(self):
+        eventually(lambda: "ready: serving" in self.log.read_text() or self.child.poll() is not None)
+        assert self.child.poll() is None, self.log.read_text()
+        self.address = self.log.read_text().partition("ready: serving")[2].splitlines()[0].split()[-1]
+        return self
+
+    def kill(self):
+        self.child.kill()
+        self.child.wait()
+
+
+class Cable(contextlib.ExitStack):
+    """Stands in front of a server and passes bytes both ways, with faults in those that come back."""
+
+    def __init__(self, server, bytes_per_second=math.inf):
+        super().__init__()
+        self.server, self._speed = server, bytes_per_second
+        self._fault, self._sockets = None, []
+        self._listener = self.enter_context(socket.create_server(("127.0.0.1", 0)))
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self.callback(self.cut)
+        self.callback(self._listener.shutdown, socket.SHUT_RDWR)
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def after(self, count, action=None, always=False):
+        """Once a connection has carried `count` more bytes, call `action`, or else flip a bit there."""
+        self._carried, self._fault = {}, (count, action, always)
+
+    def cut(self):
+        while self._sockets:
+            with contextlib.suppress(OSError):
+                self._sockets.pop().shutdown(socket.SHUT_RDWR)
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                threading.Thread(target=self._join, args=self._listener.accept()[:1], daemon=True).start()
+
+    def _join(self, near):
+        host, port = self.server.address.split(":")
+        with contextlib.suppress(OSError), near, socket.create_connection((host, int(port))) as far:
+            for end in (near, far):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._sockets += [near, far]
+            forth = threading.Thread(target=self._pass, args=(near, far, False), daemon=True)
+            forth.start()
+            self._pass(far, near, True)
+            forth.join()
+
+    def _pass(self, source, target, back):
+        with contextlib.suppress(OSError):
+            while data := bytearray(source.recv(1 << 16)):
+                if back:
+                    time.sleep(len(data) / self._speed)
+                    data = self._spoil(data, target)
+                target.sendall(data)
+        for end in (source, target):
+            with contextlib.suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+    def _spoil(self, data, target):
+        if not (fault := self._fault):
+            return data
+        count, action, always = fault
+        place = count - self._carried.get(target, 0)
+        self._carried[target] = self._carried.get(target, 0) + len(data)
+        if place >= len(data):
+            return data
+        self._carried, self._fault = {}, fault if always else None
+        if action is None:
+            data[place] ^= 1
+            return data
+        target.sendall(data[:place])
+        action()
+        return data[place:]
