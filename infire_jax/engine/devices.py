@@ -17,7 +17,7 @@ def cache_folder() -> Path:
 
 def use_compile_cache() -> None:
     """Keep compiled programs on disk, unless the user has chosen a cache of their own."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         compilation_cache.reset_cache()  # JAX decides at its first compile, which may be past

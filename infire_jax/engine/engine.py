@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import threading
 import weakref
 from collections.abc import Iterable
 
@@ -111,6 +112,10 @@ def loop_for(config: EngineConfig, side: Side) -> Loop:
 
 
 def stop(loops: list[Loop], pipelines: Iterable[Pipeline]) -> None:
+    if threading.current_thread().name.startswith("infire-"):
+        # The garbage collector or a sink got here, on one of the threads that are waited for below.
+        threading.Thread(target=stop, args=(loops, pipelines), daemon=False).start()
+        return
     for loop in reversed(loops):  # decode first, since it waits for prefill
         loop.stop()
     for pipeline in pipelines:

@@ -1,5 +1,6 @@
 """The engine's thread. It alone touches the scheduler and the page tables; others send it errands."""
 
+import functools
 import logging
 import queue
 import threading
@@ -58,7 +59,8 @@ class Loop:
         return export
 
     def cancel(self, sequences: list[Sequence]) -> None:
-        self._errands.put(lambda: [self._scheduler.remove(sequence) for sequence in sequences])
+        for sequence in sequences:
+            self._errands.put(functools.partial(self._scheduler.remove, sequence))
 
     def stats(self) -> EngineStats:
         scheduler, allocator = self._scheduler, self._scheduler.allocator
@@ -86,15 +88,14 @@ class Loop:
         with self._door:
             self._open = False
         self._errands.put(lambda: None)
-        if threading.current_thread() is not self._thread:
-            self._thread.join(STUCK_SECONDS if self.failure else None)
+        self._thread.join(STUCK_SECONDS if self.failure else None)
 
     def _enter(self, sequences: list[Sequence]) -> None:
         with self._door:
             if not self._open:
                 raise self._unavailable()
             self._entered.update(sequences)
-            self._errands.put(lambda: [self._scheduler.add(sequence) for sequence in sequences])
+            self._errands.put(lambda: self._scheduler.add(*sequences))
 
     def _turn_away(self) -> None:
         """Tell each open request, once, that the engine has stopped."""
@@ -140,7 +141,7 @@ class Loop:
         step = self._scheduler.plan([flight.step for flight in in_flight])
         if step is None and not in_flight:
             return False
-        flight = step and Flight(self._pipeline, step, in_flight[0] if in_flight else None)
+        flight = Flight(self._pipeline, step, in_flight[0] if in_flight else None) if step else None
         if flight is None or flight.feeds_on_oldest or len(in_flight) >= most:
             self._land(in_flight.popleft())
         if flight is not None:

@@ -41,9 +41,8 @@ class Tally:
         place = int(np.searchsorted(self.ids, token))
         if place == len(self.ids) or self.ids[place] != token:
             self.ids = np.insert(self.ids, place, token)
-            self.prompted, self.stops, self.counts, self.bias = (
-                np.insert(column, place, 0) for column in (self.prompted, self.stops, self.counts, self.bias)
-            )
+            self.prompted, self.stops = (np.insert(flags, place, 0) for flags in (self.prompted, self.stops))
+            self.counts, self.bias = (np.insert(values, place, 0) for values in (self.counts, self.bias))
         self.counts[place] += 1
 
 

@@ -46,8 +46,8 @@ class Scheduler:
         self._steps = 0
         self._decode_first = False
 
-    def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+    def add(self, *sequences: Sequence) -> None:
+        self.waiting.extend(sequences)
 
     def remove(self, sequence: Sequence) -> None:
         if not sequence.ended:

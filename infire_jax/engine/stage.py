@@ -52,7 +52,7 @@ class Stage:
 
         def wait() -> None:
             start = max(launched, self._idle_since)
-            if isinstance(given, jax.Array) and not given.is_ready():
+            if given is not None and not given.is_ready():
                 given.block_until_ready()
                 start = time.perf_counter()
             jax.block_until_ready(result)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import os
 from collections.abc import Sequence
 from typing import cast
 
@@ -84,11 +85,11 @@ def _start(
     placement.check_hosts(meshes, hosts.count)
     use_compile_cache()
     matmul = matmul or choose_matmul(config, local_devices([m for each in meshes.values() for m in each]))
-    settings = read_json(locate(config.model, weights=False) / "config.json")
+    settings = read_json(locate(os.fspath(config.model), weights=False) / "config.json")
     model = read_config(settings)
     placement.check_model(config, specs.values(), model)
 
-    folder = locate(config.model)
+    folder = locate(os.fspath(config.model))
     with contextlib.closing(open_tensors(folder)) as tensors:
         model = loading.resolve_tying(model, tensors)
         whole = Decoder(model, Partition())
