@@ -1,5 +1,5 @@
 # make run    install into .venv and stream a reply; PROMPT="..." and MODEL=... choose which
-# make test   install and run the tests that need no real model; TEST_FLAGS go to pytest
+# make test   install and run the tests that are not marked slow; TEST_FLAGS go to pytest
 # make lint   ruff, mypy, import-linter, and the gRPC stubs against their .proto
 # make lock   resolve requirements/{run,test,lint}.txt again; LOCK_FLAGS=--upgrade takes the newest versions
 
