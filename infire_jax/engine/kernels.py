@@ -101,10 +101,15 @@ def give_up(config: EngineConfig, fault: str, instead: str) -> None:
 def first_fault(jobs: Sequence[tuple[Any, ...]], backend: Backend, devices: Devices) -> str | None:
     """A job is a check and its arguments, but for the devices."""
     jobs = list(dict.fromkeys(jobs))
-    with workers_for(backend) as workers, progress("checking", len(jobs), "kernel") as bar:
+    workers = workers_for(backend)
+    try:
         started = [workers.submit(remembered_fault, *job, devices) for job in jobs]
-        for _ in as_completed(started):
-            bar.update()
+        with progress("checking", len(jobs), "kernel") as bar:
+            for job in as_completed(started):
+                job.result()
+                bar.update()
+    finally:
+        workers.shutdown(wait=False, cancel_futures=True)  # the others may be stuck on a device that hangs
     return next(filter(None, [job.result() for job in started]), None)
 
 

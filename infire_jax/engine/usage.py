@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from infire_jax.engine.config import EngineConfig
-from infire_jax.engine.inputs import LEAST_PREFILL, doublings
+from infire_jax.engine.inputs import Buckets
 from infire_jax.models import Decoder
 from unweight import Packed
 from unweight.backend import Backend
@@ -57,20 +57,17 @@ def report(survey: Survey) -> None:
     _surveys.get([]).append(survey)
 
 
-def decode_batches(config: EngineConfig) -> tuple[int, ...]:
-    return doublings(1, config.max_num_seqs)
-
-
-def prefill_batches(config: EngineConfig) -> tuple[int, ...]:
-    return doublings(LEAST_PREFILL, config.max_num_batched_tokens)
+def step_sizes(config: EngineConfig) -> Buckets:
+    """For its `rows` and `tokens`, which do not depend on the pages."""
+    return Buckets(config.max_num_seqs, config.max_num_batched_tokens, page_size=1, table_width=1)
 
 
 def matmuls(config: EngineConfig, whole: Decoder) -> list[Use]:
     """Each distinct one that is not left to XLA. The head sees one row of a sequence at a time."""
-    rows = decode_batches(config)
+    steps = step_sizes(config)
     batches: dict[Use, set[int]] = {}
     head = whole.embedding if whole.head is None else whole.head
-    for part, sizes in ((whole.blocks, (*rows, *prefill_batches(config))), (head, rows)):
+    for part, sizes in ((whole.blocks, (*steps.rows, *steps.tokens)), (head, steps.rows)):
         for matrix in matrices(part):
             if matrix.backend.has_kernel(matrix.layout):
                 batches.setdefault(Use(matrix.shape, matrix.dtype, matrix.layout), set()).update(sizes)

@@ -31,11 +31,16 @@ LOADS, RUNS_A_LOAD = 2, 3
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """Tokens a second, end to end."""
+    """Tokens a second, end to end, in each engine that was loaded."""
 
     workload: Workload
-    default: float
-    tuned: float
+    default: Sequence[float]
+    tuned: Sequence[float]
+
+    @property
+    def least_gain(self) -> float:
+        """Two loads of the same kernels differ too, so the worst of one side meets the best of the other."""
+        return min(self.tuned) / max(self.default)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,8 +100,8 @@ def search_all(
 def confirm(config: EngineConfig, backend: Backend, findings: Sequence[Finding]) -> list[Trial]:
     """Runs the engine with and without the winners, at each size of step that has one."""
     improved = {finding.batch for finding in findings if finding.improves}
-    steps = [Workload("decode", batch) for batch in usage.decode_batches(config)]
-    steps += [Workload("prefill", batch) for batch in usage.prefill_batches(config)]
+    steps = [Workload("decode", batch) for batch in usage.step_sizes(config).rows]
+    steps += [Workload("prefill", batch) for batch in usage.step_sizes(config).tokens]
     if not (workloads := [step for step in steps if backend.bucket(step.batch) in improved]):
         return []
     # The defaults are spelt out too, or the engine would take what an earlier run has stored.
@@ -112,20 +117,15 @@ def confirm(config: EngineConfig, backend: Backend, findings: Sequence[Finding])
                 raise KernelFault("the tuned kernels failed the start-up check, so nothing was stored")
             for workload in workloads:
                 runs = [workload.tokens_per_second(engine) for _ in range(1 + RUNS_A_LOAD)]
-                speeds[contender].setdefault(workload, []).extend(runs[1:])
-    return [
-        Trial(
-            workload, statistics.median(speeds[default][workload]), statistics.median(speeds[tuned][workload])
-        )
-        for workload in workloads
-    ]
+                speeds[contender].setdefault(workload, []).append(statistics.median(runs[1:]))
+    return [Trial(workload, speeds[default][workload], speeds[tuned][workload]) for workload in workloads]
 
 
 def confirmed(backend: Backend, findings: Iterable[Finding], trials: Iterable[Trial]) -> list[Finding]:
     """The winners of those buckets whose steps became faster, on the whole."""
     gains: dict[int, list[float]] = {}
     for trial in trials:
-        gains.setdefault(backend.bucket(trial.workload.batch), []).append(trial.tuned / trial.default)
+        gains.setdefault(backend.bucket(trial.workload.batch), []).append(trial.least_gain)
     return [
         finding
         for finding in findings

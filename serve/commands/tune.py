@@ -62,8 +62,8 @@ def _report(tuning: Tuning) -> dict[str, Any]:
         {
             "phase": trial.workload.phase,
             "batch": trial.workload.batch,
-            "default_tokens_per_s": round(trial.default, 1),
-            "tuned_tokens_per_s": round(trial.tuned, 1),
+            "default_tokens_per_s": [round(speed, 1) for speed in trial.default],
+            "tuned_tokens_per_s": [round(speed, 1) for speed in trial.tuned],
         }
         for trial in tuning.trials
     ]

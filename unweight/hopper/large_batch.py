@@ -93,8 +93,8 @@ def matmul_large_batch(
 
                 return _State(tile + 1, slot, following, weights, cursor)
 
-            # Two tiles a turn, so that two sets of registers alternate; an odd tile does not overlap. If ptxas
-            # found a tile overwritten while the tensor cores read it, it would serialize every wgmma.
+            # Two tiles a turn, so that two sets of registers alternate; an odd tile does not overlap. If
+            # ptxas found a tile overwritten while the tensor cores read it, it would serialize every wgmma.
             turns, odd = launch.divide(count - 1, 2)
             state = _State(first, jnp.int32(0), jnp.int32(0), *rebuild(first, 0, reader.seek(first)))
             state = jax.lax.cond(odd == 1, lambda: multiply(state, overlap=False), lambda: state)

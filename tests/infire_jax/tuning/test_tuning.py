@@ -28,12 +28,18 @@ from unweight.hopper import Hopper
 SHAPE, OTHER = (128, 128), Loops(prefetch_bytes=2048)
 
 
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model"), num_hidden_layers=1)
+
+
 @pytest.fixture(autouse=True)
 def hurried(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(timing, "ROUND_SECONDS", 0.001)
     monkeypatch.setattr(timing, "MOST_COPIES", 2)
     monkeypatch.setattr(throughput, "LEAST_PREFILL_SECONDS", 0.02)
+    monkeypatch.setattr(throughput, "DECODE_STEPS", 8)
     monkeypatch.setattr(tuner, "LOADS", 1)
     for name, value in (("propagate", True), ("handlers", [])):  # the command sets both
         monkeypatch.setattr(logging.getLogger("infire_jax"), name, value)
@@ -55,8 +61,7 @@ class SlowByDefault(cpu.Cpu):
         return jax.lax.fori_loop(0, 60, again, product)
 
 
-def test_a_faster_choice_is_confirmed_stored_and_picked_up_with_the_same_bits(tmp_path, caplog):
-    model = write_checkpoint(tmp_path / "model", num_hidden_layers=1)
+def test_a_faster_choice_is_confirmed_stored_and_picked_up_with_the_same_bits(model, caplog):
     config, backend = (
         EngineConfig(model, max_num_seqs=2, max_num_batched_tokens=2),
         on_this_cpu(SlowByDefault),
@@ -77,12 +82,13 @@ def test_a_faster_choice_is_confirmed_stored_and_picked_up_with_the_same_bits(tm
 
 
 def test_a_winner_is_dropped_unless_its_steps_become_faster():
-    findings = [Finding(SHAPE, batch, Loops(), 2.0, OTHER, 1.0) for batch in (1, 16)]
+    findings = [Finding(SHAPE, batch, Loops(), 2.0, OTHER, 1.0) for batch in (1, 2, 16)]
     findings.append(Finding((64, 64), 1, Loops(), 1.0, Loops(), 1.0))
     trials = [
-        tuner.Trial(Workload("decode", 1), default=100, tuned=110),
-        tuner.Trial(Workload("decode", 16), default=100, tuned=105),
-        tuner.Trial(Workload("prefill", 16), default=100, tuned=90),
+        tuner.Trial(Workload("decode", 1), default=[100, 101], tuned=[110, 104]),
+        tuner.Trial(Workload("decode", 2), default=[100, 120], tuned=[150, 110]),
+        tuner.Trial(Workload("decode", 16), default=[100], tuned=[105]),
+        tuner.Trial(Workload("prefill", 16), default=[100], tuned=[90]),
     ]
     assert tuner.confirmed(on_this_cpu(), findings, trials) == findings[:1]
 
@@ -144,8 +150,8 @@ def tune_command(model, *flags):
     return cli.main(["tune", "--model", str(model), *small, *flags])
 
 
-def test_the_command_tunes_the_shards_of_a_sharded_model(tiny_model, capsys):
-    assert tune_command(tiny_model, "--tensor-parallel-size", "2", "--json") == 0
+def test_the_command_tunes_the_shards_of_a_sharded_model(model, capsys):
+    assert tune_command(model, "--tensor-parallel-size", "2", "--json") == 0
     report = json.loads(capsys.readouterr().out)
     shards = {"128x128", "128x64", "256x128", "160x128"}  # down has the shape of qkv
     assert sorted(row["matrix"] for row in report["matmuls"]) == sorted(shards)
@@ -157,9 +163,9 @@ def test_the_command_tunes_the_shards_of_a_sharded_model(tiny_model, capsys):
     [
         (["--batches", "2"], "batches of 1 to 1 tokens, not 2"),
         (["--batches", "0"], "not 0"),
-        (["--kernels", "reference"], "nothing to tune"),
+        (["--kernels", "reference", "--weights", "dense"], "nothing to tune"),
     ],
 )
-def test_a_mistake_gives_one_message(tiny_model, capsys, flags, said):
-    assert tune_command(tiny_model, *flags) == 1
+def test_a_mistake_gives_one_message(model, capsys, flags, said):
+    assert tune_command(model, *flags) == 1
     assert said in capsys.readouterr().err.splitlines()[-1]
