@@ -17,6 +17,7 @@ pytest_plugins = ["tests.front_doors"]
 # JAX reads these when it is first imported, in this process and in those that tests start.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
+os.environ["OMP_NUM_THREADS"] = "1"  # torch's threads spin, which is ruinous when other tests share the cores
 
 hypothesis.settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("repeatable")

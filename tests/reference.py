@@ -26,8 +26,18 @@ def logprobs(folder, ids, dtype):
     """Of each token but the first."""
     import torch
 
-    with torch.no_grad():
-        logits = transformers_model(folder, dtype)(torch.tensor([ids])).logits[0, :-1].float()
+    model = transformers_model(folder, dtype)
+
+    class Float32Sums(torch.overrides.TorchFunctionMode):
+        """What a BF16 matmul does anyway, five times as fast on a processor without BF16 instructions."""
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is torch.nn.functional.linear and args[0].dtype == torch.bfloat16:
+                return function(*(None if arg is None else arg.float() for arg in args)).bfloat16()
+            return function(*args, **kwargs or {})
+
+    with torch.no_grad(), Float32Sums():
+        logits = model(torch.tensor([ids])).logits[0, :-1].float()
         return logits.log_softmax(-1)[range(len(ids) - 1), ids[1:]].numpy()
 
 

@@ -104,10 +104,13 @@ def test_a_mistake_is_reported_before_any_weight_is_read(tmp_path, options, mess
 
 
 def overlaps(llm, program):
-    """The steps during which the second stage worked while the first did."""
+    """The steps on which the second stage worked while the first was on a later one."""
     first, second = ([s for s in llm.timeline() if (s.stage, s.program) == (n, program)] for n in (0, 1))
     return sum(
-        any(a.start < b.start + b.seconds and b.start < a.start + a.seconds for a in first) for b in second
+        any(
+            a.step > b.step and a.start < b.start + b.seconds and b.start < a.start + a.seconds for a in first
+        )
+        for b in second
     )
 
 
