@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import socket
 import subprocess
 import sys
@@ -101,7 +100,7 @@ class Process(contextlib.ExitStack):
         port = f"--grpc-port={self.address.split(':')[1]}"
         command = [sys.executable, "-X", "importtime", "-m", "serve.cli", *self._arguments, port]
         with self.log.open("w") as log:
-            self.child = subprocess.Popen(command, stderr=log, env=os.environ)
+            self.child = subprocess.Popen(command, stderr=log)
 
     def wait_until_ready(self):
         eventually(lambda: "ready: serving" in self.log.read_text() or self.child.poll() is not None)
@@ -123,13 +122,20 @@ class Cable(contextlib.ExitStack):
         self._fault, self._sockets = None, []
         self._listener = self.enter_context(socket.create_server(("127.0.0.1", 0)))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        self._released = threading.Event()
+        self.release = self._released.set
+        self.callback(self.release)
         self.callback(self.cut)
         self.callback(self._listener.shutdown, socket.SHUT_RDWR)
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def after(self, count, action=None, always=False):
+    def after(self, count, action=None, times=1):
         """Once a connection has carried `count` more bytes, call `action`, or else flip a bit there."""
-        self._carried, self._fault = {}, (count, action, always)
+        self._carried, self._fault = {}, (count, action, times)
+
+    def hold(self):
+        """As an action: pass nothing more back on that connection until `release`."""
+        self._released.wait()
 
     def cut(self):
         while self._sockets:
@@ -166,12 +172,12 @@ class Cable(contextlib.ExitStack):
     def _spoil(self, data, target):
         if not (fault := self._fault):
             return data
-        count, action, always = fault
+        count, action, times = fault
         place = count - self._carried.get(target, 0)
         self._carried[target] = self._carried.get(target, 0) + len(data)
         if place >= len(data):
             return data
-        self._carried, self._fault = {}, fault if always else None
+        self._carried, self._fault = {}, (count, action, times - 1) if times > 1 else None
         if action is None:
             data[place] ^= 1
             return data

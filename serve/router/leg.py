@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 import grpc
 
 from infire_jax.engine.contract import Request, TokenEvent
-from infire_jax.errors import CheckpointError, InvalidRequest, Unavailable
+from infire_jax.errors import CheckpointError, InvalidRequest
 from infire_jax.rpc import worker_pb2 as pb
 from infire_jax.rpc import worker_wire
 from serve.router.fleet import Fleet
@@ -19,6 +19,10 @@ _FINAL = {grpc.StatusCode.INVALID_ARGUMENT: InvalidRequest, grpc.StatusCode.DATA
 
 class Lost(Exception):
     """The decode worker failed, and another may go on."""
+
+
+class Unsupplied(Lost):
+    """The decode worker got no KV from any prefill worker. The fault may lie in its own links."""
 
 
 @dataclasses.dataclass
@@ -91,7 +95,7 @@ class Leg:
         failed = [*last.failed, last.source] if last else []
         work = dataclasses.replace(self._work, tokens=wanted.tokens, length=wanted.tokens)
         if last and (len(failed) > len(pool.members) or pool.failure):
-            raise Unavailable(f"prefill failed at {last.source.address}: {wanted.failure}")
+            raise Unsupplied(f"prefill failed at {last.source.address}: {wanted.failure}")
         source, tokens = pool.choose(work, failed)
         source.load += tokens
         self._fetches[wanted.fetch] = _Fetch(source, tokens, failed)

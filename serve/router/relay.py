@@ -10,7 +10,7 @@ from collections.abc import Callable
 from infire_jax.engine.contract import Request, Sink, TokenEvent
 from infire_jax.errors import InfireError, Unavailable
 from serve.router.fleet import Fleet
-from serve.router.leg import Leg, Lost
+from serve.router.leg import Leg, Lost, Unsupplied
 from serve.router.pool import Member, Work, prefix_keys
 
 logger = logging.getLogger("infire_jax")
@@ -102,9 +102,14 @@ class Relay:
         samples, pool = [index for index in leg.samples if index in self.tokens], self._fleet.decode
         if not samples:
             return
-        what = f"the decode worker at {leg.worker.address} was lost: {error}"
+        if isinstance(error, Unsupplied):
+            what = f"the decode worker at {leg.worker.address} got no KV: {error}"
+            hopeless = self._fleet.failure or all(each.problem or each in failed for each in pool.members)
+        else:
+            what = f"the decode worker at {leg.worker.address} was lost: {error}"
+            hopeless = pool.failure or len(failed) > len(pool.members)
         logger.warning("request %s: %s", self._request.request_id, what)
-        if len(failed) > len(pool.members) or pool.failure:
+        if hopeless:
             self.fail(Unavailable(what))
         for index in samples:
             self._dispatch(range(index, index + 1), failed)

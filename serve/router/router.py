@@ -21,6 +21,7 @@ class Router:
             raise ConfigError(f"--max-open-requests must be at least 1, not {max_open_requests}")
         self.fleet, self._most = Fleet(prefill, decode), max_open_requests
         self._open: set[Relay] = set()
+        self._task: asyncio.Task[None] | None = None
         self._closed = False
         self._lock = threading.Lock()
 

@@ -7,7 +7,7 @@ import urllib.parse
 
 from infire_jax.rpc import worker_pb2 as pb
 
-# Coding overlaps sending, so it pays on a link that is slower than the codec. This is about half of one
+# Coding overlaps sending, so it pays on a link that is slower than the codec. This is a little under one
 # core's speed at it, as scripts/bench_disaggregation.py measures it.
 SLOW_BYTES_PER_SECOND = 250e6
 LEAST_TIMED_BYTES = 1 << 18  # a smaller write shows a call's overhead, not the link

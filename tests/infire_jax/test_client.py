@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from infire_jax import Client, ConfigError, SamplingParams, Unavailable
+from infire_jax import Client, ConfigError, InvalidRequest, SamplingParams, Unavailable
 from tests.front_doors import ENDLESS
 
 
@@ -36,6 +36,12 @@ def test_a_server_that_is_not_there_is_named():
 def test_an_address_is_a_host_and_a_port(address):
     with pytest.raises(ConfigError, match="HOST:PORT"):
         Client(address)
+
+
+@pytest.mark.parametrize("session", ["é", "a\nb", " a", "a" * 129, 7])
+def test_a_session_is_a_name_that_fits_a_header(served_address, session):
+    with pytest.raises(InvalidRequest, match="the session"):
+        Client(served_address, session=session)
 
 
 def test_closing_ends_open_and_later_requests(served_address, falls_idle):

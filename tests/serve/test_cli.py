@@ -79,6 +79,12 @@ def test_generate_takes_a_raw_prompt_from_its_input_to_a_server(
         (["generate", "x", "--server", "localhost"], "HOST:PORT"),
         (["generate", "x", "--server", "localhost:1", "--model", "m"], "--model has no effect with --server"),
         (["serve", "--grpc-port", "70000"], "70000"),
+        (["serve", "--role", "decode", "--coordinator", "localhost:1"], "cannot go with --coordinator"),
+        (["serve", "--kv-compression", "on"], "needs --role prefill"),
+        (["route", "--prefill", "localhost:1"], "required: --decode"),
+        (["route", "--prefill", "localhost", "--decode", "localhost:1"], "HOST:PORT"),
+        (["route", "--prefill", "localhost:1", "--decode", "localhost:1"], "named twice"),
+        (["route", "--prefill=localhost:1", "--decode=localhost:2", "--max-open-requests=0"], "at least 1"),
         (["serve", "--grpc-port", "0", "--model", "./no/such/folder"], "no/such/folder"),
     ],
 )
@@ -87,6 +93,12 @@ def test_a_mistake_gets_one_message_and_a_failing_status(infire, arguments, mess
     [line] = [line for line in errors.splitlines() if " INFO " not in line]
     assert (status in (1, 2), output) == (True, "")
     assert message in line
+
+
+def test_route_names_a_server_that_is_no_worker(infire, served_address, prefills):
+    workers = ["--prefill", prefills[0].address, "--decode", served_address]
+    status, _, errors = infire("route", "--grpc-port", "0", *workers)
+    assert status == 1 and f"error: --decode {served_address}: it is no worker" in errors
 
 
 def test_a_busy_port_is_found_before_the_model(infire, served_address):

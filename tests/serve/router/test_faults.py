@@ -38,10 +38,20 @@ def test_a_damaged_block_is_fetched_again(prefills, decodes, colocated, fresh_pr
 
 def test_a_link_that_damages_every_block_gives_an_error_and_no_token(prefills, decodes, fresh_prompt):
     with Cable(prefills[0]) as cable, Front([cable], decodes) as front:
-        cable.after(48 * TOKEN_BYTES, always=True)
+        cable.after(48 * TOKEN_BYTES, times=100)
         with pytest.raises(Unavailable, match=f"prefill failed at {cable.address}.*checksum"):
             next(front.client.stream(fresh_prompt(129), PARAMS))
         assert front.falls_idle() and fall_idle(*prefills, *decodes)
+
+
+def test_a_decode_worker_that_gets_no_kv_gives_way_to_another(
+    prefills, decodes, colocated, fresh_prompt, caplog
+):
+    prompt = fresh_prompt(129)
+    with Cable(prefills[0]) as cable, Front([cable], decodes) as front:
+        cable.after(48 * TOKEN_BYTES, times=2)
+        assert content(front.client.generate(prompt, PARAMS)) == content(colocated.generate(prompt, PARAMS))
+    assert f"the decode worker at {decodes[0].address} got no KV" in caplog.text
 
 
 def test_another_prefill_worker_sends_the_rest(prefills, decodes, colocated, fresh_prompt):
@@ -101,7 +111,7 @@ def test_a_router_does_not_start_on_workers_that_differ(prefills, decodes, stran
 def test_a_router_does_not_start_on_the_wrong_kind_of_server(prefills, decodes, colocated):
     with pytest.raises(ConfigError, match=f"--prefill {decodes[1].address}: it is a decode worker"):
         Front(decodes[1:], decodes[:1])
-    with Server("127.0.0.1", 0) as plain, pytest.raises(ConfigError, match="no worker.*--role decode"):
+    with Server("127.0.0.1", 0) as plain, pytest.raises(ConfigError, match=r"no worker.*--role decode"):
         plain.serve(colocated._text_engine)
         Front(prefills, [plain])
 
@@ -111,7 +121,7 @@ def test_a_worker_is_taken_back_only_if_it_still_belongs(prefills, decodes, stra
         cable.server = stranger
         cable.cut()
         eventually(lambda: "differ" in str(front.router.failure) and not is_serving(front))
-        with pytest.raises(Unavailable, match="no decode worker is in service.*config or weights"):
+        with pytest.raises(Unavailable, match=r"no decode worker is in service.*config or weights"):
             front.client.generate("x", PARAMS)
         cable.server = decodes[0]
         cable.cut()
@@ -121,12 +131,12 @@ def test_a_worker_is_taken_back_only_if_it_still_belongs(prefills, decodes, stra
 
 def test_the_shortest_worker_in_service_sets_the_limit(fleet_model, prefills, decodes, fresh_prompt):
     prompt = fresh_prompt(100)
-    with Worker(fleet_model, "prefill", max_model_len=64) as short, Cable(short) as cable:
-        with Front([cable], decodes) as front:
-            with pytest.raises(InvalidRequest, match="100 tokens, and max_model_len is 64"):
-                front.client.generate(prompt, PARAMS)
-            assert fall_idle(short, *decodes)
-            cable.server = prefills[0]
-            cable.cut()
-            eventually(lambda: front.router.info.max_model_len == 4096)
-            assert len(front.client.generate(prompt, PARAMS).token_ids) == 12
+    short = Worker(fleet_model, "prefill", max_model_len=64)
+    with short, Cable(short) as cable, Front([cable], decodes) as front:
+        with pytest.raises(InvalidRequest, match="100 tokens, and max_model_len is 64"):
+            front.client.generate(prompt, PARAMS)
+        assert fall_idle(short, *decodes)
+        cable.server = prefills[0]
+        cable.cut()
+        eventually(lambda: front.router.info.max_model_len == 4096)
+        assert len(front.client.generate(prompt, PARAMS).token_ids) == 12

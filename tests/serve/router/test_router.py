@@ -179,7 +179,9 @@ def test_a_worker_sends_a_caller_to_the_router(prefills, decodes):
 
 
 @pytest.mark.transformers
-@pytest.mark.parametrize(("prefill", "decode"), [((1, 1), (1, 3)), ((2, 1), (1, 2))], ids=str)
+@pytest.mark.parametrize(
+    ("prefill", "decode"), [((1, 1), (1, 3)), pytest.param((2, 1), (1, 2), marks=pytest.mark.slow)], ids=str
+)
 def test_workers_may_differ_in_their_pipeline_and_tensor_layouts(tmp_path, prefill, decode):
     model = write_checkpoint(
         tmp_path, hidden_size=144, num_attention_heads=9, num_key_value_heads=3, head_dim=16

@@ -1,0 +1,125 @@
+"""The real commands, and workers that are killed, frozen and started again. The spare ones run in here."""
+
+import signal
+
+import pytest
+
+from infire_jax import Client, SamplingParams, Unavailable
+from tests.workers import SIZES, TOKEN_BYTES, Cable, Front, Process, eventually, fall_idle
+
+pytestmark = pytest.mark.slow
+
+FEW_PROGRAMS = {"max_num_seqs": 1, "max_num_batched_tokens": 16}  # a worker compiles them all at start-up
+PARAMS = SamplingParams(max_tokens=1000, seed=5, ignore_eos=True, repetition_penalty=1.2)
+MID_TRANSFER, MID_STREAM = 200 * TOKEN_BYTES, 500
+
+
+@pytest.fixture(scope="module")
+def processes(fleet_model, tmp_path_factory):
+    logs = tmp_path_factory.mktemp("logs")
+    prefill, decode = (
+        Process(logs / role, "serve", f"--role={role}", model=fleet_model, **SIZES | FEW_PROGRAMS)
+        for role in ("prefill", "decode")
+    )
+    with prefill, decode:
+        yield prefill.wait_until_ready(), decode.wait_until_ready()
+
+
+def tokens_of(deltas):
+    return [delta.token_ids[0] for delta in deltas]
+
+
+def stream_through(fault, front, prefill, decode, prompt):
+    """The fault strikes the prefill worker in the middle of a block, and the other amid the reply."""
+    prefill.after(MID_TRANSFER, lambda: fault(prefill))
+    stream = front.client.stream(prompt, PARAMS)
+    first = next(stream)
+    decode.after(MID_STREAM, lambda: fault(decode))
+    return tokens_of([first, *stream])
+
+
+def kill(cable):
+    cable.server.kill()
+    cable.cut()
+
+
+def freeze(cable):
+    cable.server.child.send_signal(signal.SIGSTOP)
+    cable.hold()
+
+
+def accepts(client):
+    try:
+        return client.generate("x", SamplingParams(max_tokens=1))
+    except Unavailable:
+        return None
+
+
+def test_frozen_workers_are_given_up_and_later_taken_back(
+    processes, prefills, decodes, colocated, fresh_prompt
+):
+    """Their sockets stay open, so only pings can tell."""
+    prompt = fresh_prompt(600)
+    with (
+        Cable(processes[0]) as prefill,
+        Cable(processes[1]) as decode,
+        Front([prefill, prefills[0]], [decode, decodes[0]]) as front,
+    ):
+        try:
+            tokens = stream_through(freeze, front, prefill, decode, prompt)
+            eventually(lambda: all(front.members[cable.address].problem for cable in (prefill, decode)))
+        finally:
+            for cable in (prefill, decode):
+                cable.server.child.send_signal(signal.SIGCONT)
+                cable.release()
+        assert tokens == colocated.generate(prompt, PARAMS).token_ids
+        eventually(lambda: not any(member.problem for member in front.members.values()))
+        assert front.falls_idle() and fall_idle(*processes, *prefills, *decodes)
+
+
+def test_a_request_outlives_both_of_its_workers(processes, prefills, decodes, colocated, fresh_prompt):
+    prompt = fresh_prompt(600)
+    with (
+        Cable(processes[0]) as prefill,
+        Cable(processes[1]) as decode,
+        Front([prefill, prefills[0]], [decode, decodes[0]]) as front,
+    ):
+        assert (
+            stream_through(kill, front, prefill, decode, prompt)
+            == colocated.generate(prompt, PARAMS).token_ids
+        )
+        assert [each.child.poll() for each in processes] == [-signal.SIGKILL] * 2
+        assert front.falls_idle() and fall_idle(*prefills, *decodes)
+
+
+def test_with_no_worker_left_a_request_fails_until_one_is_back(processes, colocated, fresh_prompt, tmp_path):
+    prefill, decode = processes
+    for each in processes:
+        if each.child.poll() is not None:
+            each.start()
+    with (
+        Cable(prefill) as cable,
+        Process(tmp_path / "log", "route", prefill=cable.address, decode=decode.address) as router,
+        Client(router.wait_until_ready().address) as client,
+    ):
+        prompt = fresh_prompt(600)
+        cable.after(MID_TRANSFER, lambda: kill(cable))
+        with pytest.raises(Unavailable, match=f"prefill failed at {cable.address}"):
+            next(client.stream(prompt, PARAMS))
+        assert fall_idle(decode)
+
+        prefill.start()
+        prefill.wait_until_ready()
+        eventually(lambda: accepts(client))
+        stream = client.stream(prompt, SamplingParams(**vars(PARAMS) | {"max_tokens": 3000}))
+        deltas = [next(stream) for _ in range(1000)]
+        assert tokens_of(deltas) == colocated.generate(prompt, PARAMS).token_ids
+        decode.kill()
+        with pytest.raises(Unavailable, match=f"the decode worker at {decode.address} was lost"):
+            list(stream)
+
+        for each in (router, prefill):
+            each.child.terminate()
+            assert each.child.wait(120) == 0 and "Traceback" not in each.log.read_text()
+        imported = {line.split("|")[-1].strip() for line in router.log.read_text().splitlines()}
+        assert imported & {"grpc", "jax"} == {"grpc"}
