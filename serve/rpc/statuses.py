@@ -1,5 +1,6 @@
 """Ends a call with the gRPC status that belongs to an error."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from typing import Any, TypeAlias
@@ -11,6 +12,7 @@ from infire_jax.errors import CheckpointError, ConfigError, InvalidRequest, Unav
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
+_CANCELLATION_SECONDS = 5.0
 _CODES = {
     InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
     Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,  # before its base
@@ -24,6 +26,10 @@ _CODES = {
 async def statuses(context: Context) -> AsyncIterator[None]:
     try:
         yield
+    except grpc.aio.InternalError:
+        # A write can fail a moment before gRPC cancels the call's task, and would be logged as a fault.
+        await asyncio.sleep(_CANCELLATION_SECONDS)
+        raise
     except tuple(_CODES) as error:
         code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
         # Clients drop a status of more than 8 KiB, where a character can take 12 bytes.

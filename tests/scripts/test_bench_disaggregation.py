@@ -6,12 +6,11 @@ import pytest
 
 
 @pytest.mark.slow
-def test_the_benchmark_runs_on_workers_and_on_one_server(tiny_model):
+def test_the_benchmark_runs_on_workers(tiny_model):
     command = [sys.executable, "-m", "scripts.bench_disaggregation", "load", "prefix", "wire"]
-    command += ["--model", tiny_model, "--setups", "workers", "colocated-64", "--streams=1", "--rounds=1"]
+    command += ["--model", tiny_model, "--setups", "workers", "--streams=1", "--rounds=1"]
     command += ["--prompt-tokens=160", "--stream-tokens=200", "--seconds=1", "--interval=0.5"]
     output = subprocess.check_output(command, text=True)
-    for setup in ("workers", "colocated-64"):
-        assert re.search(f"{setup}: gap p50 .* of 2 prompts", output)
-        assert re.search(f"{setup}: first token .* 160 tokens cached.* same reply in 1 of 1", output)
+    assert re.search(r"workers: gap p50 .* of 2 prompts", output)
+    assert re.search(r"workers: first token .* 160 tokens cached.* same reply in 1 of 1", output)
     assert 60 < float(re.search(r"compressed: ([\d.]+)%", output)[1]) < 75

@@ -179,17 +179,14 @@ def test_a_worker_sends_a_caller_to_the_router(prefills, decodes):
 
 
 @pytest.mark.transformers
-@pytest.mark.parametrize(
-    ("prefill", "decode"), [((1, 1), (1, 3)), pytest.param((2, 1), (1, 2), marks=pytest.mark.slow)], ids=str
-)
-def test_workers_may_differ_in_their_pipeline_and_tensor_layouts(tmp_path, prefill, decode):
+def test_workers_may_differ_in_their_pipeline_and_tensor_layouts(tmp_path):
     model = write_checkpoint(
         tmp_path, hidden_size=144, num_attention_heads=9, num_key_value_heads=3, head_dim=16
     )
     sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 16, "max_model_len": None, "kv_cache_tokens": None}
-    first, second = (
-        Worker(model, role, pipeline_parallel_size=stages, tensor_parallel_size=ways, **sizes)
-        for role, (stages, ways) in (("prefill", prefill), ("decode", decode))
-    )
-    with first, second, Front([first], [second]) as front:
+    with (
+        Worker(model, "prefill", pipeline_parallel_size=2, **sizes) as prefill,
+        Worker(model, "decode", tensor_parallel_size=3, **sizes) as decode,
+        Front([prefill], [decode]) as front,
+    ):
         assert_within_bound(front.client, model, random_prompts(150, 40), 48)
