@@ -10,7 +10,14 @@ if TYPE_CHECKING:
     from infire_jax.bundle import compress, export, inspect, verify
     from infire_jax.client import Client
     from infire_jax.engine.contract import Memory, Span, StageReport
-    from infire_jax.errors import CheckpointError, ConfigError, InfireError, InvalidRequest, Unavailable
+    from infire_jax.errors import (
+        CheckpointError,
+        ConfigError,
+        InfireError,
+        InvalidRequest,
+        Overloaded,
+        Unavailable,
+    )
     from infire_jax.frontend.params import SamplingParams
     from infire_jax.frontend.results import Output, Result, Usage
     from infire_jax.llm import LLM
@@ -26,6 +33,7 @@ __all__ = [
     "Memory",
     "MeshSpec",
     "Output",
+    "Overloaded",
     "Result",
     "SamplingParams",
     "ShardingSpec",
@@ -43,7 +51,14 @@ _EXPORTS = {
     ".bundle": ("compress", "export", "inspect", "verify"),
     ".client": ("Client",),
     ".engine.contract": ("Memory", "Span", "StageReport"),
-    ".errors": ("CheckpointError", "ConfigError", "InfireError", "InvalidRequest", "Unavailable"),
+    ".errors": (
+        "CheckpointError",
+        "ConfigError",
+        "InfireError",
+        "InvalidRequest",
+        "Overloaded",
+        "Unavailable",
+    ),
     ".frontend.params": ("SamplingParams",),
     ".frontend.results": ("Output", "Result", "Usage"),
     ".llm": ("LLM",),

@@ -5,8 +5,7 @@ from typing import Any
 
 import grpc
 
-from infire_jax.engine.contract import Overloaded
-from infire_jax.errors import CheckpointError, InfireError, InvalidRequest, Unavailable
+from infire_jax.errors import CheckpointError, InfireError, InvalidRequest, Overloaded, Unavailable
 from infire_jax.frontend import values
 from infire_jax.frontend.blocking import BlockingApi, Running
 from infire_jax.frontend.params import SamplingParams

@@ -19,3 +19,7 @@ class ConfigError(InfireError, ValueError):
 
 class Unavailable(InfireError):
     """The engine or the service has stopped or cannot be reached; `UNAVAILABLE` over gRPC."""
+
+
+class Overloaded(Unavailable):
+    """Too many requests are open; `RESOURCE_EXHAUSTED` over gRPC."""

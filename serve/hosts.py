@@ -5,10 +5,11 @@ import contextlib
 import os
 import signal
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 from infire_jax.engine.config import EngineConfig
 from infire_jax.errors import ConfigError, InfireError, Unavailable
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from infire_jax.hosts.group import Hosts
 
 COORDINATOR_GRACE_SECONDS = 1.0  # for the others to leave first: JAX aborts those whose coordinator is gone
+
+_exiting = threading.Lock()
 
 
 def add_host_flags(parser: argparse.ArgumentParser) -> None:
@@ -37,27 +40,45 @@ def among_hosts(arguments: argparse.Namespace, config: EngineConfig) -> Iterator
         return
     if None in given:
         raise ConfigError("several hosts take all of --coordinator, --num-hosts and --host-rank")
+    from infire_jax.engine.devices import find_devices
     from infire_jax.engine.placement import sharding_of
     from infire_jax.hosts.meeting import meet
+    from infire_jax.hosts.runtime import start_distributed
 
     sharding_of(config)  # a mistake in the file need not wait for the other hosts
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python would not see it while JAX waits for them
-    hosts, status = Hosts(), 1
+    hosts, own = meet(*given)
+    started = False
+
+    def lost(error: Exception) -> None:
+        """On a link's thread, since the main one may be inside JAX. Rank 0 stays, to report its health."""
+        if hosts.rank or not started:
+            _exit(hosts, error)
+
+    hosts.on_failure(lost)
     try:
-        hosts = meet(*given)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python would not see it while JAX waits for the others
+        start_distributed(arguments.coordinator, hosts, own)
+        find_devices(config.cpu_devices)  # waits for every host's
+        started = True
         yield hosts
-        status = 0
     except InfireError as error:
-        print(f"infire: error: {error}", file=sys.stderr)
-        hosts.fail(error)
+        _exit(hosts, error)
     except BaseException as error:
-        # A collective that loses a host fails a moment before the link does.
-        time.sleep(0.2)
-        print(f"infire: error: {hosts.failure}" if hosts.failure else traceback.format_exc(), file=sys.stderr)
-        hosts.fail(Unavailable(repr(error)))
-    finally:
-        hosts.close()
-        if hosts.rank == 0 and hosts.count > 1:
+        time.sleep(0.2)  # a collective that loses a host fails a moment before the link does
+        if hosts.failure is None:
+            traceback.print_exc()
+        _exit(hosts, hosts.failure or Unavailable(repr(error)))
+    _exit(hosts, None)
+
+
+def _exit(hosts: "Hosts", error: Exception | None) -> NoReturn:
+    from infire_jax.hosts.group import Dismissed
+
+    with _exiting:
+        failed = error is not None and not isinstance(error, Dismissed)
+        if failed:
+            print(f"infire: error: {error}", file=sys.stderr, flush=True)
+        hosts.close(error)
+        if hosts.rank == 0:
             time.sleep(COORDINATOR_GRACE_SECONDS)
-        sys.stderr.flush()
-        os._exit(status)
+        os._exit(int(failed))

@@ -83,6 +83,8 @@ class ShardingSpec:
         for name in ("mesh", "prefill", "decode"):
             if not isinstance(getattr(self, name), MeshSpec | None):
                 raise ShardingError(f"{name} must be a MeshSpec, not {getattr(self, name)!r}")
+        if not isinstance(self.rules, Mapping):
+            raise ShardingError(f"rules must map logical axes to mesh axes, not be {self.rules!r}")
         if self.mesh and (self.prefill or self.decode):
             raise ShardingError("give either [mesh], or [prefill] and [decode], not both")
         for axis, target in self.rules.items():

@@ -49,7 +49,7 @@ def prose(topic, tokens):
 
 
 def errors(llm, model, prompts, new_tokens, dtype="bfloat16"):
-    """For prefill and for decode: our mean absolute error against float32, and that of transformers in `dtype`."""
+    """For prefill and decode: our mean absolute error against float32, and transformers' in `dtype`."""
     params = SamplingParams(
         max_tokens=new_tokens, temperature=1, seed=0, ignore_eos=True, logprobs=0, prompt_logprobs=0
     )

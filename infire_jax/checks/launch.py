@@ -22,8 +22,13 @@ class KernelFault(InfireError):
 
 
 def workers_for(backend: Backend) -> ThreadPoolExecutor:
-    """Checks mostly wait for the compiler, so they overlap. Pallas's interpreter allows no second thread."""
-    return ThreadPoolExecutor(1 if getattr(backend, "interpret", False) else 8, "infire-check")
+    """A GPU's checks mostly wait for the compiler, so they overlap.
+
+    Pallas's interpreter allows no second thread. The CPU's checks share programs, and one would read from
+    the compile cache what another is still writing.
+    """
+    overlap = backend.name == "hopper" and not getattr(backend, "interpret", False)
+    return ThreadPoolExecutor(8 if overlap else 1, "infire-check")
 
 
 def replicated(devices: Sequence[jax.Device]) -> NamedSharding:

@@ -1,6 +1,7 @@
 """The engine's options: one field for each flag of the `infire` command and each keyword of `LLM`."""
 
 import dataclasses
+import numbers
 import os
 from typing import Any
 
@@ -43,10 +44,14 @@ class EngineConfig:
     )
 
     def __post_init__(self) -> None:
+        if not isinstance(self.model, str | os.PathLike):
+            raise ConfigError(f"model must be a Hugging Face id or a folder's path, not {self.model!r}")
         for field in dataclasses.fields(self):
             value, choices = getattr(self, field.name), field.metadata.get("choices")
             if choices and value not in choices:
                 raise ConfigError(f"{field.name} is {value!r}; choose from {', '.join(choices)}")
             unset = value is None and field.default is None
-            if field.metadata.get("type") is int and not unset and (type(value) is not int or value < 1):
-                raise ConfigError(f"{field.name} must be a whole number of at least 1, not {value!r}")
+            if field.metadata.get("type") is int and not unset:
+                if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+                    raise ConfigError(f"{field.name} must be a whole number of at least 1, not {value!r}")
+                object.__setattr__(self, field.name, int(value))

@@ -5,15 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, Protocol, TypeAlias
 
-from infire_jax.errors import Unavailable
-
 FinishReason: TypeAlias = Literal["stop", "length"]
 
 MAX_TOP_LOGPROBS = 20
-
-
-class Overloaded(Unavailable):
-    """Too many requests are open; `RESOURCE_EXHAUSTED` over gRPC."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,6 +10,8 @@ from jax.experimental.compilation_cache import compilation_cache
 
 from infire_jax.errors import ConfigError
 
+GPU_SHARE = 0.92  # of a card, for XLA. JAX would take 75%; NCCL and the CUDA context need the rest
+
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "infire-jax")
@@ -23,8 +25,17 @@ def use_compile_cache() -> None:
         compilation_cache.reset_cache()  # JAX decides at its first compile, which may be past
 
 
+def shun_compile_cache() -> None:
+    """For hosts that share a stage. Only rank 0 would write the cache, and to gloo a program that was read
+    from it is another than the same one freshly compiled."""
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
+
+
 def find_devices(cpu_devices: int | None) -> list[jax.Device]:
     if cpu_devices is None:
+        if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # the same setting; JAX refuses both at once
+            os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(GPU_SHARE))
         return jax.devices()
     with contextlib.suppress(RuntimeError):  # too late once JAX has started; it may have enough anyway
         jax.config.update("jax_num_cpu_devices", cpu_devices)

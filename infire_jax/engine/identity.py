@@ -12,9 +12,12 @@ from infire_jax import loading
 from infire_jax.checkpoint import TensorSource
 from infire_jax.engine.config import EngineConfig
 from infire_jax.handover.contract import KVLayout
+from infire_jax.hosts.group import Hosts
 from infire_jax.layers.attention.paged import PagedAttention
 from infire_jax.models import Decoder
 from sharding import ShardingSpec
+from unweight.backend import Backend
+from unweight.cpu import Cpu
 
 # A path may differ from host to host, and so may a processor.
 LOCAL_OPTIONS = ("model", "sharding", "cpu_threads", "cpu_devices", "kernels")
@@ -43,3 +46,22 @@ def shared_options(config: EngineConfig, spec: ShardingSpec) -> dict[str, str]:
     options = {name: str(getattr(config, name)) for name in names}
     rules = dict(sorted(spec.rules.items()))
     return {"JAX's version": jax.__version__, **options, "sharding": f"{spec.meshes('both')} {rules}"}
+
+
+def with_equal_threads(matmul: Backend, hosts: Hosts) -> Backend:
+    """Hosts that share a stage must compile the very same programs, of which the number of threads is a part.
+
+    From JAX 0.12 on, gloo pairs messages by the program that sent them, and else waits for ever.
+    """
+    threads = min(hosts.gather(getattr(matmul, "threads", 1)))
+    return dataclasses.replace(matmul, threads=threads) if isinstance(matmul, Cpu) else matmul
+
+
+def kernels_of(matmul: Backend, attention: PagedAttention) -> dict[str, str]:
+    """The rest of what a program depends on."""
+    tuning = hashlib.blake2b(repr(sorted(map(repr, matmul.tuned))).encode(), digest_size=4).hexdigest()
+    return {
+        "--kernels": matmul.name,
+        "the attention kernel": attention.name,
+        "what `infire tune` has stored": tuning if matmul.tuned else "nothing",
+    }

@@ -4,6 +4,7 @@ import functools
 import logging
 import queue
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -116,6 +117,8 @@ class Loop:
                     self._fetches.tend()
                 busy = self._open and self._step()
         except Exception as error:
+            if self._pipeline.hosts.count > 1:
+                time.sleep(0.2)  # if a host was lost, its link tells it better than the collective did
             self.abort(error)
             self._pipeline.hosts.fail(error)
         self._turn_away()

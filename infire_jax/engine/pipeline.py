@@ -76,7 +76,7 @@ class Pipeline:
             compilers.shutdown(cancel_futures=True)
 
     def launch(self, order: Forward | Finish) -> None:
-        """Waits for nothing but hidden states from another host."""
+        """Waits only where other hosts are involved."""
         if self.hosts.rank == 0:
             self.hosts.broadcast("order", order)
         if isinstance(order, Forward):
@@ -121,7 +121,8 @@ class Pipeline:
         name: Name = "decode" if order.batch.decode else "prefill"
         x: Any = order.ids
         for index, stage in self.stages.items():
-            program, tokens = stage.compiled(name, len(order.ids)), None
+            stage.compiled(name, len(order.ids))  # first, so that it does not count as work
+            tokens = None
             if index == 0:
                 fed = order.feeds_on is not None
                 tokens = stage.receive(dict(self._tokens)[order.feeds_on or 0]) if fed else self._no_tokens
@@ -131,7 +132,9 @@ class Pipeline:
                 x = stage.receive(self.hosts.receive(self.ranks[index - 1][0], f"hidden {index}"))
             launched, given = time.perf_counter(), x if index else tokens
             # The pools are donated: the old arrays are dead once this returns.
-            x, stage.pools = program(stage.weights, stage.pools, x, order.batch, tokens)
+            x, stage.pools = stage.run(
+                name, len(order.ids), stage.weights, stage.pools, x, order.batch, tokens
+            )
             if index == self._last:
                 self._unfinished = order, launched, given, x
             else:

@@ -13,6 +13,9 @@ from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.contract import StageReport
 from infire_jax.engine.devices import free_memory
 from infire_jax.errors import ConfigError
+from infire_jax.handover.contract import BLOCK_TOKENS, Role
+from infire_jax.handover.exports import BLOCKS_AHEAD_IN_ALL
+from infire_jax.handover.fetches import STAGED_BLOCKS
 from infire_jax.hosts.group import Hosts
 from infire_jax.loading import bytes_of
 from infire_jax.models import Decoder, ModelConfig
@@ -22,6 +25,8 @@ log = logging.getLogger("infire_jax")
 
 RESERVE = 0.05  # of a GPU's free memory, and at least a GiB, for the programs' temporaries
 CPU_SHARE = 0.25  # of the host's free memory, for the KV cache
+# Every token of a decode step meets the head, but only a prompt's last. A shared mesh lies between.
+HEAD_SHARE: dict[Role, float] = {"decode": 1.0, "both": 0.5, "prefill": 0.0}
 
 
 def sharding_of(config: EngineConfig) -> ShardingSpec:
@@ -62,6 +67,11 @@ def check_model(config: EngineConfig, specs: Iterable[MeshSpec], model: ModelCon
         raise ConfigError(
             f"max_model_len is {config.max_model_len}, but the model has only {model.context} positions"
         )
+    if config.kv_cache_tokens and config.kv_cache_tokens < (config.max_model_len or 0):
+        raise ConfigError(
+            f"max_model_len is {config.max_model_len},"
+            f" but the KV cache holds only {config.kv_cache_tokens} tokens"
+        )
     for spec in specs:
         if spec.pipeline > model.layers:
             raise ConfigError(
@@ -75,7 +85,9 @@ def check_model(config: EngineConfig, specs: Iterable[MeshSpec], model: ModelCon
             )
 
 
-def cut_stages(spec: MeshSpec, meshes: Sequence[Mesh], whole: Decoder, hosts: Hosts) -> list[range]:
+def cut_stages(
+    role: Role, spec: MeshSpec, meshes: Sequence[Mesh], whole: Decoder, hosts: Hosts
+) -> list[range]:
     """Each stage's layers. `whole` has the shapes of all the weights, as one stage would hold them.
 
     A step's time follows the bytes that it reads, so the embedding takes memory but no time.
@@ -87,7 +99,7 @@ def cut_stages(spec: MeshSpec, meshes: Sequence[Mesh], whole: Decoder, hosts: Ho
     shared = len(meshes) == 1 and whole.head is None
     rooms = hosts.gather([min(map(room_on, mesh.local_devices), default=math.inf) for mesh in meshes])
     limits = [min(by_host) for by_host in zip(*rooms, strict=True)]
-    first, last = Cost(0, 0 if shared else embedding), Cost(head, head)
+    first, last = Cost(0, 0 if shared else embedding), Cost(HEAD_SHARE[role] * head, head)
     layers = [Cost(size, size) for size in blocks]
     counts = spec.stage_layers or balance(layers, limits, first, last)
     check_fit(layers, limits, first, last, counts)
@@ -101,6 +113,7 @@ def room_on(device: jax.Device) -> float:
 
 def size_cache(
     config: EngineConfig,
+    role: Role,
     model: ModelConfig,
     meshes: Sequence[Mesh],
     page_bytes: Sequence[int],
@@ -116,13 +129,14 @@ def size_cache(
         most = int(free_memory(jax.local_devices(backend="cpu")[0]) // local)
         usual = max(int(most * CPU_SHARE), min(most, -(-(config.max_model_len or 0) // page_size)))
     else:
-        most = usual = (
-            min(
-                int(room_on(device) * mesh.size // size)
-                for mesh, size in zip(meshes, page_bytes, strict=True)
-                for device in mesh.local_devices
-            )
-            - 1
+        # Beside the pool lie its null page and, whole on every device, the blocks of a hand-over.
+        blocks = {"both": 0, "prefill": BLOCKS_AHEAD_IN_ALL + config.max_num_seqs, "decode": STAGED_BLOCKS}[
+            role
+        ]
+        most = usual = min(
+            int(room_on(device) * mesh.size // size) - 1 - blocks * BLOCK_TOKENS // page_size * mesh.size
+            for mesh, size in zip(meshes, page_bytes, strict=True)
+            for device in mesh.local_devices
         )
     most, usual = map(min, zip(*hosts.gather([most, usual]), strict=True))
     if config.kv_cache_tokens is None:

@@ -209,4 +209,5 @@ class Programs:
 
         program.__name__ = name  # for profiles and dumps
         shardings = jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), out)
-        return jax.jit(program, out_shardings=shardings, donate_argnums=donate).lower(*arguments)
+        with jax.enable_x64(False):  # whatever a notebook has set
+            return jax.jit(program, out_shardings=shardings, donate_argnums=donate).lower(*arguments)

@@ -19,6 +19,11 @@ class Stage:
         self.programs = programs
         self.weights: list[Array] = jax.tree.leaves(model)
         self.pools = programs.allocate_pools()
+        # The CPU may run independent programs in any order, and gloo needs the same one on every host.
+        devices = programs.mesh.devices
+        self._in_lockstep = (
+            devices.flat[0].platform == "cpu" and len(programs.mesh.local_devices) < devices.size
+        )
         self._fail, self._idle_since = fail, 0.0
         self._watched: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._watcher: threading.Thread | None = None
@@ -31,7 +36,8 @@ class Stage:
         return self.programs.compiled(name, size)
 
     def run(self, name: Name, size: int, *arguments: Any) -> Any:
-        return self.compiled(name, size)(*arguments)
+        result = self.compiled(name, size)(*arguments)
+        return jax.block_until_ready(result) if self._in_lockstep else result
 
     def receive(self, array: Any) -> Array:
         """Bring an array from the host, or a replicated one from any mesh, onto each device. Never waits.

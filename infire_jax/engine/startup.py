@@ -16,7 +16,7 @@ from infire_jax.checkpoint import TensorSource, locate, open_tensors, read_json
 from infire_jax.engine import identity, placement
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.contract import EngineInfo, Memory, StageReport
-from infire_jax.engine.devices import find_devices, use_compile_cache
+from infire_jax.engine.devices import find_devices, shun_compile_cache, use_compile_cache
 from infire_jax.engine.inputs import Buckets
 from infire_jax.engine.kernels import choose_matmul, settle_kernels
 from infire_jax.engine.pipeline import Pipeline
@@ -50,7 +50,7 @@ class Plan:
 
     @property
     def ranks(self) -> list[list[int]]:
-        return [sorted({device.process_index for device in mesh.devices.flat}) for mesh in self.meshes]
+        return [ranks_of(mesh) for mesh in self.meshes]
 
 
 @dataclasses.dataclass
@@ -83,8 +83,13 @@ def _start(
         hosts.require_same(identity.shared_options(config, spec))
     meshes = {name: stage_meshes(each, devices) for name, each in specs.items()}
     placement.check_hosts(meshes, hosts.count)
-    use_compile_cache()
-    matmul = matmul or choose_matmul(config, local_devices([m for each in meshes.values() for m in each]))
+    every = [mesh for each in meshes.values() for mesh in each]
+    matmul = matmul or choose_matmul(config, local_devices(every))
+    if spanning := any(len(ranks_of(mesh)) > 1 for mesh in every):
+        matmul = identity.with_equal_threads(matmul, hosts)
+        shun_compile_cache()
+    else:
+        use_compile_cache()
     settings = read_json(locate(os.fspath(config.model), weights=False) / "config.json")
     model = read_config(settings)
     placement.check_model(config, specs.values(), model)
@@ -120,6 +125,8 @@ def _start(
                 "the weights' layout": plans[0].matmul.coded.__name__,
             }
         )
+        if spanning:
+            hosts.require_same(identity.kernels_of(plans[0].matmul, plans[0].attention))
         loaded = [load(config, each, model, tensors, hosts) for each in plans]
     sides = [
         allocate(config, each, model, parts, hosts if each is plans[0] else Hosts())
@@ -155,6 +162,10 @@ def _start(
     return sides, info, layout
 
 
+def ranks_of(mesh: Mesh) -> list[int]:
+    return sorted({device.process_index for device in mesh.devices.flat})
+
+
 def local_devices(meshes: Sequence[Mesh]) -> list[jax.Device]:
     return [device for mesh in meshes for device in mesh.local_devices]
 
@@ -177,7 +188,7 @@ def plan(
         return loading.abstract_stage(whole, meshes[0], backend, config.weights == "unweight", dtype)
 
     matmul, attention = settle_kernels(config, matmul, local_devices(meshes), shapes)
-    cuts = placement.cut_stages(spec, meshes, shapes(matmul), hosts)
+    cuts = placement.cut_stages(role, spec, meshes, shapes(matmul), hosts)
     return Plan(role, meshes, partition, cuts, matmul, attention, shapes(matmul))
 
 
@@ -220,7 +231,7 @@ def allocate(
     meshes, attention, page_size = plan.meshes, plan.attention, plan.attention.page_size
     layer_bytes = [bytes_of(pool) for pool in pool_shapes(plan.shapes, meshes[0], attention, 0)]
     page_bytes = [sum(layer_bytes[layer] for layer in layers) for layers in plan.cuts]
-    pages, length = placement.size_cache(config, model, meshes, page_bytes, page_size, hosts)
+    pages, length = placement.size_cache(config, plan.role, model, meshes, page_bytes, page_size, hosts)
     buckets = Buckets(config.max_num_seqs, config.max_num_batched_tokens, page_size, -(-length // page_size))
     stages = {
         index: Stage(part, Programs(part, meshes[index], attention, pages, buckets), hosts.fail)

@@ -87,15 +87,16 @@ class Hosts:
             self.failure, mourners = error, list(self._mourners)
             for inbox in self._inboxes.values():
                 inbox.put(error)
+        self._part(None if isinstance(error, Dismissed) else str(error))
         for mourn in mourners:
             mourn(error)
-        self._part(None if isinstance(error, Dismissed) else str(error))
 
-    def close(self) -> None:
-        """On rank 0 this stops the others too. Any other host is missed."""
+    def close(self, error: Exception | None = None) -> None:
+        """With no error, rank 0 stops the others in good order. Any other host is missed."""
         self._mourners.clear()
         self._subscribers.clear()
-        self.fail(Unavailable("it was told to stop") if self.rank else Dismissed("the engine was closed"))
+        willingly = Unavailable("it was told to stop") if self.rank else Dismissed("the engine was closed")
+        self.fail(error or willingly)
 
     def _part(self, reason: str | None) -> None:
         self._over.set()

@@ -7,8 +7,8 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from infire_jax.engine.contract import EngineInfo, EngineStats, Overloaded, Request, Sink, Ticket
-from infire_jax.errors import ConfigError, Unavailable
+from infire_jax.engine.contract import EngineInfo, EngineStats, Request, Sink, Ticket
+from infire_jax.errors import ConfigError, Overloaded, Unavailable
 from serve.router.fleet import Fleet
 from serve.router.relay import Relay
 

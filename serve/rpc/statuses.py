@@ -7,8 +7,7 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from infire_jax.engine.contract import Overloaded
-from infire_jax.errors import CheckpointError, ConfigError, InvalidRequest, Unavailable
+from infire_jax.errors import CheckpointError, ConfigError, InvalidRequest, Overloaded, Unavailable
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 
 import grpc
@@ -88,7 +89,11 @@ def cluster(tmp_path):
 def assert_serves_as_one_process_would(hosts, options):
     hosts.wait_until_ready()
     assert hosts.listening() == {"127.0.0.1"}
-    with Client(hosts.address) as client, LLM(**options, **SIZES) as llm:
+    watchdog = threading.Timer(180, hosts.close)  # a collective that hangs must fail the test, not stall it
+    watchdog.start()
+    with contextlib.ExitStack() as stack:
+        stack.callback(watchdog.cancel)
+        client, llm = stack.enter_context(Client(hosts.address)), stack.enter_context(LLM(**options, **SIZES))
         for ours, expected in zip(
             client.generate(PROMPTS, PARAMS), llm.generate(PROMPTS, PARAMS), strict=True
         ):
@@ -98,8 +103,8 @@ def assert_serves_as_one_process_would(hosts, options):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("parallel", "ending"),
-    [("tensor", signal.SIGKILL), ("pipeline", signal.SIGKILL), ("tensor", signal.SIGSTOP)],
-    ids=["tensor, killed", "pipeline, killed", "tensor, frozen"],
+    [("pipeline", signal.SIGKILL), ("tensor", signal.SIGKILL), ("tensor", signal.SIGSTOP)],
+    ids=["pipeline, killed", "tensor, killed", "tensor, frozen"],
 )
 def test_two_hosts_serve_one_model_and_nothing_hangs_when_one_is_lost(cluster, model, parallel, ending):
     options = {"model": model, f"{parallel}_parallel_size": 2}
@@ -121,13 +126,13 @@ def test_two_hosts_serve_one_model_and_nothing_hangs_when_one_is_lost(cluster, m
 
 @pytest.mark.slow
 def test_stages_may_lie_across_hosts_in_any_order_and_all_stop_with_rank_0(cluster, model, tmp_path):
-    (tmp_path / "sharding.toml").write_text("[mesh]\npipeline = 2\ntensor = 2\ndevices = [3, 4, 5, 0]")
+    (tmp_path / "sharding.toml").write_text("[mesh]\npipeline = 2\ntensor = 2\ndevices = [2, 4, 5, 0]")
     options = {"model": model, "sharding": tmp_path / "sharding.toml"}
-    hosts = cluster(options, options, devices=3)
+    hosts = cluster(options, options, options, devices=2)
     assert_serves_as_one_process_would(hosts, options)
-    assert "cpu:5@host1 cpu:0@host0" in hosts.logs[0].read_text()
+    assert "cpu:5@host2 cpu:0@host0" in hosts.logs[0].read_text()
     hosts.processes[0].terminate()
-    assert [process.wait(30) for process in hosts.processes] == [0, 0]
+    assert [process.wait(30) for process in hosts.processes] == [0, 0, 0]
 
 
 @pytest.mark.slow

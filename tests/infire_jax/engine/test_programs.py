@@ -47,3 +47,16 @@ def test_nothing_is_compiled_after_warm_up(tmp_path):
         finally:
             jax.monitoring.unregister_event_duration_listener(listen)
     assert not compiles
+
+
+def test_a_notebook_that_has_turned_on_64_bits_gets_the_same_tokens(tiny_model):
+    def tokens():
+        with LLM(tiny_model, max_num_seqs=1, max_num_batched_tokens=16) as llm:
+            return llm.generate("Hello", SamplingParams(max_tokens=4, seed=0, top_k=5)).token_ids
+
+    expected = tokens()
+    jax.config.update("jax_enable_x64", True)
+    try:
+        assert tokens() == expected
+    finally:
+        jax.config.update("jax_enable_x64", False)

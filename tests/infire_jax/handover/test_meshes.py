@@ -154,7 +154,9 @@ LAYOUTS = pytest.mark.parametrize(
 @pytest.mark.transformers
 @LAYOUTS
 def test_kv_is_resharded_between_different_layouts(tmp_path, prefill, decode):
-    model = write_checkpoint(tmp_path, hidden_size=144, num_attention_heads=9, num_key_value_heads=3, head_dim=16)
+    model = write_checkpoint(
+        tmp_path, hidden_size=144, num_attention_heads=9, num_key_value_heads=3, head_dim=16
+    )
     with LLM(model, sharding=split(prefill, decode), max_num_seqs=1, max_num_batched_tokens=16) as llm:
         assert_within_bound(llm, model, random_prompts(150, 40), 48)
 

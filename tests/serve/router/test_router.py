@@ -8,7 +8,7 @@ import grpc
 import pytest
 
 from infire_jax import Client, InvalidRequest, SamplingParams
-from infire_jax.engine.contract import Overloaded
+from infire_jax.errors import Overloaded
 from infire_jax.rpc import inference_pb2, inference_pb2_grpc
 from tests.checkpoints import write_checkpoint
 from tests.reference import assert_within_bound, random_prompts

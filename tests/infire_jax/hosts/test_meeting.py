@@ -1,0 +1,48 @@
+"""Hosts that meet over real sockets, here as threads."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from infire_jax import ConfigError, Unavailable
+from infire_jax.hosts import meeting
+
+
+def meet(*hosts):
+    """Each host is its count and its rank."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
+    with ThreadPoolExecutor(len(hosts)) as pool:
+        return [pool.submit(meeting.meet, coordinator, *host) for host in hosts]
+
+
+def test_every_pair_is_linked_and_all_learn_why_one_left():
+    group = [future.result()[0] for future in meet((3, 2), (3, 1), (3, 0))][::-1]
+    for hosts in group:
+        hosts.broadcast("test", {"from": np.full((2, 3), hosts.rank, np.float32)})
+    for hosts in group:
+        for other in {0, 1, 2} - {hosts.rank}:
+            assert hosts.receive(other, "test")["from"].tolist() == [[other] * 3] * 2
+    group[2].close(ConfigError("its disk is full"))
+    for hosts in group[:2]:
+        with pytest.raises(Unavailable, match="host 2 stopped: its disk is full"):
+            hosts.receive(1 - hosts.rank, "test")
+
+
+@pytest.mark.parametrize(
+    ("hosts", "message"),
+    [
+        ([(2, 0), (3, 1)], "host 0 expects 2 hosts, but host 1 expects 3"),
+        ([(3, 0), (3, 1), (3, 1)], "two hosts have the rank 1"),
+        ([(3, 0), (3, 1)], "still no host of rank 2"),
+        ([(2, 1)], "cannot reach the coordinator"),
+        ([(2, 2)], "choose from 0 to 1"),
+    ],
+)
+def test_hosts_that_do_not_fit_are_all_told_why(monkeypatch, hosts, message):
+    monkeypatch.setattr(meeting, "MEETING_SECONDS", 2)
+    for future in meet(*hosts):
+        with pytest.raises(ConfigError, match=message):
+            future.result()
