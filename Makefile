@@ -22,7 +22,7 @@ run: $(VENV)/.project
 	$(BIN)/infire generate --temperature 0 $(if $(MODEL),--model "$(MODEL)") -- "$$INFIRE_PROMPT"
 
 test: $(VENV)/.project $(VENV)/.locked-test
-	$(BIN)/python -m pytest -m "not slow" $(TEST_FLAGS)
+	$(BIN)/python -m pytest -m "not slow" --numprocesses auto --maxprocesses 4 --dist loadfile $(TEST_FLAGS)
 
 lint: $(VENV)/.project $(VENV)/.locked-lint
 	$(BIN)/ruff check .

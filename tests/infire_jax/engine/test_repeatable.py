@@ -61,21 +61,13 @@ def test_prefill_gives_what_decode_gave(llm, expected):
         assert result.prompt_top_logprobs[-64:] == decoded.top_logprobs
 
 
-def test_dense_weights_in_other_slots_with_other_chunks(model, expected):
-    with LLM(model, weights="dense", max_num_seqs=7, max_num_batched_tokens=13) as llm:
+def test_dense_weights_on_two_stages_in_other_slots_and_chunks_under_preemption(model, expected):
+    """All at once, since each engine compiles its own programs. Any one difference would show."""
+    sizes = {"max_num_seqs": 7, "max_num_batched_tokens": 13, "kv_cache_tokens": 512}
+    with LLM(model, weights="dense", pipeline_parallel_size=2, **sizes) as llm:
         assert bits(llm.generate(PROMPTS[::-1], params())[::-1]) == bits(expected)
-
-
-def test_under_preemption(model, expected):
-    with LLM(model, kv_cache_tokens=704, **SIZES) as llm:
-        assert bits(llm.generate(PROMPTS, params())) == bits(expected)
-        stats = llm._text_engine.engine.stats()
-    assert stats.preemptions > 0 and stats.pages_in_use == 0
-
-
-def test_on_two_stages(model, expected):
-    with LLM(model, pipeline_parallel_size=2, **SIZES) as llm:
-        assert bits(llm.generate(PROMPTS, params())) == bits(expected)
+        stats = llm._engine.stats()
+        assert stats.preemptions > 0 and stats.pages_in_use == 0
         first, second = llm._engine.pipelines["both"].stages.values()
         assert first.weights[0].devices() == first.pools[0].devices() != second.pools[0].devices()
 

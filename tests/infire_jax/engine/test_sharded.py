@@ -141,7 +141,7 @@ def on_one_device():
 @pytest.mark.parametrize(("tensor", "pipeline"), [(2, 1), (3, 1), (4, 1), (1, 2), (1, 3), (2, 2)])
 def test_a_real_model_is_right_and_stays_small(on_one_device, tensor, pipeline):
     with LLM(SMOL, tensor_parallel_size=tensor, pipeline_parallel_size=pipeline, **SIZES) as llm:
-        assert_within_bound(llm, SMOL, [prose("execmodel", 257)], 96)
+        assert_within_bound(llm, SMOL, [prose("execmodel", 140)], 64)
         if tensor == 1:
             params = SamplingParams(max_tokens=32, seed=0, logprobs=5)
             assert llm.generate([prose("execmodel", 40)], params)[0].outputs == on_one_device[0].outputs

@@ -168,4 +168,4 @@ def test_kv_is_resharded_between_different_layouts(tmp_path, prefill, decode):
 )
 def test_a_real_model_meets_the_bound_between_different_layouts(prefill, decode):
     with LLM(SMOL, sharding=split(prefill, decode), max_num_seqs=1, max_num_batched_tokens=16) as llm:
-        assert_within_bound(llm, SMOL, [prose("execmodel", 257)], 96)
+        assert_within_bound(llm, SMOL, [prose("execmodel", 140)], 64)
