@@ -15,7 +15,7 @@ import xxhash
 
 from infire_jax.checkpoint.files import File
 from infire_jax.checkpoint.manifest import check_file, part_path, read_manifest
-from infire_jax.checkpoint.source import as_bytes, prepare_read
+from infire_jax.checkpoint.source import Checkpoint
 from infire_jax.errors import CheckpointError, ConfigError
 from unweight import entropy
 
@@ -53,7 +53,7 @@ class _Workspace(threading.local):
         self.stored = np.empty(block_bytes + entropy.MAX_OVERHEAD, np.uint8)
 
 
-class Bundle:
+class Bundle(Checkpoint):
     """A `Checkpoint`. Opening checks the manifest, every small file and the size of every part.
 
     The parts are read as plain files. Orbax would add over a second of imports and restore them whole.
@@ -81,13 +81,6 @@ class Bundle:
         self._threads = thread_count(threads)
         self._pool = concurrent.futures.ThreadPoolExecutor(self._threads, "bundle")
         self._workspace = _Workspace(manifest.block_bytes)
-
-    def read(self, name: str, rows: slice = slice(None), out: np.ndarray | None = None) -> np.ndarray:
-        if name not in self.infos:
-            raise CheckpointError(f"{self.folder} has no tensor {name}")
-        offset, out = prepare_read(self.infos[name], rows, out)
-        self.read_bytes(name, offset, as_bytes(out))
-        return out
 
     def read_bytes(self, name: str, offset: int, out: np.ndarray) -> None:
         if not out.size:

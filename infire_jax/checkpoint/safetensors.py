@@ -20,7 +20,7 @@ from infire_jax.checkpoint.files import (
     small_files,
     weights_entry,
 )
-from infire_jax.checkpoint.source import Shard, TensorInfo, as_bytes, is_sizes, prepare_read
+from infire_jax.checkpoint.source import Checkpoint, Shard, TensorInfo, is_sizes
 from infire_jax.errors import CheckpointError
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -34,7 +34,7 @@ class Header:
     offsets: dict[str, int]  # from the start of the file
 
 
-class Safetensors:
+class Safetensors(Checkpoint):
     """A `Checkpoint`. Every header is checked against its file's size at open."""
 
     def __init__(self, folder: Path) -> None:
@@ -78,13 +78,6 @@ class Safetensors:
                 )
             self.infos[name], self._places[name] = header.infos[name], (file, header.offsets[name])
         self.shards.append(Shard(shard, header.metadata, names))
-
-    def read(self, name: str, rows: slice = slice(None), out: np.ndarray | None = None) -> np.ndarray:
-        if name not in self.infos:
-            raise CheckpointError(f"{self.folder} has no tensor {name}")
-        offset, out = prepare_read(self.infos[name], rows, out)
-        self.read_bytes(name, offset, as_bytes(out))
-        return out
 
     def read_bytes(self, name: str, offset: int, out: np.ndarray) -> None:
         file, start = self._places[name]

@@ -10,6 +10,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike
 
+from infire_jax.errors import CheckpointError
+
 ALIGNMENT = 64
 
 DTYPES: dict[str, np.dtype] = {
@@ -65,8 +67,7 @@ class TensorInfo:
 
 
 class TensorSource(Protocol):
-    @property
-    def infos(self) -> Mapping[str, TensorInfo]: ...
+    infos: Mapping[str, TensorInfo]
 
     def read(self, name: str, rows: slice = slice(None), out: np.ndarray | None = None) -> np.ndarray:
         """A range along axis 0, from only the bytes that hold it. Many threads may read at once.
@@ -93,6 +94,13 @@ class Checkpoint(TensorSource, Protocol):
     folder: Path
     shards: list[Shard]
     model_files: list[str]  # the config, the tokenizer and the like
+
+    def read(self, name: str, rows: slice = slice(None), out: np.ndarray | None = None) -> np.ndarray:
+        if name not in self.infos:
+            raise CheckpointError(f"{self.folder} has no tensor {name}")
+        offset, out = prepare_read(self.infos[name], rows, out)
+        self.read_bytes(name, offset, as_bytes(out))
+        return out
 
     def read_bytes(self, name: str, offset: int, out: np.ndarray) -> None:
         """Fill the flat bytes `out` from the tensor's byte `offset` on."""

@@ -101,8 +101,9 @@ def cut_stages(
     limits = [min(by_host) for by_host in zip(*rooms, strict=True)]
     first, last = Cost(0, 0 if shared else embedding), Cost(HEAD_SHARE[role] * head, head)
     layers = [Cost(size, size) for size in blocks]
+    if spec.stage_layers:
+        check_fit(layers, limits, first, last, spec.stage_layers)
     counts = spec.stage_layers or balance(layers, limits, first, last)
-    check_fit(layers, limits, first, last, counts)
     return [range(*span) for span in pairwise([0, *accumulate(counts)])]
 
 

@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from infire_jax import loading
 from infire_jax.checkpoint import TensorSource, locate, open_tensors, read_json
-from infire_jax.engine import identity, placement
+from infire_jax.engine import identity, placement, usage
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.contract import EngineInfo, Memory, StageReport
 from infire_jax.engine.devices import find_devices, shun_compile_cache, use_compile_cache
@@ -30,7 +30,6 @@ from infire_jax.loading import bytes_of
 from infire_jax.models import Decoder, ModelConfig, read_config
 from infire_jax.progress import progress
 from sharding import MeshSpec, Partition, ShardingError, stage_meshes
-from unweight import Packed
 from unweight.backend import Backend
 
 log = logging.getLogger("infire_jax")
@@ -250,8 +249,7 @@ def allocate(
 
 
 def report_dense(parts: list[Decoder]) -> None:
-    leaves = jax.tree.leaves(parts, is_leaf=lambda node: isinstance(node, Packed))
-    matrices = [leaf for leaf in leaves if isinstance(leaf, Packed)]
+    matrices = usage.matrices(parts)
     if dense := [matrix for matrix in matrices if not matrix.compressed]:
         dtypes = sorted({matrix.dtype.name for matrix in dense} - {"bfloat16"})
         why = (
