@@ -35,6 +35,8 @@ class Conversation:
         shape, dim = self._shape, self._shape.head_dim
         q = SHARPNESS * self._random.standard_normal((size, shape.kv_heads * shape.group, dim), np.float32)
         kv = self._random.standard_normal((2, size, shape.kv_heads, dim), np.float32).astype(shape.dtype)
+        if shape.rank:
+            kv[1] = kv[0]
         positions, slots, firsts = np.zeros((3, size), np.int32)
         starts = np.cumsum([0, *counts, 0], dtype=np.int32)
         for sequence, count in enumerate(counts):
@@ -45,7 +47,8 @@ class Conversation:
             self._history[sequence][:, :, new] = kv[:, span].swapaxes(1, 2)
             self._lengths[sequence] += count
         q = q.astype(shape.dtype).astype(np.float32)  # a kernel may round them
-        return (q, *kv, firsts), Batch(positions, slots, starts, self._tables, decode)  # type: ignore[arg-type]
+        batch = Batch(positions, slots, starts, self._tables, decode)  # type: ignore[arg-type]
+        return (q, kv[0], kv[1, ..., : shape.rank], firsts), batch
 
     def answers(
         self, q: np.ndarray, firsts: np.ndarray, batch: Batch
@@ -57,12 +60,13 @@ class Conversation:
             spread = np.linspace(starts[sequence], starts[sequence + 1] - 1, COMPARED_TOKENS).astype(int)
             for token in sorted(set(spread)):
                 keys, values = history[:, :, firsts[token] : int(batch.positions[token]) + 1]
+                values = values[..., : shape.rank]
                 scores = q[token].reshape(shape.kv_heads, shape.group, -1) @ keys.mT * shape.head_dim**-0.5
                 weights = np.exp(scores - scores.max(-1, keepdims=True))
                 weights /= weights.sum(-1, keepdims=True)
                 tokens.append(token)
                 answers.append([weights @ values, weights @ np.abs(values)])
-        expected, sizes = np.array(answers).swapaxes(0, 1).reshape(2, len(tokens), *q.shape[1:])
+        expected, sizes = np.array(answers).swapaxes(0, 1).reshape(2, len(tokens), q.shape[1], -1)
         # A kernel may round the softmax's weights to the pool's dtype.
         return tokens, expected, (1e-4 + float(jnp.finfo(shape.dtype).eps)) * sizes.max(-1, keepdims=True)
 
@@ -70,7 +74,8 @@ class Conversation:
 def check_attention(attention: PagedAttention, shape: KVShape, devices: Sequence[jax.Device]) -> None:
     chunks, chunk = CPU_PREFILL if devices[0].platform == "cpu" else GPU_PREFILL
     conversation = Conversation(shape, attention.page_size, chunks, chunk)
-    kernel = f"the {attention.name} attention of {shape.kv_heads}x{shape.group} heads of {shape.head_dim}"
+    kind = "latent attention" if shape.rank else "attention"
+    kernel = f"the {attention.name} {kind} of {shape.kv_heads}x{shape.group} heads of {shape.head_dim}"
     ragged = (chunk * 3 // 4 + 1, chunk // 8 + 1, 1)
     with blaming(kernel, devices):
         empty = attention.pool(conversation.pages, shape.kv_heads, shape.head_dim, shape.dtype)

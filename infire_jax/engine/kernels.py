@@ -59,7 +59,7 @@ def settle_kernels(
         jobs = [(check_attention, attention, shape) for shape in kv_shapes]
         if fault := first_fault(jobs, matmul, local):
             give_up(config, fault, "attention is on the slow path, in plain XLA")
-            attention = PagedAttention()
+            attention = PagedAttention(rank=attention.rank)
     return settle_matmul(config, matmul, local, whole), attention
 
 
@@ -123,8 +123,10 @@ def remembered_fault(check: Callable[..., None], *arguments: Any) -> str | None:
 
 
 def choose_attention(matmul: Backend, shapes: Collection[KVShape]) -> PagedAttention:
-    """The kernel that goes with the matmul's."""
-    obstacle = None
+    """The kernel that goes with the matmul's. A model's layers are all latent, with one rank, or none is."""
+    obstacle, rank = None, next((kv.rank for kv in shapes), None)
+    if rank:
+        return PagedAttention(rank=rank)
     if isinstance(matmul, Cpu) and not (obstacle := cpu.unsupported()):
         return cpu.CpuAttention(path=matmul.path, threads=matmul.threads)
     if matmul.name == "hopper":
@@ -135,4 +137,4 @@ def choose_attention(matmul: Backend, shapes: Collection[KVShape]) -> PagedAtten
             return HopperAttention(interpret=matmul.interpret)  # type: ignore[attr-defined]
     if obstacle:
         log.warning("attention is on the slow path, in plain XLA: %s", obstacle)
-    return PagedAttention()
+    return PagedAttention(rank=rank)

@@ -37,13 +37,22 @@ class PagedAttention:
     """Runs anywhere. It gathers the pages that it reads, which is slow.
 
     A page may hold stale keys and values, even NaNs, beyond a sequence's end: they never reach a result.
+
+    With a `rank` the cache is latent: a token's value is the first `rank` numbers of its key, so only the
+    key is held, and `v` and the results are that wide.
     """
 
     page_size: int = 16
+    rank: int | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     def name(self) -> str:
         return "reference"
+
+    @property
+    def parts(self) -> int:
+        """The vectors that a page holds for each token and head."""
+        return 1 if self.rank else 2
 
     def pool(self, pages: int, kv_heads: int, head_dim: int, dtype: np.dtype) -> jax.ShapeDtypeStruct:
         """One layer's keys and values. Axis 0 is pages and axis 1 is heads, whatever the kernel.
@@ -51,18 +60,22 @@ class PagedAttention:
         They are held as integers, since XLA's CPU back end copies a whole bfloat16 array to update it.
         """
         bits = np.dtype(f"uint{8 * dtype.itemsize}")
-        return jax.ShapeDtypeStruct((pages, kv_heads, 2, self.page_size, head_dim), bits)
+        return jax.ShapeDtypeStruct((pages, kv_heads, self.parts, self.page_size, head_dim), bits)
 
     def allocate(self, pool: jax.ShapeDtypeStruct) -> Shaped[Array, "pages kv_heads ..."]:
         return jnp.zeros(pool.shape, pool.dtype)
 
     def read_pages(self, pool: Array, pages: Int[Array, " n"]) -> Shaped[Array, "n kv_heads 2 page dim"]:
-        """Keys and then values, token by token, however the kernel arranges a page."""
-        return pool[pages]
+        """Keys and then values, token by token, however the kernel arranges a page.
+
+        A latent cache gives the two halves of each key in their place.
+        """
+        return rearrange(pool[pages], "n h parts t (cut d) -> n h (parts cut) t d", cut=2 // self.parts)
 
     def write_pages(
         self, pool: Array, pages: Int[Array, " n"], block: Shaped[Array, "n kv_heads 2 page dim"]
     ) -> Array:
+        block = rearrange(block, "n h (parts cut) t d -> n h parts t (cut d)", parts=self.parts)
         return pool.at[pages].set(block)
 
     def __call__(
@@ -78,13 +91,14 @@ class PagedAttention:
         """Store `k` and `v`, then attend from each token to positions `firsts` up to its own.
 
         `q` and the result are float32, and `k` and `v` have the pool's dtype. `firsts` is 0 but for a
-        sliding window, and never falls within a sequence. The pool is updated in place when donated.
+        window or a chunk, and never falls within a sequence. The pages before it are not read. The pool is
+        updated in place when donated.
         """
         pool = self.store(k, v, pool, batch)
         return self.attend(q, pool, k.dtype, batch, firsts, scale), pool
 
     def store(self, k: Array, v: Array, pool: Array, batch: Batch) -> Array:
-        entries = jax.lax.bitcast_convert_type(jnp.stack([k, v], axis=2), pool.dtype)
+        entries = jax.lax.bitcast_convert_type(jnp.stack([k, v][: self.parts], axis=2), pool.dtype)
         return pool.at[batch.slots // self.page_size, :, :, batch.slots % self.page_size].set(entries)
 
     def attend(
@@ -105,9 +119,10 @@ class PagedAttention:
             seen = (positions[:, None] >= firsts) & (positions[:, None] <= lasts)
             pages = pool[batch.page_tables[sequences[:, None], jnp.minimum(indices, last_pages)]]
             pages = rearrange(
-                jax.lax.bitcast_convert_type(pages, dtype), "n i kv two p d -> two n kv (i p) d"
+                jax.lax.bitcast_convert_type(pages, dtype), "n i kv parts p d -> parts n kv (i p) d"
             )
-            k, v = jnp.where(seen.any(1)[:, None, :, None], pages.astype(jnp.float32), 0)
+            pages = jnp.where(seen.any(1)[:, None, :, None], pages.astype(jnp.float32), 0)
+            k, v = pages[0], pages[-1, ..., : self.rank]
             scores = jnp.einsum("nktgd,nkpd->nktgp", grouped, k, precision="highest")
             scores = jnp.where(seen[:, None, :, None], scores, -jnp.inf)
             new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
@@ -116,7 +131,7 @@ class PagedAttention:
             return new_peak, total * decay + weights.sum(-1, keepdims=True), out * decay + mixed
 
         total = jnp.zeros((*grouped.shape[:-1], 1), jnp.float32)
-        empty = (total + jnp.finfo(jnp.float32).min, total, jnp.zeros_like(grouped))
+        empty = (total + jnp.finfo(jnp.float32).min, total, jnp.zeros_like(grouped[..., : self.rank]))
         turns = (last_pages - first_pages).max() // stride + 1
         _, total, out = jax.lax.fori_loop(0, turns, add_pages, empty)
         out = rearrange(out / total, "n kv t group d -> (n t) (kv group) d")[places]
