@@ -23,3 +23,7 @@ class Unavailable(InfireError):
 
 class Overloaded(Unavailable):
     """Too many requests are open; `RESOURCE_EXHAUSTED` over gRPC."""
+
+
+class Unauthenticated(InfireError):
+    """The API key is missing or wrong; `UNAUTHENTICATED` over gRPC."""
