@@ -89,22 +89,25 @@ def matmul(
     Neither operand is rounded, and the sums are float32. The result has the dtype that `x @ w.T` would
     have, unless `out_dtype` says otherwise.
     """
-    x = jnp.asarray(x)
     rows, columns = packed.shape
-    if x.ndim == 0 or x.shape[-1] != columns:
-        raise ValueError(
-            f"x has the shape {x.shape}, but the matrix {packed.shape} needs a last axis of {columns}"
-        )
-    if x.dtype not in DTYPES:
-        raise TypeError(f"x must be bfloat16, float16 or float32, not {x.dtype}")
-    out_dtype = out_dtype or jnp.promote_types(x.dtype, packed.dtype)
+    given = jnp.asarray(x)
+    x = as_operand(given, packed.shape, packed.dtype)
+    out_dtype = out_dtype or jnp.promote_types(given.dtype, packed.dtype)
     if x.size == 0 or rows == 0:
         return jnp.zeros((*x.shape[:-1], rows), out_dtype)
-    if not x.dtype == packed.dtype == jnp.bfloat16:
-        x = x.astype(jnp.float32)
     return (
         packed.backend.matmul(x.reshape(-1, columns), packed).reshape(*x.shape[:-1], rows).astype(out_dtype)
     )
+
+
+def as_operand(x: ArrayLike, shape: Shape, dtype: np.dtype) -> Array:
+    """`x` as the back ends take it: bfloat16 if both it and the matrix are, and else float32."""
+    x = jnp.asarray(x)
+    if x.ndim == 0 or x.shape[-1] != shape[1]:
+        raise ValueError(f"x has the shape {x.shape}, but the matrix {shape} needs a last axis of {shape[1]}")
+    if x.dtype not in DTYPES:
+        raise TypeError(f"x must be bfloat16, float16 or float32, not {x.dtype}")
+    return x if x.dtype == dtype == jnp.bfloat16 else x.astype(jnp.float32)
 
 
 def as_matrix(w: ArrayLike) -> Array:

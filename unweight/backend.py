@@ -11,11 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, Shaped
 
+from unweight.layouts.int4_panels import Int4Panels
 from unweight.layouts.panels import CodedPanels
 from unweight.layouts.plain import Plain
-from unweight.packed import Arrays, CodedLayout, Layout, Packed, Shape, count_bytes
+from unweight.packed import Arrays, CodedLayout, Layout, Packed, Shape, Stack, count_bytes
+from unweight.quantized import Quantized, QuantizedLayout
 
 BLOCK_WEIGHTS = 1 << 22  # the most weights that the reference expands at a time
+BLOCK_ROWS = 128  # the most rows of a group that it multiplies at a time
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Backend:
 
     coded: type[CodedLayout] = CodedPanels
     tuned: frozenset[tuple[Shape, int, Any]] = frozenset()  # see `with_choice`
+    int4: type[QuantizedLayout] = dataclasses.field(default=Int4Panels, kw_only=True)
 
     @property
     def name(self) -> str:
@@ -35,6 +39,10 @@ class Backend:
     def has_kernel(self, layout: Layout) -> bool:
         """Whether a matrix in this layout is multiplied by code of ours, rather than by XLA's."""
         return bool(self.candidates((1, 1), 1))
+
+    def has_grouped_kernel(self, layout: Layout) -> bool:
+        """The same for a stack."""
+        return self.has_kernel(layout)
 
     def bucket(self, tokens: int) -> int:
         """The batch size whose choice serves `tokens`."""
@@ -71,11 +79,27 @@ class Backend:
             [dense, Plain(), *roomy[:1]], key=lambda layout: count_bytes(layout.abstract(shape, dtype))
         )
 
+    def member_layout(self, shape: Shape, dtype: np.dtype, escapes: int | None, quantized: bool) -> Layout:
+        """The same for the members of a stack."""
+        if not quantized:
+            return self.layout_for(shape, dtype, escapes)
+        roomy = [room for room in self.int4.capacities(shape) if escapes is not None and room >= escapes]
+        layouts = [self.int4(capacity) for capacity in (None, *roomy[:1])]
+        return min(layouts, key=lambda layout: count_bytes(layout.abstract(shape, dtype)))
+
     @functools.partial(jax.jit, static_argnums=0)
     def count_escapes(self, w: Shaped[Array, "out in"]) -> Int[Array, ""]:
         return self.coded.count_escapes(w)
 
-    def encode(self, w: Shaped[Array, "out in"], layout: Layout) -> Arrays:
+    @functools.partial(jax.jit, static_argnums=0)
+    def count_scale_escapes(self, scales: Shaped[Array, "out groups"]) -> Int[Array, ""]:
+        return self.int4.count_escapes(scales)
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+        """One of a stack's arrays, all of which will be overwritten."""
+        return jnp.zeros(shape, dtype)
+
+    def encode(self, w: Shaped[Array, "out in"] | Quantized, layout: Layout) -> Arrays:
         return _encode(w, layout)
 
     def decode(self, packed: Packed) -> Shaped[Array, "out in"]:
@@ -94,9 +118,33 @@ class Backend:
         skipped = jnp.zeros((len(x), packed.shape[0]), jnp.float32)
         return jax.lax.cond(never, lambda: skipped, lambda: dot_by_blocks(x, packed))
 
+    def grouped_matmul(
+        self, x: Float[Array, "rows in"], stack: Stack, sizes: Int[Array, " count"]
+    ) -> Float[Array, "rows out"]:
+        """`x` is as in `matmul`. No size is negative, and they add up to the rows of `x` or fewer.
+
+        The rows that are left over must be zero, whatever they hold in `x`.
+        """
+        block = min(len(x), BLOCK_ROWS)
+        blocks = -(-sizes // block)
+        row_ends, block_ends = jnp.cumsum(sizes), jnp.cumsum(blocks)
+
+        def add_block(index: Array, out: Array) -> Array:
+            member = (block_ends <= index).sum()
+            first = row_ends[member] - sizes[member] + (index - block_ends[member] + blocks[member]) * block
+            start = jnp.minimum(first, len(x) - block)
+            rows = start + jnp.arange(block)[:, None]
+            products = dot_by_blocks(jax.lax.dynamic_slice_in_dim(x, start, block), stack.member(member))
+            others = jax.lax.dynamic_slice_in_dim(out, start, block)
+            merged = jnp.where((rows >= first) & (rows < row_ends[member]), products, others)
+            return jax.lax.dynamic_update_slice_in_dim(out, merged, start, 0)
+
+        out = jnp.zeros((len(x), stack.shape[0]), jnp.float32)
+        return jax.lax.fori_loop(0, block_ends[-1], add_block, out)
+
 
 @functools.partial(jax.jit, static_argnums=1)
-def _encode(w: Shaped[Array, "out in"], layout: Layout) -> Arrays:
+def _encode(w: Any, layout: Layout) -> Arrays:
     return layout.encode(w)
 
 

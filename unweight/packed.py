@@ -1,4 +1,4 @@
-"""The resident matrix, and the contract of the layouts that it can take."""
+"""The resident matrix and stack, and the contract of the layouts that they can take."""
 
 from __future__ import annotations
 
@@ -44,9 +44,58 @@ class Packed:
 
     def with_backend(self, backend: Backend) -> Packed:
         """The same buffers, multiplied by another back end that reads this layout."""
-        if not backend.reads(self.layout):
-            raise ValueError(f"the {backend.name} back end cannot read the layout {self.layout}")
+        check_reads(backend, self.layout)
         return dataclasses.replace(self, backend=backend)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Stack:
+    """`count` matrices [out, in] in one layout. Each array is the layout's, with a leading axis of `count`.
+
+    As in `Packed`, what `arrays` holds is private. The `dtype` of an INT4 stack is that of its scales.
+    """
+
+    arrays: Arrays
+    count: int = dataclasses.field(metadata={"static": True})
+    shape: Shape = dataclasses.field(metadata={"static": True})
+    dtype: np.dtype = dataclasses.field(metadata={"static": True})
+    layout: Layout = dataclasses.field(metadata={"static": True})
+    backend: Backend = dataclasses.field(metadata={"static": True})
+
+    @property
+    def nbytes(self) -> int:
+        return count_bytes(self.arrays)
+
+    @property
+    def compressed(self) -> bool:
+        """Of an INT4 stack, whether its scales are."""
+        return self.layout.compressed
+
+    @property
+    def quantized(self) -> bool:
+        return self.layout.quantized
+
+    def with_backend(self, backend: Backend) -> Stack:
+        """The same buffers, multiplied by another back end that reads this layout."""
+        check_reads(backend, self.layout)
+        return dataclasses.replace(self, backend=backend)
+
+    def member(self, index: Int[Array, ""] | int) -> Packed:
+        """A copy of one member's arrays. They move as integers, which keeps the bits of NaNs."""
+
+        def take(array: Array) -> Array:
+            bits = jax.lax.bitcast_convert_type(array, np.dtype(f"uint{8 * array.dtype.itemsize}"))
+            return jax.lax.bitcast_convert_type(
+                jax.lax.dynamic_index_in_dim(bits, index, 0, False), array.dtype
+            )
+
+        return Packed(jax.tree.map(take, self.arrays), self.shape, self.dtype, self.layout, self.backend)
+
+
+def check_reads(backend: Backend, layout: Layout) -> None:
+    if not backend.reads(layout):
+        raise ValueError(f"the {backend.name} back end cannot read the layout {layout}")
 
 
 def count_bytes(arrays: Arrays) -> int:
@@ -63,6 +112,10 @@ class Layout(abc.ABC):
 
     @property
     def compressed(self) -> bool:
+        return False
+
+    @property
+    def quantized(self) -> bool:
         return False
 
     @abc.abstractmethod

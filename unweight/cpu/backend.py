@@ -53,6 +53,8 @@ class Cpu(Backend):
         return self.call("unweight_count", jax.ShapeDtypeStruct((), jnp.int32), w)
 
     def encode(self, w: Shaped[Array, "out in"], layout: Layout) -> Arrays:
+        if layout.quantized:
+            return super().encode(w, layout)
         return layout.encode(w) if isinstance(layout, Plain) else self.encode_panels(w, layout)
 
     @functools.partial(jax.jit, static_argnums=(0, 2))
