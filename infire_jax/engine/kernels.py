@@ -125,16 +125,14 @@ def remembered_fault(check: Callable[..., None], *arguments: Any) -> str | None:
 def choose_attention(matmul: Backend, shapes: Collection[KVShape]) -> PagedAttention:
     """The kernel that goes with the matmul's. A model's layers are all latent, with one rank, or none is."""
     obstacle, rank = None, next((kv.rank for kv in shapes), None)
-    if rank:
-        return PagedAttention(rank=rank)
     if isinstance(matmul, Cpu) and not (obstacle := cpu.unsupported()):
-        return cpu.CpuAttention(path=matmul.path, threads=matmul.threads)
+        return cpu.CpuAttention(path=matmul.path, threads=matmul.threads, rank=rank)
     if matmul.name == "hopper":
         from infire_jax.layers.attention.hopper import HopperAttention  # Pallas takes a while to import
 
-        obstacles = (HopperAttention.unsupported(kv.head_dim, kv.group, kv.dtype) for kv in shapes)
+        obstacles = (HopperAttention.unsupported(kv.head_dim, kv.group, kv.dtype, rank) for kv in shapes)
         if not (obstacle := next(filter(None, obstacles), None)):
-            return HopperAttention(interpret=matmul.interpret)  # type: ignore[attr-defined]
+            return HopperAttention(interpret=matmul.interpret, rank=rank)  # type: ignore[attr-defined]
     if obstacle:
         log.warning("attention is on the slow path, in plain XLA: %s", obstacle)
     return PagedAttention(rank=rank)

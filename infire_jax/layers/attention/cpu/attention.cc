@@ -47,7 +47,8 @@ float Softmax(float* scores, int64_t width, int64_t first, int64_t last) {
 
 template <class T>
 T* Page(const Step& step, int64_t page, int64_t head) {
-  return static_cast<T*>(step.pool) + (page * step.kv_heads + head) * 2 * kPageSize * step.padded_dim;
+  const int64_t parts = step.latent ? 1 : 2;
+  return static_cast<T*>(step.pool) + (page * step.kv_heads + head) * parts * kPageSize * step.padded_dim;
 }
 
 template <class T>
@@ -55,6 +56,11 @@ void StoreHead(const Step& step, int64_t head) {
   for (int64_t token = 0; token < step.starts[step.sequences]; ++token) {
     const int64_t offset = step.slots[token] % kPageSize, source = (token * step.kv_heads + head) * step.dim;
     T* keys = Page<T>(step, step.slots[token] / kPageSize, head);
+    if (step.latent) {
+      std::memcpy(keys + offset * step.padded_dim, static_cast<const T*>(step.k) + source,
+                  step.dim * sizeof(T));
+      continue;
+    }
     for (int64_t d = 0; d < step.dim; ++d)
       keys[d * kPageSize + offset] = static_cast<const T*>(step.k)[source + d];
     std::memcpy(keys + (kPageSize + offset) * step.padded_dim, static_cast<const T*>(step.v) + source,
@@ -80,16 +86,19 @@ class Block {
         stride_(width_ + 16) {}  // so that rows fall into different sets of the cache
 
   bool Attend() {
-    const int64_t dim = step_.padded_dim;
-    float* scratch =
-        static_cast<float*>(std::aligned_alloc(64, rows_ * (stride_ + 2 * dim + 16) * sizeof(float)));
+    const int64_t dim = step_.padded_dim, mixed = CeilDiv(step_.out_dim, kLanes) * kLanes;
+    const int64_t floats = rows_ * (stride_ + 2 * dim + 16), turned = step_.latent ? kSpanKeys * dim : 0;
+    float* scratch = static_cast<float*>(std::aligned_alloc(64, floats * sizeof(float) + turned * sizeof(T)));
     if (!scratch) return false;
     scores_ = scratch, q_ = scores_ + rows_ * stride_, out_ = q_ + rows_ * dim;
+    turned_ = reinterpret_cast<T*>(scratch + floats);
     float* totals = out_ + rows_ * dim;
     for (int64_t row = 0; row < rows_; ++row) {
-      for (int64_t d = 0; d < step_.dim; ++d) q_[row * dim + d] = step_.q[Offset(row) + d] * step_.scale;
+      for (int64_t d = 0; d < step_.dim; ++d)
+        q_[row * dim + d] = step_.q[Query(row) * step_.dim + d] * step_.scale;
     }
     for (int64_t key = base_; key <= last_; key += kTileKeys) {
+      if (step_.latent && key % kSpanKeys == 0) Turn(key);
       ForEachTile([&](auto rows, int64_t row) { Score<decltype(rows)::value>(row, key); });
     }
     for (int64_t row = 0; row < rows_; ++row) {
@@ -101,27 +110,47 @@ class Block {
     for (int64_t key = base_; key <= last_; key += kSpanKeys) {
       ForEachTile([&](auto rows, int64_t row) {
         int64_t d = 0;
-        for (; d + kTileKeys <= dim; d += kTileKeys) Mix<decltype(rows)::value, kTileVectors>(row, key, d);
-        for (; d < dim; d += kLanes) Mix<decltype(rows)::value, 1>(row, key, d);
+        for (; d + kTileKeys <= mixed; d += kTileKeys) Mix<decltype(rows)::value, kTileVectors>(row, key, d);
+        for (; d < mixed; d += kLanes) Mix<decltype(rows)::value, 1>(row, key, d);
       });
     }
     for (int64_t row = 0; row < rows_; ++row) {
-      for (int64_t d = 0; d < step_.dim; ++d) step_.out[Offset(row) + d] = out_[row * dim + d] / totals[row];
+      for (int64_t d = 0; d < step_.out_dim; ++d)
+        step_.out[Query(row) * step_.out_dim + d] = out_[row * dim + d] / totals[row];
     }
     std::free(scratch);
     return true;
   }
 
  private:
-  int64_t Offset(int64_t row) const {
-    return ((token_ + row / group_) * step_.heads + head_ * group_ + row % group_) * step_.dim;
+  int64_t Query(int64_t row) const {
+    return (token_ + row / group_) * step_.heads + head_ * group_ + row % group_;
   }
 
   // The page of a position. One out of range gets the nearest live page, and its scores are masked.
   const T* Keys(int64_t position) const {
     return Page<T>(step_, table_[Min(Max(position, first_), last_) / kPageSize], head_);
   }
-  const T* Values(int64_t position) const { return Keys(position) + kPageSize * step_.padded_dim; }
+  const T* Values(int64_t position) const {
+    return Keys(position) + (step_.latent ? 0 : kPageSize * step_.padded_dim);
+  }
+
+  // Lays a span of a latent cache out as the keys of any other are, once for all rows.
+  void Turn(int64_t span) const {
+    const int64_t dim = step_.padded_dim;
+    for (int64_t key = 0; key < kSpanKeys; key += kPageSize) {
+      const T* __restrict from = Keys(span + key);
+      T* __restrict to = turned_ + key * dim;
+      for (int64_t d = 0; d < step_.dim; ++d) {
+        UNWEIGHT_UNROLL for (int at = 0; at < kPageSize; ++at) to[d * kPageSize + at] = from[at * dim + d];
+      }
+    }
+  }
+
+  const T* TurnedKeys(int64_t position) const {
+    if (!step_.latent) return Keys(position);
+    return turned_ + position % kSpanKeys / kPageSize * kPageSize * step_.padded_dim;
+  }
 
   template <class Body>
   void ForEachTile(const Body& body) const {
@@ -136,7 +165,7 @@ class Block {
     const T *keys[kTileVectors], *ahead[kTileVectors];
     for (int v = 0; v < kTileVectors; ++v) {
       const int64_t position = key + v * kLanes;
-      keys[v] = Keys(position) + position % kPageSize, ahead[v] = Keys(position + kSpanKeys);
+      keys[v] = TurnedKeys(position) + position % kPageSize, ahead[v] = Keys(position + kSpanKeys);
     }
     Tile<kRows, kTileVectors> tile;
     for (int64_t d = 0; d < step_.dim; ++d) {
@@ -170,14 +199,15 @@ class Block {
   const int32_t* table_;
   const int64_t head_, token_, group_, rows_, first_, last_, base_, width_, stride_;
   float *scores_ = nullptr, *q_ = nullptr, *out_ = nullptr;
+  T* turned_ = nullptr;
 };
 
 template <class T>
 bool AttendAll(const Step& step, Threads threads) {
   const int64_t used = step.starts[step.sequences],
                 block_tokens = Max(kBlockRows * step.kv_heads / step.heads, 1);
-  std::memset(step.out + used * step.heads * step.dim, 0,
-              (step.tokens - used) * step.heads * step.dim * sizeof(float));
+  std::memset(step.out + used * step.heads * step.out_dim, 0,
+              (step.tokens - used) * step.heads * step.out_dim * sizeof(float));
   threads.For(step.kv_heads, [&](int64_t begin, int64_t end) {
     for (int64_t head = begin; head < end; ++head) StoreHead<T>(step, head);
   });

@@ -13,12 +13,16 @@ constexpr int kPageSize = 16;
 struct Step {
   int64_t tokens, sequences, table_width, heads, kv_heads, dim;
   int64_t padded_dim;  // the pool's, a multiple of 16
+  int64_t out_dim;     // less than dim only in a latent cache
+  bool latent;
   unweight::Dtype dtype;
   float scale;
   const float* q;
   const void *k, *v;
   const int32_t *positions, *firsts, *slots, *starts, *page_tables;
-  void* pool;  // for each page and head, keys as [dim][token] and then values as [token][dim]
+  // For each page and head, keys as [dim][token] and then values as [token][dim]. A latent cache has only
+  // the second part, which holds the keys.
+  void* pool;
   float* out;
 };
 

@@ -32,6 +32,8 @@ ffi::Error AttendStep(Heads q, ffi::AnyBuffer k, ffi::AnyBuffer v, ffi::AnyBuffe
                   k.dimensions()[1],
                   q.dimensions()[2],
                   pool->dimensions()[4],
+                  out->dimensions()[2],
+                  pool->dimensions()[2] == 1,
                   dtype,
                   scale,
                   q.typed_data(),

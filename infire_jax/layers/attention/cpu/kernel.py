@@ -51,6 +51,8 @@ class CpuAttention(PagedAttention):
         return jax.ffi.ffi_call("infire_allocate", pool)()
 
     def read_pages(self, pool: Array, pages: Int[Array, " n"]) -> Shaped[Array, "n kv_heads 2 page dim"]:
+        if self.rank:
+            return super().read_pages(pool, pages)
         block = pool[pages]
         keys = block[:, :, 0].reshape(*block.shape[:2], -1, self.page_size)
         return jnp.stack([rearrange(keys, "n h d t -> n h t d"), block[:, :, 1]], axis=2)
@@ -58,6 +60,8 @@ class CpuAttention(PagedAttention):
     def write_pages(
         self, pool: Array, pages: Int[Array, " n"], block: Shaped[Array, "n kv_heads 2 page dim"]
     ) -> Array:
+        if self.rank:
+            return super().write_pages(pool, pages, block)
         keys, values = rearrange(block[:, :, 0], "n h t d -> n h d t"), block[:, :, 1]
         return pool.at[pages].set(jnp.stack([keys.reshape(values.shape), values], axis=2))
 
@@ -71,7 +75,8 @@ class CpuAttention(PagedAttention):
         firsts: Int[Array, " tokens"],
         scale: float,
     ) -> tuple[Float[Array, "tokens heads dim"], Shaped[Array, "pages kv_heads ..."]]:
-        results = (jax.ShapeDtypeStruct(q.shape, jnp.float32), jax.ShapeDtypeStruct(pool.shape, pool.dtype))
+        mixed = jax.ShapeDtypeStruct((*q.shape[:2], self.rank or q.shape[2]), jnp.float32)
+        results = (mixed, jax.ShapeDtypeStruct(pool.shape, pool.dtype))
         out, pool = jax.ffi.ffi_call("infire_attend", results, input_output_aliases={3: 1})(
             *(q, k, v, pool, batch.positions, firsts, batch.slots, batch.starts, batch.page_tables),
             path=np.int64(PATHS.index(self.path)),

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from infire_jax.layers.attention.hopper import decode, prefill
+from infire_jax.layers.attention.hopper import decode, latent, prefill
 from infire_jax.layers.attention.hopper.tiles import PAGE_SIZE, ROWS
 from infire_jax.layers.attention.paged import Batch, PagedAttention
 
@@ -34,10 +34,15 @@ class HopperAttention(PagedAttention):
         return "hopper"
 
     @staticmethod
-    def unsupported(head_dim: int, group: int, dtype: np.dtype) -> str | None:
+    def unsupported(head_dim: int, group: int, dtype: np.dtype, rank: int | None = None) -> str | None:
         """Why a model with `group` query heads to each key head cannot use these kernels, if it cannot."""
         if dtype not in (jnp.bfloat16, jnp.float16):
             return f"Hopper attention needs bfloat16 or float16 keys and values, not {np.dtype(dtype).name}"
+        if rank:
+            if rank in latent.RANKS and head_dim == rank + latent.ROTATED:
+                return None
+            needed = f"a rank in {latent.RANKS} and {latent.ROTATED} rotated numbers"
+            return f"Hopper attention over a latent cache needs {needed}, not {rank} and {head_dim - rank}"
         if head_dim not in (64, 128):
             return f"Hopper attention needs heads of size 64 or 128, not {head_dim}"
         if not 1 <= group <= ROWS:
@@ -46,7 +51,7 @@ class HopperAttention(PagedAttention):
 
     def pool(self, pages: int, kv_heads: int, head_dim: int, dtype: np.dtype) -> jax.ShapeDtypeStruct:
         """Held in its own dtype: a bitcast in front of a kernel may copy the pool."""
-        return jax.ShapeDtypeStruct((pages, kv_heads, 2, self.page_size, head_dim), dtype)
+        return jax.ShapeDtypeStruct((pages, kv_heads, self.parts, self.page_size, head_dim), dtype)
 
     def store(self, k: Array, v: Array, pool: Array, batch: Batch) -> Array:
         return _store(k, v, pool, batch)
@@ -54,7 +59,7 @@ class HopperAttention(PagedAttention):
     def attend(
         self, q: Array, pool: Array, dtype: np.dtype, batch: Batch, firsts: Array, scale: float
     ) -> Array:
-        if reason := self.unsupported(q.shape[2], q.shape[1] // pool.shape[1], dtype):
+        if reason := self.unsupported(q.shape[2], q.shape[1] // pool.shape[1], dtype, self.rank):
             raise ValueError(reason)
         if jax.__version_info__ < OLDEST_JAX:
             oldest = ".".join(map(str, OLDEST_JAX))
@@ -69,12 +74,12 @@ class HopperAttention(PagedAttention):
 @jax.jit
 def _store(k: Array, v: Array, pool: Array, batch: Batch) -> Array:
     """Scatter whole rows, each once: XLA then neither transposes the pool nor needs atomic writes."""
-    pages, kv_heads, _, _, dim = pool.shape
+    pages, kv_heads, parts, _, dim = pool.shape
     tokens = jnp.arange(len(k))
     slots = jnp.where(tokens < batch.starts[-1], batch.slots, pages * PAGE_SIZE + tokens)  # drop the padding
-    tiles = slots[:, None] // PAGE_SIZE * (2 * kv_heads) + jnp.arange(2 * kv_heads)
+    tiles = slots[:, None] // PAGE_SIZE * (parts * kv_heads) + jnp.arange(parts * kv_heads)
     rows = tiles * PAGE_SIZE + slots[:, None] % PAGE_SIZE
-    entries = jnp.stack([k, v], axis=2).reshape(-1, dim)
+    entries = jnp.stack([k, v][:parts], axis=2).reshape(-1, dim)
     flat = pool.reshape(-1, dim).at[rows.ravel()].set(entries, mode="drop", unique_indices=True)
     return flat.reshape(pool.shape)
 
@@ -83,5 +88,9 @@ def _store(k: Array, v: Array, pool: Array, batch: Batch) -> Array:
 def _attend(
     kernel: HopperAttention, q: Array, pool: Array, batch: Batch, firsts: Array, scale: float
 ) -> Array:
+    if kernel.rank:
+        return latent.attend(
+            q, pool, batch, firsts, scale, kernel.rank, kernel.multiprocessors, kernel.interpret
+        )
     attend = decode.attend if batch.decode else prefill.attend
     return attend(q, pool, batch, firsts, scale, kernel.multiprocessors, kernel.interpret)

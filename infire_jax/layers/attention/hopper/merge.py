@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from infire_jax.layers.attention.hopper import tiles
 from infire_jax.layers.attention.hopper.tiles import Ref
 
-LANES = 128  # a thread for each number of a head; a smaller head leaves the rest unwritten and meaningless
+LANES = 128  # the threads that share a head; a smaller head leaves the rest unwritten and meaningless
 UNROLL = 8  # parts that are loaded at once, since the time goes in waiting for each load
 
 State = tuple[Float[Array, ""], Float[Array, ""], Float[Array, " lanes"]]
@@ -30,7 +30,7 @@ def merge(
         functools.partial(_kernel, kv_heads=kv_heads, group=group),
         "attention_merge",
         interpret,
-        out_type=jax.ShapeDtypeStruct((len(first_slots), kv_heads * group, LANES), jnp.float32),
+        out_type=jax.ShapeDtypeStruct((len(first_slots), kv_heads * group, partials.shape[2]), jnp.float32),
         grid=(len(first_slots), kv_heads, group),
         grid_names=("seq", "kv_head", "member"),
     )(partials, log_totals, first_slots, slot_counts)
@@ -41,7 +41,8 @@ def _kernel(
 ) -> None:
     seq, kv_head, member = (jax.lax.axis_index(name) for name in ("seq", "kv_head", "member"))
     first, count = first_slots[seq], slot_counts[seq]
-    lanes = plgpu.Layout.WG_STRIDED((LANES,), vec_size=1)
+    width = out.shape[2]
+    lanes = plgpu.Layout.WG_STRIDED((width,), vec_size=width // LANES)
 
     def add(slot: Array, slots: int, state: State) -> State:
         peak, total, mixed = state
@@ -60,7 +61,7 @@ def _kernel(
     state = (
         jnp.float32(tiles.LOWEST),
         jnp.float32(0),
-        plgpu.layout_cast(jnp.zeros(LANES, jnp.float32), lanes),
+        plgpu.layout_cast(jnp.zeros(width, jnp.float32), lanes),
     )
     state = jax.lax.fori_loop(0, rounds, lambda i, state: add(first + i * UNROLL, UNROLL, state), state)
     _, total, mixed = jax.lax.fori_loop(

@@ -1,9 +1,5 @@
 """Attention for chunks of prompts, which is bound by the speed of the tensor cores.
 
-A row is one query head of one token. The rows that share a key head are cut into tiles that stay within a
-sequence, so any size of group fills wgmma's rows. When the tiles are too few to fill the card, as for a short
-chunk after a long context, each one's keys are split too. A job is one split of one tile.
-
 A block does one job for one key head. One warpgroup fetches pages, and two share them, each with half of the
 rows. They take turns at the softmax, so that one's softmax overlaps the other's wgmma.
 """
@@ -16,9 +12,10 @@ import jax.numpy as jnp
 from einops import rearrange
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from infire_jax.layers.attention.hopper import tiles
+from infire_jax.layers.attention.hopper.jobs import Plan, Span, merge_splits, plan_prefill
 from infire_jax.layers.attention.hopper.tiles import PAGE_SIZE, ROWS, Ref, Softmax
 from infire_jax.layers.attention.paged import Batch
 
@@ -27,27 +24,8 @@ TILE_ROWS = CONSUMERS * ROWS
 STEP_PAGES = 2
 STEP_KEYS = STEP_PAGES * PAGE_SIZE
 STAGES = 3
-SMALLEST_SPLIT = 2  # steps; below this a block only adds to the merge
 # Three warpgroups start with 168 registers a thread. Asking for more than their sum would hang the block.
 PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
-
-
-class Span(NamedTuple):
-    """The positions that a job reads, from the start of a page. A job that is not needed has no steps."""
-
-    start: Int[Array, "*jobs"]
-    last: Int[Array, "*jobs"]
-    steps: Int[Array, "*jobs"]
-
-
-class Plan(NamedTuple):
-    """Later tiles of a sequence see more keys, so the order is reversed to start the longest first."""
-
-    seqs: Int[Array, " jobs"]
-    first_rows: Int[Array, " jobs"]
-    spans: Span
-    firsts: Int[Array, "jobs rows"]  # rows past a sequence's end repeat its last token's
-    lasts: Int[Array, "jobs rows"]
 
 
 class Ring(NamedTuple):
@@ -56,42 +34,6 @@ class Ring(NamedTuple):
     stages: Ref
     filled: Ref
     emptied: Ref
-
-
-def make_plan(
-    batch: Batch, firsts: Array, group: int, at_once: int
-) -> tuple[Plan, Int[Array, "splits tokens group"], Bool[Array, "splits tokens group"]]:
-    """The plan for a card that runs `at_once` jobs, each query's rows of results, and which are written."""
-    tokens, starts = len(firsts), batch.starts
-    # Each sequence may end in a tile that is all but empty.
-    most_tiles = (tokens * group + min(tokens, len(starts) - 1) * (TILE_ROWS - 1)) // TILE_ROWS
-    most_splits = at_once // pl.cdiv(tokens * group, TILE_ROWS)
-    most_splits = max(min(most_splits, pl.cdiv(batch.page_tables.shape[1], SMALLEST_SPLIT * STEP_PAGES)), 1)
-    job = jnp.arange(max(most_tiles, min(most_tiles * most_splits, at_once)))
-
-    tile_starts = jnp.cumulative_sum(-(-jnp.diff(starts) * group // TILE_ROWS), include_initial=True)
-    last_tile = tile_starts[-1] - 1
-    splits = jnp.clip(at_once // jnp.maximum(tile_starts[-1], 1), 1, most_splits)
-
-    tile = last_tile - job // splits
-    seqs = jnp.searchsorted(tile_starts[1:-1], tile, side="right", method="compare_all")
-    first_rows = starts[seqs] * group + (tile - tile_starts[seqs]) * TILE_ROWS
-    owners = jnp.minimum((first_rows[:, None] + jnp.arange(TILE_ROWS)) // group, starts[seqs + 1, None] - 1)
-    row_firsts, row_lasts = firsts[owners], batch.positions[owners]
-
-    start, last = row_firsts[:, 0] // PAGE_SIZE * PAGE_SIZE, row_lasts[:, -1]
-    length = jnp.maximum((last - start) // STEP_KEYS // splits + 1, SMALLEST_SPLIT) * STEP_KEYS
-    start += job % splits * length
-    last = jnp.minimum(last, start + length - 1)
-    steps = jnp.where((tile >= 0) & (start <= last), (last - start) // STEP_KEYS + 1, 0)
-    plan = Plan(seqs, first_rows, Span(start, last, steps), row_firsts, row_lasts)
-
-    token, split = jnp.arange(tokens)[:, None], jnp.arange(most_splits)[:, None, None]
-    seqs = jnp.searchsorted(starts[1:-1], token, side="right", method="compare_all")
-    row = (token - starts[seqs]) * group + jnp.arange(group)
-    job = jnp.clip((last_tile - tile_starts[seqs] - row // TILE_ROWS) * splits + split, 0, len(job) - 1)
-    written = (token < starts[-1]) & (split < splits) & (steps[job] > 0)
-    return plan, job * TILE_ROWS + row % TILE_ROWS, written
 
 
 def attend(
@@ -104,7 +46,8 @@ def attend(
     interpret: bool,
 ) -> Float[Array, "tokens heads dim"]:
     (_, heads, dim), kv_heads = q.shape, pool.shape[1]
-    plan, rows, written = make_plan(batch, firsts, heads // kv_heads, multiprocessors // kv_heads)
+    group, at_once = heads // kv_heads, multiprocessors // kv_heads
+    plan, rows, written = plan_prefill(batch, firsts, group, at_once, TILE_ROWS, STEP_KEYS)
     jobs = len(plan.seqs)
     # A sequence's last tile reads on into the next one's queries, or this padding. Rows never mix.
     queries = rearrange(q.astype(pool.dtype), "t (kv group) d -> kv (t group) d", kv=kv_heads)
@@ -135,19 +78,10 @@ def attend(
         thread_name="warpgroup",
     )(plan, batch.page_tables, queries, rearrange(pool, "p kv two t d -> (p kv two) t d"))
     heads_and_rows = (jnp.arange(kv_heads)[:, None], rows[:, :, None])
-    merged = _merge(
+    merged = merge_splits(
         partials[heads_and_rows], jnp.where(written[:, :, None], log_totals[heads_and_rows], -jnp.inf)
     )
     return rearrange(merged, "t kv group d -> t (kv group) d")
-
-
-def _merge(
-    partials: Float[Array, "splits *rows dim"], log_totals: Float[Array, "splits *rows"]
-) -> Float[Array, "*rows dim"]:
-    """Where a row saw no key in a split, `log_totals` is -inf and the partial result may be anything."""
-    weights = jnp.exp2(log_totals - log_totals.max(0, initial=tiles.LOWEST))[..., None]
-    total = weights.sum(0)
-    return jnp.where(weights == 0, 0, weights * partials).sum(0) / jnp.where(total == 0, 1, total)
 
 
 def _kernel(

@@ -1,4 +1,4 @@
-"""What one warpgroup does with a tile of queries and a tile of keys and values, in either kernel."""
+"""What one warpgroup does with a tile of queries and a tile of keys and values, in any kernel."""
 
 import math
 from collections.abc import Callable
@@ -103,9 +103,13 @@ class Softmax(NamedTuple):
         total = self.total * decay + weights.sum(axis=1)
         return Softmax(peak, total, self.out * _across(decay, self.out)), weights
 
-    def mix(self, weights: Float[Array, "rows keys"], values: Ref) -> "Softmax":
-        """`values` is free on return: `run_state` waits for the wgmma."""
-        rounded = weights.astype(values.dtype)
+    def follow(self, peak: Float[Array, " rows"], total: Float[Array, " rows"]) -> "Softmax":
+        """The state rescaled to where another warpgroup's `weigh` has brought the same rows."""
+        return Softmax(peak, total, self.out * _across(jnp.exp2(self.peak - peak), self.out))
+
+    def mix(self, weights: Float[Array, "rows keys"] | Ref, values: Ref) -> "Softmax":
+        """Both are free on return: `run_state` waits for the wgmma."""
+        rounded = weights if weights.dtype == values.dtype else weights.astype(values.dtype)
         out = pl.run_state(lambda out: plgpu.wgmma(out, rounded, values))(plgpu.ACC.init(self.out))
         return self._replace(out=out)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from infire_jax.layers.attention.hopper import HopperAttention, decode, prefill
+from infire_jax.layers.attention.hopper import HopperAttention, decode, jobs, prefill
 from infire_jax.layers.attention.paged import NULL_PAGE, Batch, PagedAttention
 from unweight.hopper import offline
 
@@ -95,7 +95,9 @@ def test_decode_shares_only_the_live_pages_and_shares_them_evenly():
 
 def test_a_short_chunk_after_a_long_context_fills_the_card():
     batch, firsts = make_batch([(99_990, 10)], 16, 4, width=4096)
-    plan, _, _ = jax.jit(prefill.make_plan, static_argnums=(2, 3))(batch, firsts, 4, 16)
+    plan, _, _ = jax.jit(lambda *step: jobs.plan_prefill(*step, 4, 16, prefill.TILE_ROWS, prefill.STEP_KEYS))(
+        batch, firsts
+    )
     steps = np.asarray(plan.spans.steps)
     assert steps.sum() == -(-100_000 // prefill.STEP_KEYS)
     assert steps.max() == -(-steps.sum() // 16)
