@@ -24,6 +24,7 @@ class Tokenizer:
         eos = settings.named_tokens.get("eos_token")
         self.eos_id: int | None = self._inner.token_to_id(eos) if eos else None
         added = self._inner.get_added_tokens_decoder()
+        self.added_ids = {token.content: token_id for token_id, token in added.items()}  # special or not
         self._special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
 
     def encode(self, text: str) -> list[int]:
@@ -33,14 +34,18 @@ class Tokenizer:
         doubled = encoding.special_tokens_mask[:2] == [1, 0] and ids[0] == ids[1]
         return ids[1:] if doubled else ids
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
         """The template writes every special token, so the tokenizer adds none."""
-        return self._encode(self.chat_template.render(messages), add_special_tokens=False).ids
+        return self._encode(self.chat_template.render(messages, **variables), add_special_tokens=False).ids
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to a reply: nothing if it is special, or only pads the embedding."""
         piece = None if token_id in self._special_ids else self._inner.id_to_token(token_id)
         return b"" if piece is None else self.spelling.to_bytes(piece)
+
+    def special_name(self, token_id: int) -> str | None:
+        """How a special token is written in a prompt; None for any other."""
+        return self._inner.id_to_token(token_id) if token_id in self._special_ids else None
 
     @functools.cached_property
     def longest_token(self) -> int:
