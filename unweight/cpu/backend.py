@@ -12,14 +12,16 @@ from jaxtyping import Array, Float, Int, Shaped
 from unweight.backend import Backend
 from unweight.cpu import choices
 from unweight.cpu.library import PATHS
+from unweight.layouts.int4_panels import Int4Panels, arrange_codes
 from unweight.layouts.panels import ROWS, CodedPanels, DensePanels, grid
 from unweight.layouts.plain import Plain
-from unweight.packed import Arrays, Layout, Packed, Shape
+from unweight.packed import Arrays, Layout, Packed, Shape, Stack
+from unweight.quantized import Quantized
 
 LAYOUTS = (Plain, DensePanels, CodedPanels)  # numbered as in kernels.h
 DTYPES = ("bfloat16", "float16", "float32")  # numbered as in paths.h
-PARTS = ("weights", "lines", "table", "starts", "escapes")  # the order of a layout's arrays in a call
-MAX_CHUNK_COLUMNS = 512
+PARTS = ("weights", "lines", "table", "starts", "escapes", "codes")  # the order of the arrays in a call
+CHUNK_STEPS = 96  # as in matmul.cc
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Cpu(Backend):
         return f"cpu-{self.path}"
 
     def reads(self, layout: Layout) -> bool:
-        return type(layout) in LAYOUTS
+        return type(layout) in (*LAYOUTS, Int4Panels)
 
     def candidates(self, shape: Shape, tokens: int) -> tuple[choices.Loops, ...]:
         return choices.candidates(self.bucket(tokens))
@@ -52,9 +54,16 @@ class Cpu(Backend):
     def count_escapes(self, w: Shaped[Array, "out in"]) -> Int[Array, ""]:
         return self.call("unweight_count", jax.ShapeDtypeStruct((), jnp.int32), w)
 
-    def encode(self, w: Shaped[Array, "out in"], layout: Layout) -> Arrays:
-        if layout.quantized:
-            return super().encode(w, layout)
+    def count_scale_escapes(self, scales: Shaped[Array, "out groups"]) -> Int[Array, ""]:  # type: ignore[override]
+        return self.count_escapes(scales)
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+        return jax.ffi.ffi_call("unweight_allocate", jax.ShapeDtypeStruct(shape, dtype))()
+
+    def encode(self, w: Shaped[Array, "out in"] | Quantized, layout: Layout) -> Arrays:
+        if isinstance(w, Quantized):
+            assert isinstance(layout, Int4Panels)
+            return {"codes": arrange_codes(w.codes), **self.encode_panels(w.scales, layout.scales)}
         return layout.encode(w) if isinstance(layout, Plain) else self.encode_panels(w, layout)
 
     @functools.partial(jax.jit, static_argnums=(0, 2))
@@ -73,14 +82,25 @@ class Cpu(Backend):
         return self.call_on("unweight_decode", jax.ShapeDtypeStruct(packed.shape, packed.dtype), packed)
 
     def matmul(self, x: Float[Array, "tokens in"], packed: Packed) -> Float[Array, "tokens out"]:
-        tokens, columns = x.shape
-        out = jax.ShapeDtypeStruct((tokens, packed.shape[0]), jnp.float32)
-        # Scratch for x in the kernel's order. XLA owns it, so no two calls share any.
-        scratch = jax.ShapeDtypeStruct((tokens, columns + MAX_CHUNK_COLUMNS), jnp.float32)
-        loops = dataclasses.asdict(self.choice(packed.shape, tokens))
-        return self.call_on("unweight_matmul", [out, scratch], packed, x, **loops)[0]
+        return self.multiply("unweight_matmul", self.choice(packed.shape, len(x)), packed, x)
 
-    def call_on(self, handler: str, results: Any, packed: Packed, *operands: Array, **attributes: int) -> Any:
+    def grouped_matmul(
+        self, x: Float[Array, "rows in"], stack: Stack, sizes: Int[Array, " count"]
+    ) -> Float[Array, "rows out"]:
+        return self.multiply("unweight_grouped_matmul", choices.Loops(), stack, x, sizes)
+
+    def multiply(
+        self, handler: str, loops: choices.Loops, w: Packed | Stack, x: Array, *sizes: Array
+    ) -> Array:
+        tokens, columns = x.shape
+        out = jax.ShapeDtypeStruct((tokens, w.shape[0]), jnp.float32)
+        # Scratch for x in the kernel's order. XLA owns it, so no two calls share any.
+        scratch = jax.ShapeDtypeStruct((tokens, -(-columns // CHUNK_STEPS) * CHUNK_STEPS), jnp.float32)
+        return self.call_on(handler, [out, scratch], w, x, *sizes, **dataclasses.asdict(loops))[0]
+
+    def call_on(
+        self, handler: str, results: Any, packed: Packed | Stack, *operands: Array, **attributes: int
+    ) -> Any:
         arrays = [packed.arrays[name] for name in PARTS if name in packed.arrays]
         return self.call(
             handler,
@@ -102,5 +122,6 @@ def describe(shape: Shape, dtype: np.dtype, layout: Layout) -> dict[str, int]:
         "rows": shape[0],
         "columns": shape[1],
         "dtype": DTYPES.index(dtype.name),
-        "layout": LAYOUTS.index(type(layout)),
+        "layout": LAYOUTS.index(type(layout.scales if isinstance(layout, Int4Panels) else layout)),
+        "quantized": layout.quantized,
     }

@@ -1,4 +1,5 @@
 // The library's entry points: XLA's buffers in, one instruction set's loops out. backend.py calls them.
+#include <algorithm>
 #include <cstring>
 #include <vector>
 
@@ -27,21 +28,35 @@ struct Call {
 const ffi::Error kUnsupported =
     ffi::Error::InvalidArgument("this processor lacks the chosen instruction set");
 
+// One member of a stack of `count`. A matrix is the only member of its arrays.
 template <class BufferAt>
-Matrix Describe(const ffi::Dictionary& attributes, const BufferAt& buffer_at) {
+Matrix Describe(const ffi::Dictionary& attributes, const BufferAt& buffer_at, int64_t member = 0,
+                int64_t count = 1) {
+  int next = 0;
+  const auto part = [&] {
+    const ffi::AnyBuffer buffer = buffer_at(next++);
+    return static_cast<uint8_t*>(buffer.untyped_data()) + buffer.size_bytes() / count * member;
+  };
   Matrix matrix{Get(attributes, "rows"), Get(attributes, "columns"), Dtype(Get(attributes, "dtype")),
-                Layout(Get(attributes, "layout")), static_cast<uint8_t*>(buffer_at(0).untyped_data())};
+                Layout(Get(attributes, "layout")), part()};
   if (matrix.layout == Layout::kCodedPanels) {
-    matrix.table = static_cast<uint8_t*>(buffer_at(1).untyped_data());
-    matrix.starts = static_cast<int32_t*>(buffer_at(2).untyped_data());
-    matrix.escapes = static_cast<uint32_t*>(buffer_at(3).untyped_data());
-    matrix.capacity = buffer_at(3).element_count();
+    matrix.table = part();
+    matrix.starts = reinterpret_cast<int32_t*>(part());
+    matrix.capacity = buffer_at(next).element_count() / count;
+    matrix.escapes = reinterpret_cast<uint32_t*>(part());
   }
+  if (Get(attributes, "quantized")) matrix.codes = part();
   return matrix;
 }
 
-Matrix Describe(const ffi::Dictionary& attributes, ffi::RemainingArgs arrays) {
-  return Describe(attributes, [&](int i) { return arrays.get<ffi::AnyBuffer>(i).value(); });
+Matrix Describe(const ffi::Dictionary& attributes, ffi::RemainingArgs arrays, int64_t member = 0,
+                int64_t count = 1) {
+  return Describe(attributes, [&](int i) { return arrays.get<ffi::AnyBuffer>(i).value(); }, member, count);
+}
+
+ffi::Error Allocate(ffi::Result<ffi::AnyBuffer> array) {
+  AdviseHugePages(array->untyped_data(), array->size_bytes());
+  return ffi::Error::Success();
 }
 
 ffi::Error CountEscapes(ffi::BufferR2<ffi::BF16> w, ffi::ResultBufferR0<ffi::S32> count,
@@ -83,32 +98,64 @@ ffi::Error DecodeMatrix(ffi::RemainingArgs arrays, ffi::ResultBufferR2<ffi::BF16
   return ffi::Error::Success();
 }
 
-ffi::Error MultiplyMatrix(ffi::AnyBuffer x, ffi::RemainingArgs arrays, ffi::ResultBufferR2<ffi::F32> out,
-                          ffi::ResultBufferR2<ffi::F32> scratch, ffi::Dictionary attributes) {
+// The first sizes[0] rows of x meet the first of `count` members, and so on. Other rows become zero.
+ffi::Error Multiply(ffi::AnyBuffer x, const int32_t* sizes, int64_t count, ffi::RemainingArgs arrays,
+                    ffi::BufferR2<ffi::F32> out, ffi::BufferR2<ffi::F32> scratch,
+                    const ffi::Dictionary& attributes) {
   const Call call(attributes);
   if (!Supports(call.path)) return kUnsupported;
-  // A batch is padded to a bucket with equal rows. Their product is computed once.
-  const int64_t tokens = x.dimensions()[0], x_bytes = x.size_bytes() / tokens, rows = out->dimensions()[1];
+  const int64_t tokens = x.dimensions()[0], x_bytes = x.size_bytes() / tokens, rows = out.dimensions()[1];
   const auto row_of_x = [&](int64_t token) {
     return static_cast<const char*>(x.untyped_data()) + token * x_bytes;
   };
-  int64_t last = tokens - 1;
-  while (last > 0 && std::memcmp(row_of_x(last - 1), row_of_x(last), x_bytes) == 0) --last;
+  const auto row_of_out = [&](int64_t token) { return out.typed_data() + token * rows; };
 
-  const Dtype x_dtype = x.element_type() == ffi::BF16 ? Dtype::kBf16 : Dtype::kF32;
-  const Product product{x.untyped_data(),
-                        x_dtype,
-                        last + 1,
-                        out->typed_data(),
-                        scratch->typed_data(),
-                        Get(attributes, "streamed_tokens"),
-                        Get(attributes, "block_tokens"),
-                        Get(attributes, "prefetch_bytes")};
-  UNWEIGHT_ON_PATH(call.path, Matmul)(Describe(attributes, arrays), product, call.threads);
-  for (int64_t token = last + 1; token < tokens; ++token) {
-    std::memcpy(product.out + token * rows, product.out + last * rows, rows * sizeof(float));
+  std::vector<Group> groups;
+  std::vector<int64_t> repeats;
+  int64_t end = 0;
+  for (int64_t member = 0; member < count; ++member) {
+    if (sizes[member] == 0) continue;
+    if (sizes[member] < 0 || sizes[member] > tokens - end) {
+      return ffi::Error::InvalidArgument("the groups do not fit into the rows of x");
+    }
+    const int64_t first = end;
+    end += sizes[member];
+    // A batch is padded to a bucket with equal rows. Their product is computed once.
+    int64_t last = end - 1;
+    while (last > first && std::memcmp(row_of_x(last - 1), row_of_x(last), x_bytes) == 0) --last;
+    for (int64_t token = last + 1; token < end; ++token) repeats.push_back(token);
+    const Product product{row_of_x(first),
+                          x.element_type() == ffi::BF16 ? Dtype::kBf16 : Dtype::kF32,
+                          last + 1 - first,
+                          row_of_out(first),
+                          scratch.typed_data() + first * scratch.dimensions()[1],
+                          Get(attributes, "streamed_tokens"),
+                          Get(attributes, "block_tokens"),
+                          Get(attributes, "prefetch_bytes")};
+    groups.push_back({Describe(attributes, arrays, member, count), product});
   }
+  // Threads claim many tasks at first and few at the end, so the cheap ones go first.
+  std::stable_sort(groups.begin(), groups.end(),
+                   [](const Group& a, const Group& b) { return a.product.tokens < b.product.tokens; });
+  UNWEIGHT_ON_PATH(call.path, Matmul)(groups.data(), groups.size(), call.threads);
+  for (const int64_t token : repeats) std::copy_n(row_of_out(token - 1), rows, row_of_out(token));
+  std::fill(row_of_out(end), row_of_out(tokens), 0.0f);
   return ffi::Error::Success();
+}
+
+ffi::Error MultiplyMatrix(ffi::AnyBuffer x, ffi::RemainingArgs arrays, ffi::ResultBufferR2<ffi::F32> out,
+                          ffi::ResultBufferR2<ffi::F32> scratch, ffi::Dictionary attributes) {
+  const int32_t tokens = x.dimensions()[0];
+  return Multiply(x, &tokens, 1, arrays, *out, *scratch, attributes);
+}
+
+ffi::Error MultiplyStack(ffi::AnyBuffer x, ffi::BufferR1<ffi::S32> sizes, ffi::RemainingArgs arrays,
+                         ffi::ResultBufferR2<ffi::F32> out, ffi::ResultBufferR2<ffi::F32> scratch,
+                         ffi::Dictionary attributes) {
+  if (arrays.get<ffi::AnyBuffer>(0).value().dimensions()[0] != sizes.dimensions()[0]) {
+    return ffi::Error::InvalidArgument("the stack's arrays do not have one member for each size");
+  }
+  return Multiply(x, sizes.typed_data(), sizes.element_count(), arrays, *out, *scratch, attributes);
 }
 
 }  // namespace
@@ -132,5 +179,14 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(unweight_matmul, unweight::MultiplyMatrix,
                                   .Ret<ffi::BufferR2<ffi::F32>>()
                                   .Ret<ffi::BufferR2<ffi::F32>>()
                                   .Attrs());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(unweight_grouped_matmul, unweight::MultiplyStack,
+                              ffi::Ffi::Bind()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Arg<ffi::BufferR1<ffi::S32>>()
+                                  .RemainingArgs()
+                                  .Ret<ffi::BufferR2<ffi::F32>>()
+                                  .Ret<ffi::BufferR2<ffi::F32>>()
+                                  .Attrs());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(unweight_allocate, unweight::Allocate, ffi::Ffi::Bind().Ret<ffi::AnyBuffer>());
 
 #pragma GCC visibility pop

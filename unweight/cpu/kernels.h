@@ -24,6 +24,7 @@ struct Matrix {
   int32_t* starts = nullptr;
   uint32_t* escapes = nullptr;
   int64_t capacity = 0;
+  const uint8_t* codes = nullptr;  // only of an INT4 matrix, whose layout and other arrays are its scales'
 };
 
 struct Product {
@@ -35,10 +36,17 @@ struct Product {
   int64_t streamed_tokens, block_tokens, prefetch_bytes;  // choices.py describes these
 };
 
+// One of the matmuls that share a call. Their matrices have one shape, dtype and layout.
+struct Group {
+  Matrix matrix;
+  Product product;
+  int64_t tasks_end = 0;  // Matmul numbers the tasks of all groups in one sequence
+};
+
 // Survey fills `table` and `starts` from the row-major `w`, and Encode then fills the rest.
 UNWEIGHT_ON_EVERY_PATH(void Survey(const uint16_t* w, const Matrix& matrix, Threads threads))
 UNWEIGHT_ON_EVERY_PATH(void Encode(const void* w, const Matrix& matrix, Threads threads))
 UNWEIGHT_ON_EVERY_PATH(void Decode(const Matrix& matrix, uint16_t* w, Threads threads))
-UNWEIGHT_ON_EVERY_PATH(void Matmul(const Matrix& matrix, const Product& product, Threads threads))
+UNWEIGHT_ON_EVERY_PATH(void Matmul(Group* groups, int64_t count, Threads threads))
 
 }  // namespace unweight

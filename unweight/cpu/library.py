@@ -19,18 +19,18 @@ def load(module: str, handlers: tuple[str, ...]) -> ctypes.CDLL | str:
         return "the CPU kernels were not built; install a C++17 compiler and reinstall infire-jax"
     try:
         library = ctypes.CDLL(spec.origin)
-    except OSError as error:
+        functions = {name: getattr(library, name) for name in handlers}
+    except (OSError, AttributeError) as error:  # the second, from a build of an older source
         return f"the CPU kernels do not load ({error}); reinstall infire-jax"
-    for name in handlers:
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
+    for name, function in functions.items():
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(function), platform="cpu")
     return library
 
 
 @functools.cache
 def library() -> ctypes.CDLL | str:
-    return load(
-        "unweight.cpu._kernels", ("unweight_count", "unweight_encode", "unweight_decode", "unweight_matmul")
-    )
+    names = ("count", "allocate", "encode", "decode", "matmul", "grouped_matmul")
+    return load("unweight.cpu._kernels", tuple(f"unweight_{name}" for name in names))
 
 
 def unsupported() -> str | None:

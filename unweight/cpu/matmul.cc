@@ -1,13 +1,16 @@
 // x @ w.T. A few tokens are multiplied as the weights are rebuilt, in registers. More tokens share each
 // rebuilt chunk through the first-level cache. Both add a row's products in the order of the columns.
+#include "unweight/cpu/int4.h"
 #include "unweight/cpu/panels.h"
 
 namespace unweight {
 namespace {
 
 constexpr int kStreamedTokens = kLanes == 16 ? 6 : 2;
-constexpr int kChunkSteps = 96;    // 24 KiB of rebuilt weights
-constexpr int kBlockTokens = 264;  // 66 KiB of running sums
+constexpr int kChunkSteps = 96;        // 24 KiB of rebuilt weights
+constexpr int kBlockTokens = 264;      // 66 KiB of running sums
+constexpr int kSerialWords = 1 << 15;  // so few of x are copied sooner than threads are told to
+static_assert(kChunkSteps % kGroupColumns == 0);
 
 // A step multiplies one 32-bit word of each row by one of x. This one's words are float32.
 struct Fma {
@@ -38,6 +41,12 @@ struct Steps {
     if constexpr (Math::kLineSteps == 1) return take(line, v, Floats(pairs));
     Column(line, 0, v, Floats(pairs << 16));
     Column(line, 1, v, Floats(pairs & 0xFFFF0000));
+  }
+
+  UNWEIGHT_INLINE void Columns(int64_t line, int v, Floats first, Floats second) {
+    if constexpr (Math::kLineSteps == 1) return Pairs(line, v, Words(first) >> 16 | Words(second));
+    Column(line, 0, v, first);
+    Column(line, 1, v, second);
   }
 };
 
@@ -75,7 +84,7 @@ void WriteSums(const float* sums, const Matrix& matrix, int64_t panel, int64_t t
 }
 
 template <class Math, class Reader, int kTokens>
-void StreamPanel(const Matrix& matrix, const Product& product, int64_t panel) {
+__attribute__((noinline)) void StreamPanel(const Matrix& matrix, const Product& product, int64_t panel) {
   const int64_t steps = Lines(matrix) * Math::kLineSteps;
   const float* x = product.scratch;
   Tile<kTokens, kLineVectors> tile;
@@ -88,20 +97,6 @@ void StreamPanel(const Matrix& matrix, const Product& product, int64_t panel) {
   float sums[kTokens * kPanelRows];
   tile.Write(sums, kPanelRows);
   WriteSums(sums, matrix, panel, kTokens, product.out);
-}
-
-template <class Math, class Reader>
-void Stream(const Matrix& matrix, const Product& product, Threads threads) {
-  const int64_t steps = Lines(matrix) * Math::kLineSteps;
-  for (int64_t token = 0; token < product.tokens; ++token) {
-    CopyX<Math>(product, matrix.columns, token, 0, steps, product.scratch + token * steps);
-  }
-  WithConstant<kStreamedTokens>(product.tokens, [&](auto tokens) {
-    threads.For(Panels(matrix), [&](int64_t begin, int64_t end) {
-      for (int64_t panel = begin; panel < end; ++panel)
-        StreamPanel<Math, Reader, decltype(tokens)::value>(matrix, product, panel);
-    });
-  });
 }
 
 // `ahead` is the next chunk's bytes: asking for them now lets memory work while the multipliers do.
@@ -148,54 +143,97 @@ void ChunkPanel(const Matrix& matrix, const Product& product, int64_t panel, int
   WriteSums(sums, matrix, panel, tokens, product.out + first_token * matrix.rows);
 }
 
+template <class Reader>
+bool Streams(const Product& product) {
+  return Reader::kLineBytes > 0 && product.tokens <= Min(product.streamed_tokens, kStreamedTokens);
+}
+
+template <class Reader>
+int64_t Blocks(const Product& product) {
+  return Streams<Reader>(product) ? 1 : CeilDiv(product.tokens, Min(product.block_tokens, kBlockTokens));
+}
+
+// Lays x out in the order in which each panel reads it: [token][step] if it streams, or [chunk][token][step].
 template <class Math, class Reader>
-void Chunk(const Matrix& matrix, const Product& product, Threads threads) {
-  // x is laid out as [chunk][token][step], the order in which each panel reads it.
-  const int64_t steps = Lines(matrix) * Math::kLineSteps;
-  threads.For(CeilDiv(steps, kChunkSteps), [&](int64_t begin, int64_t end) {
-    for (int64_t token = 0; token < product.tokens; ++token) {
-      for (int64_t first = begin * kChunkSteps; first < end * kChunkSteps; first += kChunkSteps) {
-        float* to = product.scratch + first * product.tokens + token * kChunkSteps;
-        CopyX<Math>(product, matrix.columns, token, first, Min(kChunkSteps, steps - first), to);
+void ArrangeX(const Group* groups, int64_t count, Threads threads) {
+  const Matrix& matrix = groups->matrix;
+  const int64_t steps = Lines(matrix) * Math::kLineSteps, chunks = CeilDiv(steps, kChunkSteps);
+  int64_t tokens = 0;
+  for (int64_t group = 0; group < count; ++group) tokens += groups[group].product.tokens;
+  if (tokens * steps <= kSerialWords) threads.count = 1;
+  threads.For(count * chunks, [&](int64_t begin, int64_t end) {
+    for (int64_t group = begin / chunks; group * chunks < end; ++group) {
+      const Product& product = groups[group].product;
+      const int64_t from = Max(begin - group * chunks, 0) * kChunkSteps;
+      const int64_t to = Min((end - group * chunks) * kChunkSteps, steps);
+      for (int64_t token = 0; token < product.tokens; ++token) {
+        for (int64_t first = from; first < to; first += kChunkSteps) {
+          const int64_t place =
+              Streams<Reader>(product) ? token * steps + first : first * product.tokens + token * kChunkSteps;
+          CopyX<Math>(product, matrix.columns, token, first, Min(kChunkSteps, steps - first),
+                      product.scratch + place);
+        }
       }
     }
   });
-  const int64_t blocks = CeilDiv(product.tokens, Min(product.block_tokens, kBlockTokens)),
-                panels = Panels(matrix);
-  threads.For(blocks * panels, [&](int64_t begin, int64_t end) {
+}
+
+template <class Math, class Reader>
+void MultiplyPanel(const Matrix& matrix, const Product& product, int64_t block, int64_t panel) {
+  if constexpr (Reader::kLineBytes > 0) {
+    if (Streams<Reader>(product)) {
+      return WithConstant<kStreamedTokens>(product.tokens, [&](auto tokens) {
+        StreamPanel<Math, Reader, decltype(tokens)::value>(matrix, product, panel);
+      });
+    }
+  }
+  const int64_t blocks = Blocks<Reader>(product), first = product.tokens * block / blocks;
+  ChunkPanel<Math, Reader>(matrix, product, panel, first, product.tokens * (block + 1) / blocks - first);
+}
+
+// A task is one panel of one group, for one block of its tokens.
+template <class Math, class Reader>
+void Multiply(Group* groups, int64_t count, Threads threads) {
+  ArrangeX<Math, Reader>(groups, count, threads);
+  const int64_t panels = Panels(groups->matrix);
+  int64_t tasks = 0;
+  for (int64_t group = 0; group < count; ++group) {
+    groups[group].tasks_end = tasks += Blocks<Reader>(groups[group].product) * panels;
+  }
+  threads.For(tasks, [&](int64_t begin, int64_t end) {
+    const Group* group = groups;
     for (int64_t task = begin; task < end; ++task) {
-      const int64_t block = task / panels, first = product.tokens * block / blocks;
-      ChunkPanel<Math, Reader>(matrix, product, task % panels, first,
-                               product.tokens * (block + 1) / blocks - first);
+      while (task >= group->tasks_end) ++group;
+      const int64_t own = task - (group == groups ? 0 : group[-1].tasks_end);
+      MultiplyPanel<Math, Reader>(group->matrix, group->product, own / panels, own % panels);
     }
   });
 }
 
-template <class Math, class Reader>
-void Multiply(const Matrix& matrix, const Product& product, Threads threads) {
-  (product.tokens <= Min(product.streamed_tokens, kStreamedTokens)
-       ? Stream<Math, Reader>
-       : Chunk<Math, Reader>)(matrix, product, threads);
-}
+using Loops = void (*)(Group*, int64_t, Threads);
 
 template <class Math, class T>
-void MultiplyDense(const Matrix& matrix, const Product& product, Threads threads) {
-  (matrix.layout == Layout::kPlain ? Chunk<Math, PlainReader<T>>
-                                   : Multiply<Math, DenseReader<T>>)(matrix, product, threads);
+Loops ForDense(const Matrix& matrix) {
+  return matrix.layout == Layout::kPlain ? Multiply<Math, PlainReader<T>> : Multiply<Math, DenseReader<T>>;
 }
 
 template <class Math>
-void MultiplyBf16(const Matrix& matrix, const Product& product, Threads threads) {
-  (matrix.layout == Layout::kCodedPanels ? Multiply<Math, CodedReader>
-                                         : MultiplyDense<Math, Bf16>)(matrix, product, threads);
+Loops ForBf16(const Matrix& matrix) {
+  const bool coded = matrix.layout == Layout::kCodedPanels;
+  if (!matrix.codes) return coded ? Multiply<Math, CodedReader> : ForDense<Math, Bf16>(matrix);
+  return coded ? Multiply<Math, Int4Reader<CodedReader>> : Multiply<Math, Int4Reader<DenseReader<Bf16>>>;
+}
+
+Loops For(const Matrix& matrix, Dtype x_dtype) {
+  if (matrix.dtype == Dtype::kF32) return ForDense<Fma, float>(matrix);
+  if (matrix.dtype == Dtype::kF16) return ForDense<Fma, F16>(matrix);
+  return x_dtype == Dtype::kBf16 ? ForBf16<PairDot>(matrix) : ForBf16<Fma>(matrix);
 }
 
 }  // namespace
 
-void PATH::Matmul(const Matrix& matrix, const Product& product, Threads threads) {
-  if (matrix.dtype == Dtype::kF32) return MultiplyDense<Fma, float>(matrix, product, threads);
-  if (matrix.dtype == Dtype::kF16) return MultiplyDense<Fma, F16>(matrix, product, threads);
-  (product.x_dtype == Dtype::kBf16 ? MultiplyBf16<PairDot> : MultiplyBf16<Fma>)(matrix, product, threads);
+void PATH::Matmul(Group* groups, int64_t count, Threads threads) {
+  if (count > 0) For(groups->matrix, groups->product.x_dtype)(groups, count, threads);
 }
 
 }  // namespace unweight

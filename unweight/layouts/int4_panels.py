@@ -47,6 +47,7 @@ class Int4Panels(QuantizedLayout):
         )
 
 
+@jax.jit
 def arrange_codes(codes: Int[Array, "out words"]) -> Int[Array, "panels words 64"]:
     return rearrange(
         jnp.pad(codes, ((0, -len(codes) % ROWS), (0, 0))), "(p row) word -> p word row", row=ROWS
