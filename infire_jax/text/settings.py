@@ -16,6 +16,7 @@ class TokenizerSettings:
     unnamed_tokens: tuple[str, ...]  # the other special tokens
     added_tokens: dict[int, tokenizers.AddedToken]
     chat_template: str | None
+    code: str | None  # the class that transformers would run, with its module if that is the model's own
 
 
 def read_optional(path: Path) -> dict[str, Any]:
@@ -41,6 +42,7 @@ def read_settings(folder: Path) -> TokenizerSettings:
             unnamed_tokens=tuple(map(_content, unnamed)),
             added_tokens={int(key): _added_token(token) for key, token in added.items()},
             chat_template=_chat_template(folder, config),
+            code=_code(config),
         )
     except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
         raise CheckpointError(f"the tokenizer's settings in {folder} are damaged: {error!r}") from error
@@ -53,6 +55,14 @@ def _content(token: str | dict[str, Any]) -> str:
 def _added_token(token: dict[str, Any]) -> tokenizers.AddedToken:
     flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
     return tokenizers.AddedToken(token["content"], **{flag: token[flag] for flag in flags if flag in token})
+
+
+def _code(config: dict[str, Any]) -> str | None:
+    classes = config.get("auto_map")
+    classes = classes.get("AutoTokenizer") if isinstance(classes, dict) else classes
+    names = [*(classes if isinstance(classes, list) else [classes]), config.get("tokenizer_class")]
+    # A fine-tune may point at its base model's code, as in "owner/name--module.Class".
+    return next((name.rpartition("--")[2] for name in names if isinstance(name, str)), None)
 
 
 def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:

@@ -16,6 +16,7 @@ _UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(_UNPRINTABLE)
 }
+_CHARACTER_OF = {byte: character for character, byte in _BYTE_OF.items()}
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -34,6 +35,11 @@ class Spelling:
         if self.byte_level and all(character in _BYTE_OF for character in piece):
             return bytes(_BYTE_OF[character] for character in piece)
         return piece.encode()
+
+
+def to_piece(token: bytes) -> str:
+    """How a byte-level vocabulary writes these bytes."""
+    return token.decode("latin-1").translate(_CHARACTER_OF)
 
 
 def read_spelling(decoder: dict[str, Any] | None, so_far: Spelling = Spelling()) -> Spelling:

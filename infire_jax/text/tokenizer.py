@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer, from `tokenizer.json`. Safe to use from many threads."""
+"""A checkpoint's tokenizer, from `tokenizer.json` or `tiktoken.model`. Safe to use from many threads."""
 
 import functools
 import json
@@ -9,6 +9,7 @@ from typing import Any
 import tokenizers
 
 from infire_jax.errors import CheckpointError
+from infire_jax.text import tiktoken
 from infire_jax.text.chat_template import ChatTemplate
 from infire_jax.text.settings import TokenizerSettings, read_settings
 from infire_jax.text.spelling import read_spelling
@@ -17,7 +18,7 @@ from infire_jax.text.spelling import read_spelling
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         settings = read_settings(folder)
-        self._inner = _load(folder / "tokenizer.json", settings)
+        self._inner = _load(folder, settings)
         decoder = self._inner.decoder
         self.spelling = read_spelling(decoder and json.loads(decoder.__getstate__()))
         self.chat_template = ChatTemplate(settings.chat_template, settings.named_tokens)
@@ -25,6 +26,8 @@ class Tokenizer:
         self.eos_id: int | None = self._inner.token_to_id(eos) if eos else None
         added = self._inner.get_added_tokens_decoder()
         self.added_ids = {token.content: token_id for token_id, token in added.items()}  # special or not
+        turn = self.added_ids.get(tiktoken.END_OF_TURN) if settings.code == tiktoken.KIMI else None
+        self.stop_ids = frozenset(token_id for token_id in (self.eos_id, turn) if token_id is not None)
         self._special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
 
     def encode(self, text: str) -> list[int]:
@@ -57,7 +60,17 @@ class Tokenizer:
         return self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
 
 
-def _load(path: Path, settings: TokenizerSettings) -> tokenizers.Tokenizer:
+def _load(folder: Path, settings: TokenizerSettings) -> tokenizers.Tokenizer:
+    path = folder / "tokenizer.json"
+    if not path.is_file() and (ranks := tiktoken.find(folder)):
+        path, tokenizer = ranks, tiktoken.load(ranks, settings)
+    else:
+        tokenizer = _read(path)
+    _add_tokens(tokenizer, settings, path.name)
+    return tokenizer
+
+
+def _read(path: Path) -> tokenizers.Tokenizer:
     if not path.is_file():
         raise CheckpointError(
             f"{path} is missing. If the model has a tokenizer in another format, write this file with "
@@ -70,11 +83,10 @@ def _load(path: Path, settings: TokenizerSettings) -> tokenizers.Tokenizer:
     # Left over from training in some checkpoints, these would cut or pad a prompt without a word.
     tokenizer.no_truncation()
     tokenizer.no_padding()
-    _add_tokens(tokenizer, settings)
     return tokenizer
 
 
-def _add_tokens(tokenizer: tokenizers.Tokenizer, settings: TokenizerSettings) -> None:
+def _add_tokens(tokenizer: tokenizers.Tokenizer, settings: TokenizerSettings, source: str) -> None:
     """Fine-tunes often declare their new tokens only in `tokenizer_config.json`."""
     declared = dict(sorted(settings.added_tokens.items()))
     known = tokenizer.get_added_tokens_decoder()
@@ -83,7 +95,7 @@ def _add_tokens(tokenizer: tokenizers.Tokenizer, settings: TokenizerSettings) ->
         if tokenizer.token_to_id(token.content) != token_id:
             raise CheckpointError(
                 f"tokenizer_config.json gives {token.content!r} the id {token_id}, "
-                f"but by tokenizer.json it is {tokenizer.token_to_id(token.content)}"
+                f"but by {source} it is {tokenizer.token_to_id(token.content)}"
             )
     added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
     special = [*settings.named_tokens.values(), *settings.unnamed_tokens]
