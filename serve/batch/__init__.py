@@ -1,0 +1,1 @@
+"""Offline jobs: a file of requests in, a file of answers out."""

@@ -1,0 +1,48 @@
+"""An error as OpenAI reports it: a status, and a body from which its clients take the message."""
+
+import logging
+from typing import Any
+
+from infire_jax.errors import InfireError, InvalidRequest, Overloaded, Unauthenticated, Unavailable
+
+logger = logging.getLogger("infire_jax")
+
+
+class UnknownModel(InvalidRequest):
+    """The request names a model that is not served."""
+
+
+class UnknownUrl(InvalidRequest):
+    """There is no such endpoint."""
+
+
+class TooLarge(InvalidRequest):
+    """The request's body has more bytes than a server takes."""
+
+
+_KINDS = {  # each before its base
+    UnknownModel: (404, "model_not_found"),
+    UnknownUrl: (404, "unknown_url"),
+    TooLarge: (413, "request_too_large"),
+    InvalidRequest: (400, "invalid_request"),
+    Unauthenticated: (401, "invalid_api_key"),
+    Overloaded: (429, "overloaded"),
+    Unavailable: (503, "unavailable"),
+    InfireError: (500, "server_error"),
+}
+
+
+def describe(error: Exception) -> tuple[int, dict[str, Any]]:
+    """What is no `InfireError` is a fault of ours: it is logged, and the caller learns no more."""
+    for kind, (status, code) in _KINDS.items():
+        if isinstance(error, kind):
+            return status, error_body(status, code, str(error), getattr(error, "param", None))
+    logger.error("a request failed", exc_info=error)
+    return 500, error_body(500, "server_error", "an internal error; the server's log has its traceback")
+
+
+def error_body(status: int, code: str, message: str, param: str | None = None) -> dict[str, Any]:
+    kind = (
+        "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+    )
+    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
