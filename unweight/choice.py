@@ -27,8 +27,9 @@ def backend_for(device: jax.Device | None = None, name: str = "auto", threads: i
     else:
         from unweight import hopper  # Pallas takes a while to import
         from unweight.layouts.fragments import Fragments
+        from unweight.layouts.int4_fragments import Int4Fragments
 
-        reference, obstacle = Backend(coded=Fragments), hopper.unsupported(device)
+        reference, obstacle = Backend(coded=Fragments, int4=Int4Fragments), hopper.unsupported(device)
         kernels = {} if obstacle else {"hopper": hopper.Hopper()}
     choices = {**kernels, "reference": reference}
     if name == "auto":

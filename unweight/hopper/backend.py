@@ -10,17 +10,21 @@ import einops
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, BFloat16, Float, Float32, Shaped
+from jaxtyping import Array, BFloat16, Float, Float32, Int, Shaped
 
 from unweight.backend import Backend
+from unweight.choice import warn_once
 from unweight.hopper import choices
-from unweight.hopper.choices import Choice, Expand, LargeBatch, SmallBatch
+from unweight.hopper.choices import OCTET, Choice, Expand, LargeBatch, SmallBatch
 from unweight.hopper.expand import expand, matmul_expanded
+from unweight.hopper.grouped import matmul_grouped
 from unweight.hopper.large_batch import matmul_large_batch
 from unweight.hopper.small_batch import matmul_small_batch
 from unweight.layouts.fragments import TILE, Fragments, count_tiles
+from unweight.layouts.int4_fragments import Int4Fragments
 from unweight.layouts.plain import Plain, as_floats
-from unweight.packed import CodedLayout, Layout, Packed, Shape
+from unweight.packed import CodedLayout, Layout, Packed, Shape, Stack
+from unweight.quantized import QuantizedLayout
 
 OLDEST_JAX, FIRST_UNTESTED_JAX = (0, 11, 2), (0, 13)
 
@@ -33,23 +37,27 @@ _KERNELS: dict[type, Callable[..., Array]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Hopper(Backend):
-    """Pallas kernels for compressed weights. Dense ones stay `Plain`, and go to XLA's matmul.
+    """Pallas kernels for compressed weights. Dense ones stay `Plain`; but for stacks, they go to XLA.
 
     `interpret` runs the kernels on any device, very slowly, with race detection.
     """
 
     coded: type[CodedLayout] = Fragments
     interpret: bool = False
+    int4: type[QuantizedLayout] = dataclasses.field(default=Int4Fragments, kw_only=True)
 
     @property
     def name(self) -> str:
         return "hopper"
 
     def reads(self, layout: Layout) -> bool:
-        return isinstance(layout, Fragments | Plain)
+        return isinstance(layout, Fragments | Int4Fragments | Plain)
 
     def has_kernel(self, layout: Layout) -> bool:
         return layout.compressed
+
+    def has_grouped_kernel(self, layout: Layout) -> bool:
+        return True
 
     def bucket(self, tokens: int) -> int:
         return choices.bucket(tokens)
@@ -72,6 +80,24 @@ class Hopper(Backend):
             einops.rearrange(split(x), "part token column -> (part token) column"), packed
         )
         return einops.reduce(products, "(part token) row -> token row", "sum", token=x.shape[0])
+
+    def grouped_matmul(
+        self, x: Float[Array, "rows in"], stack: Stack, sizes: Int[Array, " count"]
+    ) -> Float[Array, "rows out"]:
+        rows, columns = stack.shape
+        if isinstance(stack.layout, Plain) and (
+            stack.dtype != jnp.bfloat16 or rows % OCTET or columns % TILE
+        ):
+            warn_once(
+                f"a dense stack of {stack.dtype} {stack.shape} is on the slow path, a loop in plain XLA:"
+                f" the kernel needs bfloat16, and multiples of {OCTET} rows and {TILE} columns"
+            )
+            return super().grouped_matmul(x, stack, sizes)
+        if x.dtype == jnp.bfloat16:
+            return matmul_grouped(x, stack, sizes, choices.grouped(stack, len(x)), self.interpret)
+        parts = einops.rearrange(split(x), "part row column -> (row part) column")
+        products = self.grouped_matmul(parts, stack, 3 * sizes)
+        return einops.reduce(products, "(row part) out -> row out", "sum", part=3)
 
     def _multiply(self, x: BFloat16[Array, "tokens in"], packed: Packed) -> Float32[Array, "tokens out"]:
         tokens, columns = x.shape

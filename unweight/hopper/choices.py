@@ -5,10 +5,12 @@ The defaults follow from the card's limits by arithmetic. None has been timed on
 
 import dataclasses
 import itertools
+import math
 from typing import TypeAlias
 
 from unweight.layouts.fragments import LINE_WORDS, TILE, TILE_LINES, count_tiles
-from unweight.packed import Shape
+from unweight.layouts.int4_fragments import SPAN_TILES, span_bytes
+from unweight.packed import Shape, Stack
 
 MULTIPROCESSORS = 132  # of an H100 SXM or an H200
 SHARED_BYTES = 228 << 10  # of a multiprocessor
@@ -18,6 +20,9 @@ LEAST_TILES = 8  # a split with fewer spends more on starting and storing than o
 SMALL_TOKENS = 32  # beyond this, a block that does not share `x` fetches more of it than of weights
 FUSED_TOKENS = 2048  # beyond this, an expansion costs under a tenth of the matmul that follows it
 SCRATCH_WEIGHTS = 1 << 27  # the most that an expansion writes at a time: 256 MiB
+OCTET = 8  # rows of `x`: wgmma and the swizzle take them in eights
+MOST_SHARDS = 8  # of a layer's experts: a stack may get only this part of the rows
+PARTIAL_BYTES = 16 << 20  # the most that a stack's partial sums take, so that they stay in the L2 cache
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,6 +101,48 @@ class Expand:
 
 
 Choice: TypeAlias = SmallBatch | LargeBatch | Expand
+
+
+@dataclasses.dataclass(frozen=True)
+class Grouped:
+    """For a stack: a block takes `strips` strips and `tokens` rows, in up to `splits` shares of columns."""
+
+    strips: int
+    tokens: int
+    tiles: int
+    stages: int
+    splits: int
+    blocks: int = MULTIPROCESSORS
+
+    def most_batches(self, rows: int, count: int) -> int:
+        """A member has another batch only after a full one, of which up to seven rows are not its own."""
+        further = (rows - 1) // max(self.tokens - OCTET + 1, OCTET)
+        return min(count + further, rows)
+
+
+def grouped(stack: Stack, rows: int) -> Grouped:
+    """A batch holds nearly every group if rows choose members at random, so each is rebuilt only once."""
+    mean = rows / stack.count
+    wanted = min(mean + 2 * math.sqrt(mean) + (OCTET - 1) / 2, rows)
+    tokens = min(bucket(math.ceil(wanted)), 64 if stack.quantized else 128)
+    matrix_strips, matrix_tiles = count_tiles(stack.shape)
+    strips = min(4 if tokens <= 64 else 3, matrix_strips)  # what the registers of a multiprocessor hold
+    if stack.quantized:
+        tiles, step_bytes = SPAN_TILES, span_bytes(stack.compressed)
+    elif stack.compressed:
+        tiles = 2 if tokens <= SMALL_TOKENS and matrix_tiles % 2 == 0 else 1
+        step_bytes = tiles * _bytes(1, 0)
+    else:
+        tiles, step_bytes = 1, TILE * TILE * 2
+    stages = _stages(strips * step_bytes + tiles * _bytes(0, tokens), blocks=1)
+    fewest_members = _divide_up(min(_divide_up(rows, MOST_SHARDS), stack.count), 2)
+    filling = _divide_up(2 * MULTIPROCESSORS, fewest_members * _divide_up(matrix_strips, strips))
+    splits = min(filling, PARTIAL_BYTES // (4 * rows * stack.shape[0]))
+    return Grouped(strips, tokens, tiles, stages, _splits(splits, matrix_tiles))
+
+
+def count_steps(shape: Shape, tiles: int) -> int:
+    return _divide_up(shape[1], tiles * TILE)
 
 
 def bucket(tokens: int) -> int:

@@ -36,12 +36,14 @@ def swizzled(shape: tuple[int, ...], dtype: Any = jnp.bfloat16) -> Any:
     )
 
 
-def divide(index: Int[Array, ""], size: int) -> tuple[Int[Array, ""], Int[Array, ""]]:
+def divide(index: Int[Array, ""], size: Int[Array, ""] | int) -> tuple[Int[Array, ""], Int[Array, ""]]:
     """`divmod` of what is never negative, without the instructions that floor division spends on signs."""
     return jax.lax.div(index, jnp.int32(size)), jax.lax.rem(index, jnp.int32(size))
 
 
-def share(steps: int, splits: int, split: Int[Array, ""]) -> tuple[Int[Array, ""], Int[Array, ""]]:
+def share(
+    steps: int, splits: Int[Array, ""] | int, split: Int[Array, ""]
+) -> tuple[Int[Array, ""], Int[Array, ""]]:
     """The first step of a split and its number of steps, which is at least `steps // splits`."""
     first = divide(split * steps, splits)[0]
     return first, divide((split + 1) * steps, splits)[0] - first

@@ -1,5 +1,6 @@
-"""Rebuilding one tile of `Fragments` in a warpgroup's registers: the part that all the kernels share."""
+"""Rebuilding one tile in a warpgroup's registers: the part that all the kernels share."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,10 +14,12 @@ from jaxlib.mlir.dialects import llvm, vector
 from jaxtyping import Array, Int, Shaped, UInt32
 
 from unweight.layouts import fragments
-from unweight.layouts.fragments import CHUNK_PAIRS, CHUNK_SHAPE, CHUNKS, PLANES, TILE, TILE_LINES, TILE_PAIRS
+from unweight.layouts.fragments import CHUNK_PAIRS, CHUNK_SHAPE, CHUNKS, PLANES, TILE
 
 Ref: TypeAlias = Any
 Chunk: TypeAlias = UInt32[Array, "64 8"]
+
+ROW = plgpu.Layout.WGMMA.reduce(1)  # one value for each row of a chunk
 
 
 class Cursor(NamedTuple):
@@ -26,53 +29,79 @@ class Cursor(NamedTuple):
     position: Int[Array, ""]
 
 
+class Escapes:
+    """Walks the escapes of one strip. A unit is four arrays of pairs, which `places` numbers."""
+
+    def __init__(self, matrix: dict[str, Ref], strip: Int[Array, ""], places: Int[Array, "..."]) -> None:
+        self._escapes, self._starts = matrix["escapes"], matrix["starts"]
+        self._strip, self._places = strip, places
+
+    def seek(self, unit: Int[Array, ""]) -> Cursor:
+        entry = self._starts[self._strip, unit]
+        return Cursor(entry, self._escapes[entry, 0])
+
+    def patch(self, arrays: list[Array], unit: Int[Array, ""], cursor: Cursor) -> tuple[list[Array], Cursor]:
+        """The unit's exact bits, and the cursor at the next unit."""
+        size, count = self._places.size, len(arrays)
+        end = (self._strip * self._starts.shape[1] + unit + 1) * (count * size)
+
+        def patch(state: tuple[list[Array], Cursor]) -> tuple[list[Array], Cursor]:
+            # Registers cannot be indexed, so every one is offered the flips and all but one decline.
+            arrays, (entry, position) = state
+            flips = self._escapes[entry, 1].astype(jnp.uint32)
+            flips = jnp.where(self._places == position & (size - 1), flips, np.uint32(0))
+            target = position & ((count - 1) * size)
+            masks = [jnp.where(target == i * size, ~np.uint32(0), np.uint32(0)) for i in range(count)]
+            arrays = [array ^ (flips & mask) for array, mask in zip(arrays, masks, strict=True)]
+            return arrays, Cursor(entry + 1, self._escapes[entry + 1, 0])
+
+        return jax.lax.while_loop(lambda state: state[1].position < end, patch, (arrays, cursor))
+
+
 class StripReader:
-    """Rebuilds consecutive tiles of one strip, in a kernel. `matrix` holds refs to the layout's arrays."""
+    """Rebuilds consecutive tiles of one strip of `Fragments`. `matrix` holds refs to the layout's arrays."""
 
     def __init__(self, matrix: dict[str, Ref], strip: Int[Array, ""], interpret: bool) -> None:
-        self._escapes, self._starts, self._strip = matrix["escapes"], matrix["starts"], strip
         self._interpret = interpret
-        bases = _load(matrix["bases"].at[strip], plgpu.Layout.WGMMA.reduce(1))
-        offsets = jax.lax.broadcast_in_dim(fragments.spread(bases), CHUNK_SHAPE, (0,))
-        self._offsets = plgpu.layout_cast(offsets, plgpu.Layout.WGMMA)
+        self._offsets = across(fragments.spread(load(matrix["bases"].at[strip], ROW)))
         row, word = (
             plgpu.broadcasted_iota(jnp.int32, CHUNK_SHAPE, axis, layout=plgpu.Layout.WGMMA) for axis in (0, 1)
         )
-        self._places = row * CHUNK_SHAPE[1] + word
+        self._escapes = Escapes(matrix, strip, row * CHUNK_SHAPE[1] + word)
 
     def seek(self, tile: Int[Array, ""]) -> Cursor:
-        entry = self._starts[self._strip, tile]
-        return Cursor(entry, self._escapes[entry, 0])
+        return self._escapes.seek(tile)
 
     def load(self, lines: Ref) -> list[list[Chunk]]:
-        """The planes of each tile in some lines of `words`. A warp reads 256 adjacent bytes at a time."""
-        count = lines.shape[0] // TILE_LINES * PLANES
-        if self._interpret:  # the interpreter cannot reshape a ref
-            planes = list(lines[...].reshape(count, *CHUNK_SHAPE))
-        else:
-            refs = lines.reshape(count, *CHUNK_SHAPE)
-            planes = [_load(refs.at[i], plgpu.Layout.WGMMA) for i in range(count)]
-        return [planes[first : first + PLANES] for first in range(0, count, PLANES)]
+        """The planes of each tile in some lines of `words`."""
+        planes = load_chunks(lines, self._interpret)
+        return [planes[first : first + PLANES] for first in range(0, len(planes), PLANES)]
 
     def rebuild(
         self, planes: Sequence[Chunk], tile: Int[Array, ""], cursor: Cursor, dtype: Any = jnp.bfloat16
     ) -> tuple[Shaped[Array, "64 64"], Cursor]:
         """The tile's exact bits as wgmma's left operand, and the cursor at the next tile."""
-        end = (self._strip * self._starts.shape[1] + tile + 1) * TILE_PAIRS
+        chunks, cursor = self._escapes.patch(fragments.unpack(planes, self._offsets), tile, cursor)
+        return join(chunks, dtype, self._interpret), cursor
 
-        def patch(state: tuple[list[Chunk], Cursor]) -> tuple[list[Chunk], Cursor]:
-            # Registers cannot be indexed, so every one is offered the flips and all but one decline.
-            chunks, (entry, position) = state
-            flips = self._escapes[entry, 1].astype(jnp.uint32)
-            flips = jnp.where(self._places == position & (CHUNK_PAIRS - 1), flips, np.uint32(0))
-            target = position & (TILE_PAIRS - CHUNK_PAIRS)
-            masks = [jnp.where(target == i * CHUNK_PAIRS, ~np.uint32(0), np.uint32(0)) for i in range(CHUNKS)]
-            chunks = [chunk ^ (flips & mask) for chunk, mask in zip(chunks, masks, strict=True)]
-            return chunks, Cursor(entry + 1, self._escapes[entry + 1, 0])
 
-        chunks = fragments.unpack(planes, self._offsets)
-        chunks, cursor = jax.lax.while_loop(lambda state: state[1].position < end, patch, (chunks, cursor))
-        return (join_in_jnp if self._interpret else _join)(chunks, dtype), cursor
+def load_chunks(lines: Ref, interpret: bool) -> list[Chunk]:
+    """A warp reads 256 adjacent bytes at a time."""
+    count = math.prod(lines.shape) // CHUNK_PAIRS
+    if interpret:  # the interpreter cannot reshape a ref
+        return list(lines[...].reshape(count, *CHUNK_SHAPE))
+    refs = lines.reshape(count, *CHUNK_SHAPE)
+    return [load(refs.at[i], plgpu.Layout.WGMMA) for i in range(count)]
+
+
+def across(rows: UInt32[Array, " 64"]) -> Chunk:
+    """Each row's word in all of its columns."""
+    return plgpu.layout_cast(jax.lax.broadcast_in_dim(rows, CHUNK_SHAPE, (0,)), plgpu.Layout.WGMMA)
+
+
+def join(chunks: Sequence[Chunk], dtype: Any, interpret: bool) -> Shaped[Array, "64 64"]:
+    """Four chunks of pairs as a tile of a 16-bit dtype."""
+    return (join_in_jnp if interpret else _join)(chunks, dtype)
 
 
 def join_in_jnp(chunks: Sequence[Chunk], dtype: Any) -> Shaped[Array, "64 64"]:
@@ -93,7 +122,7 @@ def _join(chunks: Sequence[Chunk], dtype: Any) -> Shaped[Array, "64 64"]:
         arg_types=(plgpu.Layout.WGMMA,) * CHUNKS,
         return_type=plgpu.ShapeDtypeStruct((TILE, TILE), dtype, layout=plgpu.Layout.WGMMA),
     )
-    def join(_: Any, *arrays: Any) -> Any:
+    def rename(_: Any, *arrays: Any) -> Any:
         pair = ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(dtype))
         registers = rename_registers(
             [array.registers for array in arrays],
@@ -102,9 +131,9 @@ def _join(chunks: Sequence[Chunk], dtype: Any) -> Shaped[Array, "64 64"]:
         signed = mgpu.utils.is_signed(dtype)
         return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=signed)
 
-    return join(*chunks)
+    return rename(*chunks)
 
 
-def _load(ref: Ref, layout: Any) -> Array:
+def load(ref: Ref, layout: Any) -> Array:
     """Plain loads: a warp's words are adjacent already, and need no swizzle to avoid bank conflicts."""
     return plgpu.load(ref, layout=layout, optimized=False)  # type: ignore[call-arg]  # older in JAX 0.10

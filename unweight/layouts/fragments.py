@@ -10,7 +10,7 @@ its position and the bits to flip once it is unpacked.
 | --- | --- | --- |
 | `words` | strips, 6 x tiles, 256 | each tile's planes [3, 64, 8], in lines as long as one copy may take |
 | `bases` | strips, 64 | each row's lowest exponent |
-| `escapes` | capacity + 1, 2 | position and flips; the rest, and always the last, is `END` |
+| `escapes` | capacity + 1, 2 | position and flips: see escapes.py |
 | `starts` | strips, tiles | how many escapes come before each tile |
 """
 
@@ -23,6 +23,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, Shaped, UInt16, UInt32
 
+from unweight.layouts import escapes
 from unweight.layouts.plain import as_bits, as_floats
 from unweight.packed import Arrays, CodedLayout, Packed, Shape
 
@@ -33,7 +34,6 @@ CHUNK_PAIRS = TILE * 8
 TILE_PAIRS = CHUNKS * CHUNK_PAIRS
 LINE_WORDS = 256
 TILE_LINES = PLANES * CHUNK_PAIRS // LINE_WORDS
-END = 2**31 - 1  # a position after every pair
 
 # Real matrices need a fifth of the first. A kernel spends about as long on one escape as on half a tile, so
 # a matrix that overflows the last is better left dense.
@@ -52,7 +52,7 @@ class Fragments(CodedLayout):
     def capacities(cls, shape: Shape) -> tuple[int, ...]:
         strips, tiles = count_tiles(shape)
         pairs = strips * tiles * TILE_PAIRS
-        if not 0 < pairs < END:
+        if not 0 < pairs < escapes.END:
             return ()
         return tuple(sorted({max(2 * pairs // weights, 16) for weights in WEIGHTS_PER_ESCAPE}))
 
@@ -74,24 +74,14 @@ class Fragments(CodedLayout):
         bits, abstract = as_bits(w), self.abstract((w.shape[0], w.shape[1]), w.dtype)
         tiles = count_tiles(w.shape)[1]
 
-        def encode_block(listed: tuple[Array, Array], rows: Array) -> tuple[tuple[Array, Array], Arrays]:
-            escapes, count = listed
+        def encode_block(listed: escapes.Listed, rows: Array) -> tuple[escapes.Listed, Arrays]:
             words, bases, flips = _code(bits, rows)
-            flips = jax.lax.bitcast_convert_type(flips, jnp.int32).reshape(-1)
-            seen = jnp.cumsum(flips != 0, dtype=jnp.int32)
-            order = jnp.arange(min(self.capacity, flips.size), dtype=jnp.int32)
-            found = jnp.searchsorted(seen, order + 1)
-            entries = jnp.stack([rows[0] // TILE * tiles * TILE_PAIRS + found, flips[found]], axis=1)
-            slots = jnp.where((order < seen[-1]) & (count + order < self.capacity), count + order, END)
-            starts = jnp.minimum(count + (seen - (flips != 0))[::TILE_PAIRS], self.capacity)
-            listed = escapes.at[slots].set(entries, mode="drop"), count + seen[-1]
+            listed, starts = escapes.append(listed, flips, rows[0] // TILE * tiles * TILE_PAIRS, TILE_PAIRS)
             return listed, {"words": words, "bases": bases, "starts": starts}
 
-        empty = jnp.broadcast_to(jnp.array([END, 0], jnp.int32), abstract["escapes"].shape)
-        (escapes, _), blocks = jax.lax.scan(encode_block, (empty, jnp.int32(0)), _blocks(w.shape))
-        return {name: array.reshape(abstract[name].shape) for name, array in blocks.items()} | {
-            "escapes": escapes
-        }
+        listed, blocks = jax.lax.scan(encode_block, escapes.empty(self.capacity), _blocks(w.shape))
+        arrays = {name: array.reshape(abstract[name].shape) for name, array in blocks.items()}
+        return arrays | {"escapes": listed.entries}
 
     def decode_rows(self, packed: Packed, start: Int[Array, ""] | int, rows: int) -> Shaped[Array, "rows in"]:
         arrays, first = packed.arrays, start // TILE
@@ -100,15 +90,7 @@ class Fragments(CodedLayout):
             jax.lax.dynamic_slice_in_dim(arrays[name], first, strips) for name in ("words", "bases")
         )
         planes = words.reshape(strips, tiles, PLANES, *CHUNK_SHAPE)
-        pairs = _unpack_planes(planes, bases[:, None, :, None]).reshape(-1)
-
-        # The block's escapes are a run of the list. This slice holds them, among others that are dropped.
-        size = min(self.capacity, pairs.size)
-        positions, flips = jax.lax.dynamic_slice_in_dim(arrays["escapes"], arrays["starts"][first, 0], size).T
-        positions = positions - first * tiles * TILE_PAIRS
-        positions = jnp.where(positions < 0, END, positions)
-        pairs = pairs.at[positions].set(pairs[positions] ^ flips.astype(jnp.uint32), mode="drop")
-        bits = from_chunks(pairs.reshape(strips, tiles, CHUNKS, *CHUNK_SHAPE))
+        bits = from_chunks(escapes.patch(_unpack_planes(planes, bases[:, None, :, None]), arrays, first))
         return as_floats(bits[:rows, : packed.shape[1]], packed.dtype)
 
     def lookup(self, packed: Packed, ids: Int[Array, " ids"]) -> Shaped[Array, "ids in"]:

@@ -1,0 +1,154 @@
+"""The layouts that the grouped matmul reads: what it copies of a member, and how that becomes tiles.
+
+A step is some tiles of one strip. Each source is made inside the kernel, from refs to a stack's arrays.
+"""
+
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, BFloat16, Int, UInt32
+
+from unweight.hopper import launch, tiles
+from unweight.hopper.choices import Grouped
+from unweight.hopper.tiles import ROW, Chunk, Escapes, Ref, StripReader
+from unweight.layouts import int4_fragments
+from unweight.layouts.fragments import CHUNKS, LINE_WORDS, TILE, TILE_LINES, Fragments
+from unweight.layouts.int4_fragments import SPAN_LINES, SPAN_TILES
+from unweight.packed import Layout
+
+Refs: TypeAlias = dict[str, Ref]
+Index: TypeAlias = Int[Array, ""]
+
+_NIBBLES, _BIASES = np.uint32(0x000F000F), np.uint32(0x43004300)  # in bfloat16, 0x4300 + n is 128 + n
+
+
+class Source:
+    """One warpgroup's strip of one member. `cursor` is its state, which the kernel carries between steps."""
+
+    suffix = ""  # of the kernel's name
+    cursor: Any = ()
+
+    def __init__(
+        self, stack: Refs, member: Index, strip: Index, step: Index, choice: Grouped, interpret: bool
+    ):
+        self._tiles, self._interpret = choice.tiles, interpret
+        if "escapes" in stack:
+            self._open({name: ref.at[member] for name, ref in stack.items()}, strip, step)
+
+    def _open(self, matrix: Refs, strip: Index, step: Index) -> None:
+        """Read what the strip has besides its slots."""
+
+    @classmethod
+    def slots(cls, choice: Grouped) -> dict[str, Any]:
+        """The ring in shared memory, by the name of the array that is copied to it."""
+        raise NotImplementedError
+
+    @classmethod
+    def window(cls, array: Ref, slot: Ref, member: Index, strip: Index, step: Index) -> Ref:
+        """What goes to a slot. Strips beyond the member's last arrive as zeros."""
+        strips, lines, _ = slot.shape
+        return array.at[member, pl.ds(strip, strips), pl.ds(step * lines, lines)]
+
+    def rebuild(self, ring: Refs, slot: Index, own: Index, step: Index) -> Iterator[Array | Ref]:
+        """The step's tiles, from the part `own` of a slot. Each is made only when it is asked for."""
+        raise NotImplementedError
+
+
+class Dense(Source):
+    """`Plain` bfloat16, which the tensor cores read from shared memory themselves."""
+
+    suffix = "_dense"
+
+    @classmethod
+    def slots(cls, choice: Grouped) -> dict[str, Any]:
+        return {"weights": launch.swizzled((choice.stages, choice.strips * TILE, choice.tiles * TILE))}
+
+    @classmethod
+    def window(cls, array: Ref, slot: Ref, member: Index, strip: Index, step: Index) -> Ref:
+        rows, columns = slot.shape
+        return array.at[member, pl.ds(strip * TILE, rows), pl.ds(step * columns, columns)]
+
+    def rebuild(self, ring: Refs, slot: Index, own: Index, step: Index) -> Iterator[Ref]:
+        for tile in range(self._tiles):
+            yield ring["weights"].at[slot, pl.ds(own * TILE, TILE), pl.ds(tile * TILE, TILE)]
+
+
+class Coded(Source):
+    """`Fragments`."""
+
+    def _open(self, matrix: Refs, strip: Index, step: Index) -> None:
+        self._reader = StripReader(matrix, strip, self._interpret)
+        self.cursor = self._reader.seek(step * self._tiles)
+
+    @classmethod
+    def slots(cls, choice: Grouped) -> dict[str, Any]:
+        return {"words": _ring(choice, choice.tiles * TILE_LINES, LINE_WORDS)}
+
+    def rebuild(self, ring: Refs, slot: Index, own: Index, step: Index) -> Iterator[Array]:
+        for tile, planes in enumerate(self._reader.load(ring["words"].at[slot, own])):
+            weights, self.cursor = self._reader.rebuild(planes, step * self._tiles + tile, self.cursor)
+            yield weights
+
+
+class Int4(Source):
+    """`Int4Fragments` with dense scales. A step is a span."""
+
+    suffix = "_int4"
+
+    @classmethod
+    def slots(cls, choice: Grouped) -> dict[str, Any]:
+        return {"codes": _ring(choice, SPAN_LINES, LINE_WORDS), "scales": _ring(choice, SPAN_TILES, TILE)}
+
+    def _scales(self, ring: Refs, slot: Index, own: Index, step: Index) -> list[Array]:
+        return [tiles.load(ring["scales"].at[slot, own, tile], ROW) for tile in range(SPAN_TILES)]
+
+    def rebuild(self, ring: Refs, slot: Index, own: Index, step: Index) -> Iterator[Array]:
+        codes = tiles.load_chunks(ring["codes"].at[slot, own], self._interpret)
+        for words, pair in zip(codes, self._scales(ring, slot, own, step), strict=True):
+            yield self._dequantize(words, pair)
+
+    def _dequantize(self, words: Chunk, pair: UInt32[Array, " 64"]) -> BFloat16[Array, "64 64"]:
+        """The difference is exact, so the product is rounded once, as the format says."""
+        biased = [(words >> 4 * chunk) & _NIBBLES | _BIASES for chunk in range(CHUNKS)]
+        first, second = (tiles.across(half * np.uint32(0x00010001)) for half in (pair & 0xFFFF, pair >> 16))
+        levels = tiles.join(biased, jnp.bfloat16, self._interpret) - (128 + 8)
+        return levels * tiles.join([first, first, second, second], jnp.bfloat16, self._interpret)
+
+
+class CodedInt4(Int4):
+    """`Int4Fragments` with coded scales."""
+
+    def _open(self, matrix: Refs, strip: Index, step: Index) -> None:
+        self._offsets = int4_fragments.spread(tiles.load(matrix["bases"].at[strip], ROW))
+        self._escapes = Escapes(matrix, strip, plgpu.broadcasted_iota(jnp.int32, (TILE,), 0, layout=ROW))
+        self.cursor = self._escapes.seek(step)
+
+    @classmethod
+    def slots(cls, choice: Grouped) -> dict[str, Any]:
+        return {
+            "codes": _ring(choice, SPAN_LINES, LINE_WORDS),
+            "lows": _ring(choice, 2, TILE),
+            "highs": _ring(choice, 1, TILE, jnp.uint16),
+        }
+
+    def _scales(self, ring: Refs, slot: Index, own: Index, step: Index) -> list[Array]:
+        lows = [tiles.load(ring["lows"].at[slot, own, line], ROW) for line in range(2)]
+        pairs = int4_fragments.unpack_scales(
+            lows, tiles.load(ring["highs"].at[slot, own, 0], ROW), self._offsets
+        )
+        pairs, self.cursor = self._escapes.patch(pairs, step, self.cursor)
+        return pairs
+
+
+def source_for(layout: Layout) -> type[Source]:
+    if layout.quantized:
+        return CodedInt4 if layout.compressed else Int4
+    return Coded if isinstance(layout, Fragments) else Dense
+
+
+def _ring(choice: Grouped, lines: int, width: int, dtype: Any = jnp.uint32) -> Any:
+    return plgpu.SMEM((choice.stages, choice.strips, lines, width), dtype)
