@@ -16,10 +16,11 @@ if TYPE_CHECKING:
         InfireError,
         InvalidRequest,
         Overloaded,
+        Unauthenticated,
         Unavailable,
     )
     from infire_jax.frontend.params import SamplingParams
-    from infire_jax.frontend.results import Output, Result, Usage
+    from infire_jax.frontend.results import Output, Result, ToolCall, Usage
     from infire_jax.llm import LLM
     from sharding import MeshSpec, ShardingSpec
 
@@ -39,6 +40,8 @@ __all__ = [
     "ShardingSpec",
     "Span",
     "StageReport",
+    "ToolCall",
+    "Unauthenticated",
     "Unavailable",
     "Usage",
     "compress",
@@ -57,10 +60,11 @@ _EXPORTS = {
         "InfireError",
         "InvalidRequest",
         "Overloaded",
+        "Unauthenticated",
         "Unavailable",
     ),
     ".frontend.params": ("SamplingParams",),
-    ".frontend.results": ("Output", "Result", "Usage"),
+    ".frontend.results": ("Output", "Result", "ToolCall", "Usage"),
     ".llm": ("LLM",),
     "sharding": ("MeshSpec", "ShardingSpec"),
 }

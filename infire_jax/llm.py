@@ -45,7 +45,7 @@ class LLM(BlockingApi[Job]):
 
     def warm_up(self) -> None:
         """Compile every program now. Otherwise each is compiled when a request first needs it."""
-        self._engine.warm_up()
+        self._text_engine.warm_up()
 
     def stages(self) -> list[StageReport]:
         """Each pipeline stage's devices, layers and bytes, and how long it has been busy."""

@@ -1,7 +1,7 @@
 """What the front doors and the engine say to each other. It speaks of token ids only, and needs no JAX."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal, Protocol, TypeAlias
 
@@ -31,6 +31,26 @@ class Sampling:
     prompt_logprobs: int | None = None
 
 
+class Matcher(Protocol):
+    """One sample's place in a grammar."""
+
+    allowed: bytes  # bit `t % 8` of byte `t // 8` is set if the token `t` may come next
+    complete: bool  # nothing but a stop may follow
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        """Raises `InvalidRequest` where the grammar cannot go on."""
+
+
+class Grammar(Protocol):
+    """Compiled, for one vocabulary and one request's stop ids."""
+
+    @property
+    def source(self) -> str:
+        """What `Validator.compile` makes the same grammar from, in another process."""
+
+    def start(self) -> Matcher: ...
+
+
 @dataclasses.dataclass(frozen=True)
 class Request:
     request_id: str  # for logs; callers may repeat one
@@ -40,6 +60,7 @@ class Request:
     first_index: int = 0
     resumed: tuple[int, ...] = ()  # the tokens that it has had, which count against max_tokens
     session: str = ""  # a router keeps the requests of one session on the same workers
+    grammar: Grammar | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +73,10 @@ class Score:
 
 @dataclasses.dataclass(frozen=True)
 class TokenEvent:
-    """One step of one sample. A stop id is reported like any token, with the reason "stop"."""
+    """One step of one sample. A stop id is reported like any token, with the reason "stop".
+
+    So is the token that completes a grammar, which unlike a stop id is part of the text.
+    """
 
     index: int  # which of the n samples
     token_id: int | None  # None only where max_tokens is 0
@@ -129,6 +153,10 @@ class EngineStats:
     pages_in_use: int  # held by live samples
     pages: int
     preemptions: int
+    progress: int = 0  # grows with every turn of the engine's loop; still while there is nothing to do
+    stalled_seconds: float = 0.0  # since the turn now under way began; 0 while the loop waits for work
+    prefix_cache_queries: int = 0  # prompt tokens looked up, once for each sample
+    prefix_cache_hits: int = 0
 
 
 class TokenEngine(Protocol):

@@ -8,6 +8,7 @@ import numpy as np
 
 from infire_jax.engine.contract import Score
 from infire_jax.engine.inputs import draws_of, forward_inputs
+from infire_jax.engine.masks import Masks
 from infire_jax.engine.orders import Finish, Forward, Outcome, Scores
 from infire_jax.engine.penalties import Penalties
 from infire_jax.engine.pipeline import Pipeline
@@ -31,17 +32,19 @@ class Flight:
                 ids[ids < 0] = np.maximum(oldest.outcome.tokens[~ids[ids < 0]], 0)
         pipeline.launch(Forward(step.number, ids, batch, feeds_on))
 
-    def sample(self, penalties: Penalties) -> None:
+    def sample(self, penalties: Penalties, masks: Masks) -> None:
         """Launch the sampler, once the earlier tokens of this step's sequences have been read."""
         chunks, buckets = self.step.chunks, self.pipeline.buckets
         ends = list(itertools.accumulate(len(chunk.positions) for chunk in chunks))
         sequences = [chunk.sequence for chunk in self.finals]
+        size = buckets.for_rows(len(sequences))
         order = Finish(
             scored=list(self._prompt_blocks(ends)),
             rows=[end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.final],
             adjustments=penalties.adjustments(sequences),
-            draws=draws_of(self.finals, buckets.for_rows(len(sequences))),
+            draws=draws_of(self.finals, size),
             logprobs=any(sequence.sampling.logprobs is not None for sequence in sequences),
+            allowed=masks.allowed(sequences, size),
         )
         self.pipeline.launch(order)
 

@@ -1,5 +1,6 @@
 """The engine's thread. It alone touches the scheduler and the page tables; others send it errands."""
 
+import dataclasses
 import functools
 import logging
 import queue
@@ -9,14 +10,15 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 
-from infire_jax.engine.contract import EngineStats, Request, Sink, TokenEvent
+from infire_jax.engine.contract import EngineStats, Request, Score, Sink, TokenEvent
 from infire_jax.engine.flight import Flight
+from infire_jax.engine.masks import Masks
 from infire_jax.engine.penalties import Penalties
 from infire_jax.engine.pipeline import STUCK_SECONDS, Pipeline
 from infire_jax.engine.sampler import BROKEN
 from infire_jax.engine.scheduler import Scheduler
 from infire_jax.engine.sequence import Sequence
-from infire_jax.errors import CheckpointError, Unavailable
+from infire_jax.errors import CheckpointError, InfireError, Unavailable
 from infire_jax.handover.contract import Prefiller, PrefillJob, Transfer
 from infire_jax.handover.exports import Export, Exports
 from infire_jax.handover.fetches import Fetches
@@ -36,11 +38,13 @@ class Loop:
     def __init__(self, scheduler: Scheduler, pipeline: Pipeline) -> None:
         self.failure: Exception | None = None
         self._scheduler, self._pipeline = scheduler, pipeline
-        self._penalties = Penalties()
+        self._penalties, self._masks = Penalties(), Masks()
         self._in_flight: deque[Flight] = deque()
         self._errands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._door = threading.Lock()  # no request slips in once the others have been turned away
         self._open = True
+        self._turns = 0
+        self._turn_began: float | None = None
         self._entered: weakref.WeakSet[Sequence] = weakref.WeakSet()
         self._exports = Exports(scheduler, pipeline)
         self._fetches = Fetches(scheduler, pipeline, self._errands.put, self._fail)
@@ -64,13 +68,15 @@ class Loop:
             self._errands.put(functools.partial(self._scheduler.remove, sequence))
 
     def stats(self) -> EngineStats:
-        scheduler, allocator = self._scheduler, self._scheduler.allocator
+        scheduler, allocator, began = self._scheduler, self._scheduler.allocator, self._turn_began
         return EngineStats(
             len(scheduler.running),
             len(scheduler.waiting),
             allocator.in_use,
             allocator.pages,
             scheduler.preemptions,
+            progress=self._turns,
+            stalled_seconds=0.0 if began is None else time.monotonic() - began,
         )
 
     def abort(self, error: Exception) -> None:
@@ -116,6 +122,7 @@ class Loop:
                 elif self._pipeline.role == "decode":
                     self._fetches.tend()
                 busy = self._open and self._step()
+                self._turns += 1
         except Exception as error:
             if self._pipeline.hosts.count > 1:
                 time.sleep(0.2)  # if a host was lost, its link tells it better than the collective did
@@ -129,7 +136,11 @@ class Loop:
 
     def _run_errands(self, wait: bool) -> None:
         if wait:
-            self._errands.get()()
+            self._turn_began = None
+        first = self._errands.get() if wait else None
+        self._turn_began = time.monotonic()
+        if first:
+            first()
         for _ in range(self._errands.qsize()):
             self._errands.get()()
 
@@ -148,7 +159,7 @@ class Loop:
         if flight is None or flight.feeds_on_oldest or len(in_flight) >= most:
             self._land(in_flight.popleft())
         if flight is not None:
-            flight.sample(self._penalties)
+            flight.sample(self._penalties, self._masks)
             in_flight.append(flight)
         return True
 
@@ -156,20 +167,23 @@ class Loop:
         for sequence, token, score in flight.read():
             if sequence.ended:  # it stopped or was cancelled after this step was launched
                 continue
-            if token == BROKEN:
-                self._fail(
-                    sequence,
-                    CheckpointError("the model's logits are NaN or infinite; its weights may be damaged"),
-                )
+            try:
+                event = self._advance(sequence, token, score)
+            except InfireError as error:
+                self._fail(sequence, error)
                 continue
-            event = (
-                sequence.advance(token, score)
-                if sequence.sampling.max_tokens
-                else sequence.advance(None, None)
-            )
             if event.finish_reason:
                 self._scheduler.remove(sequence)
             self._deliver(sequence, event)
+
+    def _advance(self, sequence: Sequence, token: int, score: Score | None) -> TokenEvent:
+        if token == BROKEN:
+            raise CheckpointError("the model's logits are NaN or infinite; its weights may be damaged")
+        if not sequence.sampling.max_tokens:
+            return sequence.advance(None, None)
+        complete = self._masks.advance(sequence, token)
+        event = sequence.advance(token, score)
+        return dataclasses.replace(event, finish_reason="stop") if complete else event
 
     def _deliver(self, sequence: Sequence, event: TokenEvent | Exception) -> None:
         try:

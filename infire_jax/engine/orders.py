@@ -36,6 +36,7 @@ class Finish:
     adjustments: list[Adjustments]
     draws: Draws
     logprobs: bool
+    allowed: np.ndarray | None = None  # a bit for each row and token, where a row has a grammar
 
 
 @sendable

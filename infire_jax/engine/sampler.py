@@ -1,4 +1,4 @@
-"""From logits to tokens, on the device. Each function is a program of its own, run under `shard_map`.
+"""From logits to tokens, on the device. Each function runs under `shard_map`.
 
 Probabilities are whole numbers here and a token is drawn by one given number, so a row's token depends on
 nothing but its logits and its own settings.
@@ -6,7 +6,7 @@ nothing but its logits and its own settings.
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, UInt8
 
 from infire_jax.engine.contract import MAX_TOP_LOGPROBS
 from infire_jax.engine.inputs import CERTAINTY, Adjustments, Draws
@@ -25,6 +25,15 @@ def adjust(
     old, largest = entries.get(mode="clip"), jnp.finfo(jnp.float32).max / 4
     penalised = jnp.where(old > 0, old / changes.repetition, old * changes.repetition)
     return entries.set(jnp.clip(penalised, -largest, largest) + changes.bias, mode="drop")
+
+
+def restrict(
+    vocab: Axis, logits: Float[Array, "rows local"], allowed: UInt8[Array, "rows bytes"]
+) -> Float[Array, "rows local"]:
+    """Ban each token whose bit is not set. A NaN stays, so that a mask does not hide a broken model."""
+    bits = jnp.unpackbits(allowed, axis=-1, count=vocab.local * vocab.ways, bitorder="little")
+    own = jax.lax.dynamic_slice_in_dim(bits, vocab.shard() * vocab.local, vocab.local, axis=-1)
+    return jnp.where(own == 1, logits, logits - jnp.inf)
 
 
 def greedy(vocab: Axis, logits: Float[Array, "rows local"]) -> Int[Array, " rows"]:

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import queue
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar, overload
+from typing import Any, Generic, Protocol, Self, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
 from infire_jax.errors import InvalidRequest
 from infire_jax.frontend import values
@@ -16,6 +16,15 @@ from infire_jax.frontend.results import Result
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
 ParamsForMany: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 _Prepared = TypeVar("_Prepared")
+
+
+class ChatOptions(TypedDict, total=False):
+    """As in a request to OpenAI's chat completions."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
 class Running(Protocol):
@@ -46,24 +55,47 @@ class BlockingApi(abc.ABC, Generic[_Prepared]):
         return self._complete(prompts, params, read_prompt, many)
 
     @overload
-    def chat(self, messages: Messages, params: SamplingParams | None = None) -> Result: ...
+    def chat(
+        self, messages: Messages, params: SamplingParams | None = None, **options: Unpack[ChatOptions]
+    ) -> Result: ...
     @overload
-    def chat(self, messages: Sequence[Messages], params: ParamsForMany = None) -> list[Result]: ...
-    def chat(self, messages: Any, params: ParamsForMany = None) -> Result | list[Result]:
-        """Answer a conversation, through the model's chat template. A list of them runs as in `generate`."""
-        return self._complete(messages, params, read_chat, many=values.is_list(_first(messages)))
+    def chat(
+        self, messages: Sequence[Messages], params: ParamsForMany = None, **options: Unpack[ChatOptions]
+    ) -> list[Result]: ...
+    def chat(
+        self, messages: Any, params: ParamsForMany = None, **options: Unpack[ChatOptions]
+    ) -> Result | list[Result]:
+        """Answer a conversation, through the model's chat template. A list of them runs as in `generate`.
+
+        Args:
+            tools: The functions that the model may call, each as
+                `{"type": "function", "function": {"name": ..., "description": ..., "parameters": SCHEMA}}`.
+            tool_choice: "auto" (the default), "none", "required", or
+                `{"type": "function", "function": {"name": NAME}}`.
+            parallel_tool_calls: False allows one call at most.
+            chat_template_kwargs: Further variables for the template, such as Qwen3's `enable_thinking`.
+        """
+        read = functools.partial(read_chat, **options)
+        return self._complete(messages, params, read, many=values.is_list(_first(messages)))
 
     def stream(
-        self, prompt: str | Sequence[int] | Messages, params: SamplingParams | None = None
+        self,
+        prompt: str | Sequence[int] | Messages,
+        params: SamplingParams | None = None,
+        **options: Unpack[ChatOptions],
     ) -> Generator[Result, None, None]:
         """Give a delta for each new token of one text, list of token ids or conversation.
 
-        The request starts with the first `next`. Closing or dropping the generator cancels it.
+        The request starts with the first `next`. Closing or dropping the generator cancels it. A
+        conversation takes the options of `chat`.
         """
         if isinstance(_first(prompt), str):
             raise InvalidRequest("stream takes one prompt, not a list of them")
-        read = read_chat if isinstance(_first(prompt), Mapping) else read_prompt
-        return self._stream(self._prepare(read(prompt), _read_params(params)))
+        is_chat = isinstance(_first(prompt), Mapping)
+        if options and not is_chat:
+            raise InvalidRequest(f"{next(iter(options))} needs a conversation, not a plain prompt")
+        read = read_chat(prompt, **options) if is_chat else read_prompt(prompt)
+        return self._stream(self._prepare(read, _read_params(params)))
 
     @abc.abstractmethod
     def close(self) -> None: ...
@@ -145,4 +177,4 @@ def _naming_prompt(index: int, many: bool) -> Iterator[None]:
     except InvalidRequest as error:
         if not many:
             raise
-        raise InvalidRequest(f"prompt {index}: {error}") from None
+        raise InvalidRequest(f"prompt {index}: {error}", error.param) from None

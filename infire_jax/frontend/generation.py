@@ -1,12 +1,14 @@
 """One running request: turns the engine's token events into deltas of text."""
 
 import dataclasses
+import hashlib
 from collections.abc import Callable
 from typing import TypeAlias
 
-from infire_jax.engine.contract import FinishReason, Ticket, TokenEngine, TokenEvent
-from infire_jax.frontend.results import Output, Result, Usage, join
+from infire_jax.engine.contract import Ticket, TokenEngine, TokenEvent
+from infire_jax.frontend.results import Ending, Output, Result, ToolCall, Usage, join
 from infire_jax.frontend.validator import Job
+from infire_jax.text.calls.parser import Call
 from infire_jax.text.detokenizer import Detokenizer
 from infire_jax.text.stop_strings import StopStrings
 from infire_jax.text.tokenizer import Tokenizer
@@ -94,8 +96,9 @@ class Generation:
 
 class _Sample:
     def __init__(self, tokenizer: Tokenizer, job: Job) -> None:
-        self._sampling = job.request.sampling
-        self._detokenizer = Detokenizer(tokenizer, job.request.prompt_ids)
+        self._request, self._sampling = job.request, job.request.sampling
+        self._detokenizer = Detokenizer(tokenizer, job.request.prompt_ids, job.request.grammar is not None)
+        self._parser = job.calling.parser() if job.calling else None
         self._stops = StopStrings(job.stop)
         self.length = 0
         self.finished = False
@@ -103,7 +106,7 @@ class _Sample:
     def advance(self, event: TokenEvent) -> Output:
         token_ids = [] if event.token_id is None else [event.token_id]
         self.length += len(token_ids)
-        text, reason = self._text(event)
+        text, calls, reason = self._read(event)
         self.finished = reason is not None
         wanted, scores = self._sampling.logprobs, [event.score] if event.score else []
         return Output(
@@ -113,15 +116,33 @@ class _Sample:
             finish_reason=reason,
             logprobs=None if wanted is None else [score.logprob for score in scores],
             top_logprobs=[dict(score.top) for score in scores] if wanted else None,
+            tool_calls=[
+                ToolCall(index=index, id=self._call_id(event.index, index), name=name, arguments=arguments)
+                for index, (name, arguments) in enumerate(calls)
+            ],
         )
 
-    def _text(self, event: TokenEvent) -> tuple[str, FinishReason | None]:
-        text = ""
-        if event.token_id is not None and event.finish_reason != "stop":
-            text = self._detokenizer.push(event.token_id)
-        if event.finish_reason:
+    def _read(self, event: TokenEvent) -> tuple[str, list[Call], Ending | None]:
+        """Stop strings see only what the parser leaves, so none cuts a call in two."""
+        token, reason, parser = event.token_id, event.finish_reason, self._parser
+        text, calls = "", list[Call]()
+        if token is not None and token not in self._sampling.stop_ids:
+            text = self._detokenizer.push(token) + (parser.sign(token) if parser else "")
+        if reason:
             text += self._detokenizer.flush()
+        if parser:
+            text = parser.push(text)
+        if parser and reason:
+            rest, calls = parser.finish()
+            text += rest
         text = self._stops.push(text, armed=self.length > self._sampling.min_tokens)
         if self._stops.matched:
-            return text, "stop"
-        return text + self._stops.flush() if event.finish_reason else text, event.finish_reason
+            reason = "stop"
+        elif reason:
+            text += self._stops.flush()
+        return text, calls, "tool_calls" if calls and reason == "stop" else reason
+
+    def _call_id(self, sample: int, index: int) -> str:
+        """A seed repeats it with the reply. The prompt tells the turns of a seeded conversation apart."""
+        facts = (self._sampling.seed, self._request.prompt_ids, sample, index)
+        return f"call_{hashlib.blake2b(repr(facts).encode(), digest_size=12).hexdigest()}"

@@ -7,13 +7,18 @@ from typing import Any
 
 from infire_jax.engine.contract import MAX_TOP_LOGPROBS
 from infire_jax.errors import InvalidRequest
-from infire_jax.frontend import values
+from infire_jax.frontend import documents, values
 
 MAX_SAMPLES = 128
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 256
 MAX_STOP_TOKEN_IDS = 1024
 MAX_BIASED_TOKENS = 1024
+MAX_REGEX_LENGTH = 8192
+MAX_CHOICES = 1024
+MAX_CHOICE_LENGTH = 1024
+
+STRUCTURES = ("json_schema", "json_object", "regex", "choices")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,6 +46,10 @@ class SamplingParams:
         logit_bias: Added to the logits of the given token ids.
         logprobs: Report each new token's log-probability, and this many likeliest tokens.
         prompt_logprobs: The same for the prompt's tokens.
+        json_schema: The reply is JSON that fits this JSON Schema, given as a dict or as JSON text.
+        json_object: The reply is any JSON object.
+        regex: The whole reply matches this regular expression.
+        choices: The reply is one of these strings. Set at most one of these four.
     """
 
     max_tokens: int | None = None
@@ -60,17 +69,30 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    json_schema: Mapping[str, Any] | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choices: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         for name, value in given(self).items():
-            object.__setattr__(self, name, _CHECKS[name](name, value))
+            with values.blaming(name):
+                object.__setattr__(self, name, _CHECKS[name](name, value))
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
-            raise InvalidRequest(f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})")
+            problem = f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})"
+            raise InvalidRequest(problem, "min_tokens")
+        if len(asked := structures(self)) > 1:
+            raise InvalidRequest(f"{' and '.join(asked)} are both set; a reply has one structure", asked[1])
 
 
 def given(params: SamplingParams) -> dict[str, Any]:
     """The fields that are set."""
     return {name: value for name, value in vars(params).items() if value is not None}
+
+
+def structures(params: SamplingParams) -> list[str]:
+    """The fields that ask for a structure."""
+    return [name for name in STRUCTURES if getattr(params, name) not in (None, False)]
 
 
 def _whole(least: int, most: int = values.INT32_MAX) -> Callable[[str, Any], int]:
@@ -87,21 +109,14 @@ def _top_p(name: str, value: Any) -> float:
     return float(value)
 
 
-def _flag(name: str, value: Any) -> bool:
-    if not isinstance(values.plain(value), bool):
-        values.refuse(name, "True or False", value)
-    return bool(value)
-
-
 def _stop(name: str, value: Any) -> tuple[str, ...]:
     stops = [value] if isinstance(value, str) else value
     if not values.is_list(stops):
         values.refuse(name, "a string or a list of strings", value)
     values.at_most(name, len(stops), MAX_STOP_STRINGS, "strings")
-    checked = tuple(values.text("a stop string", stop) for stop in stops)
+    checked = tuple(values.text("a stop string", stop, MAX_STOP_LENGTH) for stop in stops)
     if "" in checked:
         raise InvalidRequest("a stop string is empty")
-    values.at_most("a stop string", max(map(len, checked), default=0), MAX_STOP_LENGTH, "characters")
     return checked
 
 
@@ -123,11 +138,25 @@ def _logit_bias(name: str, value: Any) -> dict[int, float]:
     }
 
 
+def _json_schema(name: str, value: Any) -> str:
+    schema = documents.parse(name, value) if isinstance(value, str) else documents.read(name, value)
+    if not isinstance(schema, dict):
+        values.refuse(name, 'a JSON Schema such as {"type": "object"}', value)
+    return documents.write(schema)
+
+
+def _choices(name: str, value: Any) -> tuple[str, ...]:
+    if not values.is_list(value) or not value:
+        values.refuse(name, "a list of one or more strings", value)
+    values.at_most(name, len(value), MAX_CHOICES, "strings")
+    return tuple(values.text("a choice", choice, MAX_CHOICE_LENGTH) for choice in value)
+
+
 # The bounds keep every logit finite in float32.
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "max_tokens": _whole(0),
     "min_tokens": _whole(0),
-    "temperature": _number(0, 1e30),
+    "temperature": _number(0, 3e38),
     "top_p": _top_p,
     "top_k": _whole(-1),
     "min_p": _number(0, 1),
@@ -135,11 +164,15 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "n": _whole(1, MAX_SAMPLES),
     "stop": _stop,
     "stop_token_ids": _stop_token_ids,
-    "ignore_eos": _flag,
+    "ignore_eos": values.flag,
     "repetition_penalty": _number(1e-6, 1e6),
     "presence_penalty": _number(-2, 2),
     "frequency_penalty": _number(-2, 2),
     "logit_bias": _logit_bias,
     "logprobs": _whole(0, MAX_TOP_LOGPROBS),
     "prompt_logprobs": _whole(0, MAX_TOP_LOGPROBS),
+    "json_schema": _json_schema,
+    "json_object": values.flag,
+    "regex": functools.partial(values.text, most=MAX_REGEX_LENGTH),
+    "choices": _choices,
 }

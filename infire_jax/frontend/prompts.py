@@ -5,15 +5,22 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from infire_jax.errors import InvalidRequest
-from infire_jax.frontend import values
+from infire_jax.frontend import documents, values
+from infire_jax.frontend.tools import Tools, function_name, read_tools
 
 # Many templates drop a message of any other role without a word.
 ROLES = ("system", "user", "assistant", "tool")
+MAX_MESSAGES = 2**14
+
+_SET_BY_US = ("self", "messages", "tools", "add_generation_prompt")
+_FURTHER_KEYS = {"assistant": ("tool_calls",), "tool": ("tool_call_id",)}
 
 
 @dataclasses.dataclass(frozen=True)
 class Chat:
-    messages: tuple[dict[str, str], ...]
+    messages: tuple[dict[str, Any], ...]  # each content is a string
+    tools: Tools | None = None
+    variables: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # for the template
 
 
 Prompt: TypeAlias = str | tuple[int, ...] | Chat
@@ -22,26 +29,92 @@ Prompt: TypeAlias = str | tuple[int, ...] | Chat
 def read_prompt(value: Any) -> Prompt:
     """Text or token ids."""
     value = values.plain(value)
-    if isinstance(value, str):
-        return values.text("the prompt", value)
-    if not values.is_list(value):
-        values.refuse("a prompt", "a string or a list of token ids", value)
-    return tuple(values.token_id("the prompt", token) for token in value)
+    with values.blaming("prompt"):
+        if isinstance(value, str):
+            return values.text("the prompt", value)
+        if not values.is_list(value):
+            values.refuse("a prompt", "a string or a list of token ids", value)
+        if set(map(type, value)) == {int} and min(value) >= 0 and max(value) <= values.INT32_MAX:
+            return tuple(value)  # thirty times as fast, which tells on a list that is far too long
+        return tuple(values.token_id("the prompt", token) for token in value)
 
 
-def read_chat(value: Any) -> Chat:
-    if not values.is_list(value) or not value:
-        values.refuse("a chat", 'a list of messages such as {"role": "user", "content": "Hello"}', value)
-    return Chat(tuple(_read_message(f"message {index}", message) for index, message in enumerate(value)))
+def read_chat(
+    value: Any,
+    tools: Any = None,
+    tool_choice: Any = None,
+    parallel_tool_calls: Any = None,
+    chat_template_kwargs: Any = None,
+) -> Chat:
+    """Each argument as in a request to OpenAI's chat completions."""
+    with values.blaming("messages"):
+        if not values.is_list(value) or not value:
+            values.refuse("a chat", 'a list of messages such as {"role": "user", "content": "Hello"}', value)
+        values.at_most("the chat", len(value), MAX_MESSAGES, "messages")
+        messages = tuple(_read_message(f"message {index}", message) for index, message in enumerate(value))
+    with values.blaming("chat_template_kwargs"):
+        variables = _read_variables("chat_template_kwargs", chat_template_kwargs)
+    return Chat(messages, read_tools(tools, tool_choice, parallel_tool_calls), variables)
 
 
-def _read_message(name: str, message: Any) -> dict[str, str]:
+def _read_variables(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping | None):
+        values.refuse(name, 'a dict such as {"enable_thinking": False}', value)
+    variables: dict[str, Any] = documents.read(name, value or {})
+    for key in variables:
+        if key in _SET_BY_US or key.endswith("_token"):
+            raise InvalidRequest(f"{name} cannot set {key}")
+    return variables
+
+
+def _read_message(name: str, message: Any) -> dict[str, Any]:
     if not isinstance(message, Mapping):
         values.refuse(name, "a dict with a role and a content", message)
-    for key, value in message.items():
-        if key not in ("role", "content") and value is not None:
-            raise InvalidRequest(f"{name} has the key {key!r}; only role and content are supported")
     role = values.text(f"the role of {name}", message.get("role"))
+    role = "system" if role == "developer" else role  # OpenAI's newer word for it
     if role not in ROLES:
         values.refuse(f"the role of {name}", f"one of {', '.join(ROLES)}", role)
-    return {"role": role, "content": values.text(f"the content of {name}", message.get("content"))}
+    known = ("role", "content", "name", *_FURTHER_KEYS.get(role, ()))
+    for key, value in message.items():
+        if key not in known and value is not None and value != []:  # clients send their replies back whole
+            raise InvalidRequest(
+                f"{name} has the key {key!r}; only {', '.join(known)} are supported in the role {role}"
+            )
+    read: dict[str, Any] = {"role": role}
+    if calls := message.get("tool_calls"):
+        if not values.is_list(calls):
+            values.refuse(f"the tool_calls of {name}", "a list", calls)
+        read["tool_calls"] = [_read_call(f"call {index} of {name}", call) for index, call in enumerate(calls)]
+    for key in ("tool_call_id", "name"):
+        if message.get(key):
+            read[key] = values.label(f"the {key} of {name}", message[key])
+    content = message.get("content")
+    return read | {"content": "" if calls and content is None else _read_content(name, content)}
+
+
+def _read_content(name: str, content: Any) -> str:
+    if not values.is_list(content):
+        return values.text(f"the content of {name}", content)
+    for part in content:
+        if not isinstance(part, Mapping) or part.get("type") != "text":
+            values.refuse(f"each part of {name}", '{"type": "text", "text": ...}, as models read text', part)
+    return "\n".join(values.text(f"the text of a part of {name}", part.get("text")) for part in content)
+
+
+def _read_call(name: str, call: Any) -> dict[str, Any]:
+    """The arguments become a dict, which is what templates expect."""
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or call.get("type") not in (None, "function"):
+        values.refuse(name, '{"id": ..., "function": {"name": ..., "arguments": ...}}', call)
+    given = function.get("arguments") or {}
+    reader = documents.parse if isinstance(given, str) else documents.read
+    if not isinstance(arguments := reader(f"the arguments of {name}", given), dict):
+        values.refuse(f"the arguments of {name}", "a JSON object", given)
+    return {
+        "id": values.label(f"the id of {name}", call.get("id") or ""),
+        "type": "function",
+        "function": {
+            "name": function_name(f"the name of {name}", function.get("name")),
+            "arguments": arguments,
+        },
+    }

@@ -3,11 +3,33 @@
 import dataclasses
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from infire_jax.engine.contract import FinishReason
 
+Ending: TypeAlias = FinishReason | Literal["tool_calls"]
 _Item = TypeVar("_Item")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    """One call of a function. In a stream it comes whole, in one delta.
+
+    Attributes:
+        index: Which of its sample's calls.
+        id: The `tool_call_id` of the message that answers it.
+        arguments: A JSON object, as text.
+    """
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+
+    def to_dict(self) -> dict[str, Any]:
+        """As in an assistant message's `tool_calls`."""
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"id": self.id, "type": "function", "function": function}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -18,17 +40,26 @@ class Output:
         index: Which sample.
         text: Without special tokens, and without the stop token or stop string that ended it.
         token_ids: Every new token, also those of the stop.
-        finish_reason: "stop" or "length"; in a stream, None until the sample's last delta.
+        finish_reason: "stop", "length", or "tool_calls" for a stop after calls; in a stream, None until the
+            sample's last delta.
         logprobs: A float for each token, before any penalty, bias or temperature; None unless asked for.
         top_logprobs: For each token, the likeliest ids with their log-probabilities, likeliest first.
+        tool_calls: The functions that the reply calls. They are left out of its text.
     """
 
     index: int
     text: str
     token_ids: list[int]
-    finish_reason: FinishReason | None
+    finish_reason: Ending | None
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
+    tool_calls: list[ToolCall] = dataclasses.field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to add to the conversation."""
+        calls = {"tool_calls": [call.to_dict() for call in self.tool_calls]} if self.tool_calls else {}
+        return {"role": "assistant", "content": self.text, **calls}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -68,7 +99,7 @@ class Result:
         return self.outputs[0].token_ids
 
     @property
-    def finish_reason(self) -> FinishReason | None:
+    def finish_reason(self) -> Ending | None:
         return self.outputs[0].finish_reason
 
     @property
@@ -78,6 +109,14 @@ class Result:
     @property
     def top_logprobs(self) -> list[dict[int, float]] | None:
         return self.outputs[0].top_logprobs
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self.outputs[0].tool_calls
+
+    @property
+    def message(self) -> dict[str, Any]:
+        return self.outputs[0].message
 
 
 def join(deltas: Sequence[Result]) -> Result:
@@ -94,6 +133,7 @@ def _join_sample(pieces: list[Output]) -> Output:
         last,
         text="".join(piece.text for piece in pieces),
         token_ids=_chain(piece.token_ids for piece in pieces),
+        tool_calls=_chain(piece.tool_calls for piece in pieces),
         logprobs=None if last.logprobs is None else _chain(piece.logprobs for piece in pieces),
         top_logprobs=None if last.top_logprobs is None else _chain(piece.top_logprobs for piece in pieces),
     )

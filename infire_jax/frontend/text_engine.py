@@ -9,6 +9,7 @@ from infire_jax.engine.contract import TokenEngine
 from infire_jax.frontend.generation import Deliver, Generation
 from infire_jax.frontend.model_defaults import ModelDefaults, read_model_defaults
 from infire_jax.frontend.validator import Job, Validator
+from infire_jax.text.grammar.vocabulary import vocabulary
 from infire_jax.text.tokenizer import Tokenizer
 
 
@@ -37,6 +38,11 @@ class TextEngine:
 
     def start(self, job: Job, deliver: Deliver, *, stream: bool) -> Generation:
         return Generation(self.engine, self._tokenizer, job, deliver, stream=stream)
+
+    def warm_up(self) -> None:
+        """Do now what the first request of each kind would wait for."""
+        vocabulary(self._tokenizer, self.engine.info.vocab_size)
+        self.engine.warm_up()
 
     def close(self) -> None:
         self.engine.close()

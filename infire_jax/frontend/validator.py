@@ -4,16 +4,19 @@ import dataclasses
 import secrets
 from collections.abc import Iterable
 
-from infire_jax.engine.contract import Request, Sampling
+from infire_jax.engine.contract import Grammar, Request, Sampling
 from infire_jax.errors import InvalidRequest
-from infire_jax.frontend import values
+from infire_jax.frontend import tokenizing, values
 from infire_jax.frontend.model_defaults import ModelDefaults
-from infire_jax.frontend.params import SamplingParams, given
+from infire_jax.frontend.params import STRUCTURES, SamplingParams, given, structures
 from infire_jax.frontend.prompts import Chat, Prompt
+from infire_jax.frontend.structure import Calling, structure_rule
+from infire_jax.text.grammar.matcher import CompiledGrammar
 from infire_jax.text.tokenizer import Tokenizer
 
 DEFAULT_MAX_TOKENS = 1024
 _GREEDY_BELOW = 1e-6  # dividing logits by a far smaller temperature would overflow float32
+_HOTTEST = 1e30  # as flat as any higher temperature, whose reciprocal would be 0 in float32
 _LEAST_TOP_P = 1e-30  # keeps only the likeliest token, as any smaller value would, but is not 0 in float32
 
 
@@ -23,6 +26,7 @@ class Job:
 
     request: Request
     stop: tuple[str, ...]
+    calling: Calling | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,20 +39,38 @@ class Validator:
     def validate(
         self, prompt: Prompt, params: SamplingParams, request_id: str = "", session: str = ""
     ) -> Job:
-        """Raises `InvalidRequest`. Tokenizing takes a while, so keep this off an event loop."""
-        request_id = values.label("request_id", request_id) or secrets.token_hex(8)
+        """Raises `InvalidRequest`. Tokenizing and compiling take a while, so keep this off an event loop."""
+        with values.blaming("request_id"):
+            request_id = values.label("request_id", request_id) or secrets.token_hex(8)
         session = values.label("the session", session)
-        prompt_ids = self._prompt_ids(prompt)
-        request = Request(request_id, prompt_ids, self._sampling(params, prompt_ids), session=session)
-        return Job(request, tuple(params.stop or ()))
+        tools = prompt.tools if isinstance(prompt, Chat) else None
+        with values.blaming("tools"):
+            calling = Calling.of(tools, self.tokenizer) if tools and tools.callable else None
+        with values.blaming("messages" if isinstance(prompt, Chat) else "prompt"):
+            prompt_ids = self._prompt_ids(prompt)
+        sampling = self._sampling(params, prompt_ids)
+        grammar = self._grammar(params, calling, sampling)
+        request = Request(request_id, prompt_ids, sampling, session=session, grammar=grammar)
+        return Job(request, tuple(params.stop or ()), calling)
 
     def tokenize(self, prompt: Prompt) -> tuple[int, ...]:
-        if isinstance(prompt, Chat):
-            return tuple(self.tokenizer.encode_chat(prompt.messages))
-        return tuple(self.tokenizer.encode(prompt)) if isinstance(prompt, str) else prompt
+        return tokenizing.tokenize(self.tokenizer, prompt)
+
+    def compile(self, source: str, sampling: Sampling) -> Grammar:
+        return CompiledGrammar(source, self.tokenizer, self.vocab_size, sampling.stop_ids)
+
+    def _grammar(self, params: SamplingParams, calling: Calling | None, sampling: Sampling) -> Grammar | None:
+        structure = grammar = None
+        for name in structures(params):  # also alone where there are tools, to tell whose fault an error is
+            with values.blaming(name):
+                structure = structure_rule(params)
+                grammar = self.compile(f"start: {structure}", sampling)
+        with values.blaming("tools"):
+            source = calling.grammar(structure) if calling else None
+            return self.compile(source, sampling) if source else grammar
 
     def _prompt_ids(self, prompt: Prompt) -> tuple[int, ...]:
-        self._refuse_hopeless_text(prompt)
+        tokenizing.refuse_hopeless(self.tokenizer, prompt, self.max_model_len)
         ids = self.tokenize(prompt)
         if not ids or not prompt:  # an empty text may still have got a BOS
             raise InvalidRequest("the prompt is empty")
@@ -59,30 +81,18 @@ class Validator:
         self.check_ids("the prompt", ids)
         return ids
 
-    def _refuse_hopeless_text(self, prompt: Prompt) -> None:
-        """Tokenizing megabytes only to count them would take seconds."""
-        if isinstance(prompt, tuple):
-            return
-        size = (
-            len(prompt) if isinstance(prompt, str) else sum(len(turn["content"]) for turn in prompt.messages)
-        )
-        if size > self.max_model_len and size > self.max_model_len * self.tokenizer.longest_token:
-            raise InvalidRequest(
-                f"the prompt is too long: it has {size} characters, and max_model_len is "
-                f"{self.max_model_len} tokens"
-            )
-
-    def check_ids(self, name: str, ids: Iterable[int]) -> None:
+    def check_ids(self, name: str, ids: Iterable[int], param: str | None = None) -> None:
         for token in ids:
             if token >= self.vocab_size:
                 raise InvalidRequest(
-                    f"token id {token} in {name} is outside the vocabulary (0 to {self.vocab_size - 1})"
+                    f"token id {token} in {name} is outside the vocabulary (0 to {self.vocab_size - 1})",
+                    param,
                 )
 
     def _sampling(self, params: SamplingParams, prompt_ids: tuple[int, ...]) -> Sampling:
-        self.check_ids("logit_bias", params.logit_bias or ())
+        self.check_ids("logit_bias", params.logit_bias or (), "logit_bias")
         chosen = given(self.defaults.params) | given(params)
-        for name in ("stop", "stop_token_ids", "ignore_eos"):
+        for name in ("stop", "stop_token_ids", "ignore_eos", *STRUCTURES):
             chosen.pop(name, None)
         chosen.update(
             max_tokens=self._max_tokens(params, len(prompt_ids)),
@@ -95,7 +105,7 @@ class Validator:
         sampling = Sampling(**chosen)
         return dataclasses.replace(
             sampling,
-            temperature=sampling.temperature if sampling.temperature >= _GREEDY_BELOW else 0.0,
+            temperature=min(sampling.temperature, _HOTTEST) if sampling.temperature >= _GREEDY_BELOW else 0.0,
             top_p=max(sampling.top_p, _LEAST_TOP_P),
             top_k=sampling.top_k if 0 < sampling.top_k < self.vocab_size else 0,
         )
@@ -108,12 +118,14 @@ class Validator:
             if room == 0:
                 raise InvalidRequest(
                     f"the prompt is too long: its {prompt_length} tokens fill max_model_len and leave no "
-                    "room for a reply; max_tokens=0 only scores it"
+                    "room for a reply; max_tokens=0 only scores it",
+                    "max_tokens",
                 )
         if needed > room:
             raise InvalidRequest(
                 f"{name} is {needed}, but the prompt's {prompt_length} tokens leave room for {room} "
-                f"within max_model_len ({self.max_model_len})"
+                f"within max_model_len ({self.max_model_len})",
+                name,
             )
         if params.max_tokens is not None:
             return needed
@@ -121,11 +133,13 @@ class Validator:
 
     def _stop_ids(self, params: SamplingParams) -> frozenset[int]:
         ids = set(params.stop_token_ids or ())
-        self.check_ids("stop_token_ids", ids)
+        self.check_ids("stop_token_ids", ids, "stop_token_ids")
         if not params.ignore_eos:
-            own = (*self.defaults.stop_ids, self.tokenizer.eos_id)
+            own = (*self.defaults.stop_ids, *self.tokenizer.stop_ids)
             # Some checkpoints list an id, such as -1, that the model cannot produce.
-            ids.update(token for token in own if token is not None and 0 <= token < self.vocab_size)
+            ids.update(token for token in own if 0 <= token < self.vocab_size)
         if params.min_tokens and len(ids) == self.vocab_size:
-            raise InvalidRequest("min_tokens cannot be met: every token of the vocabulary is a stop token")
+            raise InvalidRequest(
+                "min_tokens cannot be met: every token of the vocabulary is a stop token", "min_tokens"
+            )
         return frozenset(ids)

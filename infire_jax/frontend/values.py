@@ -1,14 +1,25 @@
 """Checks of single values from a caller. Each returns a plain Python value, or raises `InvalidRequest`."""
 
+import contextlib
 import numbers
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from infire_jax.errors import InvalidRequest
 
 INT32_MAX = 2**31 - 1
 MAX_LABEL_LENGTH = 128
+
+
+@contextlib.contextmanager
+def blaming(param: str) -> Iterator[None]:
+    """Gives a refusal the field at fault, unless it has one."""
+    try:
+        yield
+    except InvalidRequest as error:
+        error.param = error.param or param
+        raise
 
 
 def refuse(name: str, wanted: str, value: Any) -> NoReturn:
@@ -35,6 +46,12 @@ def number(name: str, value: Any, least: float, most: float) -> float:
     return float(value)
 
 
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(plain(value), bool):
+        refuse(name, "True or False", value)
+    return bool(value)
+
+
 def token_id(name: str, value: Any) -> int:
     value = value if type(value) is int else plain(value)
     if not is_whole_number(value) or not 0 <= value <= INT32_MAX:
@@ -42,9 +59,10 @@ def token_id(name: str, value: Any) -> int:
     return int(value)
 
 
-def text(name: str, value: Any) -> str:
+def text(name: str, value: Any, most: int = INT32_MAX) -> str:
     if not isinstance(value, str):
         refuse(name, "a string", value)
+    at_most(name, len(value), most, "characters")
     try:
         return value.encode().decode()  # also turns a subclass into a plain string
     except UnicodeEncodeError as error:

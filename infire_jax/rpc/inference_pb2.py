@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19infire/v1/inference.proto\x12\tinfire.v1\"\xa4\x01\n\x0fGenerateRequest\x12\x13\n\x06prompt\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x1d\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x0f.infire.v1.Chat\x12+\n\x08sampling\x18\x04 \x01(\x0b\x32\x19.infire.v1.SamplingParams\x12\x12\n\nrequest_id\x18\x05 \x01(\tB\t\n\x07_prompt\"0\n\x04\x43hat\x12(\n\x08messages\x18\x01 \x03(\x0b\x32\x16.infire.v1.ChatMessage\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xcc\x05\n\x0eSamplingParams\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05top_k\x18\x05 \x01(\x05H\x04\x88\x01\x01\x12\x12\n\x05min_p\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x11\n\x04seed\x18\x07 \x01(\x04H\x06\x88\x01\x01\x12\x0e\n\x01n\x18\x08 \x01(\x05H\x07\x88\x01\x01\x12\x0c\n\x04stop\x18\t \x03(\t\x12\x16\n\x0estop_token_ids\x18\n \x03(\x05\x12\x17\n\nignore_eos\x18\x0b \x01(\x08H\x08\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x0c \x01(\x01H\t\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\r \x01(\x01H\n\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x0e \x01(\x01H\x0b\x88\x01\x01\x12<\n\nlogit_bias\x18\x0f \x03(\x0b\x32(.infire.v1.SamplingParams.LogitBiasEntry\x12\x15\n\x08logprobs\x18\x10 \x01(\x05H\x0c\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x11 \x01(\x05H\r\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\r\n\x0b_min_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x07\n\x05_seedB\x04\n\x02_nB\r\n\x0b_ignore_eosB\x15\n\x13_repetition_penaltyB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"\xe1\x01\n\x10GenerateResponse\x12\"\n\x07outputs\x18\x01 \x03(\x0b\x32\x11.infire.v1.Output\x12\x1f\n\x05usage\x18\x02 \x01(\x0b\x32\x10.infire.v1.Usage\x12\x0c\n\x04seed\x18\x03 \x01(\x04\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x05 \x03(\x05\x12\x17\n\x0fprompt_logprobs\x18\x06 \x03(\x01\x12\x33\n\x13prompt_top_logprobs\x18\x07 \x03(\x0b\x32\x16.infire.v1.TopLogprobs\"\xa8\x01\n\x06Output\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12.\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x17.infire.v1.FinishReason\x12\x10\n\x08logprobs\x18\x05 \x03(\x01\x12,\n\x0ctop_logprobs\x18\x06 \x03(\x0b\x32\x16.infire.v1.TopLogprobs\"2\n\x0bTopLogprobs\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x01\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"P\n\x0fTokenizeRequest\x12\x13\n\x06prompt\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x1d\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x0f.infire.v1.ChatB\t\n\x07_prompt\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"\x12\n\x10ModelInfoRequest\"\x83\x02\n\x11ModelInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\x05\x12\x15\n\rmax_model_len\x18\x04 \x01(\x05\x12\x19\n\x11has_chat_template\x18\x05 \x01(\x08\x12\x0f\n\x07weights\x18\x06 \x01(\t\x12\x0f\n\x07kernels\x18\x07 \x01(\t\x12\x14\n\x0cweight_bytes\x18\x08 \x01(\x03\x12\x1a\n\x12\x64\x65nse_weight_bytes\x18\t \x01(\x03\x12\x16\n\x0ekv_cache_bytes\x18\n \x01(\x03\x12\x17\n\x0fkv_cache_tokens\x18\x0b \x01(\x03*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xa2\x02\n\tInference\x12\x43\n\x08Generate\x12\x1a.infire.v1.GenerateRequest\x1a\x1b.infire.v1.GenerateResponse\x12\x43\n\x06Stream\x12\x1a.infire.v1.GenerateRequest\x1a\x1b.infire.v1.GenerateResponse0\x01\x12\x43\n\x08Tokenize\x12\x1a.infire.v1.TokenizeRequest\x1a\x1b.infire.v1.TokenizeResponse\x12\x46\n\tModelInfo\x12\x1b.infire.v1.ModelInfoRequest\x1a\x1c.infire.v1.ModelInfoResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19infire/v1/inference.proto\x12\tinfire.v1\"\xa4\x01\n\x0fGenerateRequest\x12\x13\n\x06prompt\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x1d\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x0f.infire.v1.Chat\x12+\n\x08sampling\x18\x04 \x01(\x0b\x32\x19.infire.v1.SamplingParams\x12\x12\n\nrequest_id\x18\x05 \x01(\tB\t\n\x07_prompt\"\xd4\x01\n\x04\x43hat\x12(\n\x08messages\x18\x01 \x03(\x0b\x32\x16.infire.v1.ChatMessage\x12\x1e\n\x05tools\x18\x02 \x03(\x0b\x32\x0f.infire.v1.Tool\x12\x13\n\x0btool_choice\x18\x03 \x01(\t\x12\x15\n\rrequired_tool\x18\x04 \x01(\t\x12 \n\x13parallel_tool_calls\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12\x1c\n\x14\x63hat_template_kwargs\x18\x06 \x01(\tB\x16\n\x14_parallel_tool_calls\"\x18\n\x04Tool\x12\x10\n\x08\x66unction\x18\x01 \x01(\t\"F\n\x08ToolCall\x12\r\n\x05index\x18\x01 \x01(\x05\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"y\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\'\n\ntool_calls\x18\x03 \x03(\x0b\x32\x13.infire.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x04 \x01(\t\x12\x0c\n\x04name\x18\x05 \x01(\t\"\xcf\x06\n\x0eSamplingParams\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05top_k\x18\x05 \x01(\x05H\x04\x88\x01\x01\x12\x12\n\x05min_p\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x11\n\x04seed\x18\x07 \x01(\x04H\x06\x88\x01\x01\x12\x0e\n\x01n\x18\x08 \x01(\x05H\x07\x88\x01\x01\x12\x0c\n\x04stop\x18\t \x03(\t\x12\x16\n\x0estop_token_ids\x18\n \x03(\x05\x12\x17\n\nignore_eos\x18\x0b \x01(\x08H\x08\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x0c \x01(\x01H\t\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\r \x01(\x01H\n\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x0e \x01(\x01H\x0b\x88\x01\x01\x12<\n\nlogit_bias\x18\x0f \x03(\x0b\x32(.infire.v1.SamplingParams.LogitBiasEntry\x12\x15\n\x08logprobs\x18\x10 \x01(\x05H\x0c\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x11 \x01(\x05H\r\x88\x01\x01\x12\x18\n\x0bjson_schema\x18\x12 \x01(\tH\x0e\x88\x01\x01\x12\x18\n\x0bjson_object\x18\x13 \x01(\x08H\x0f\x88\x01\x01\x12\x12\n\x05regex\x18\x14 \x01(\tH\x10\x88\x01\x01\x12\x0f\n\x07\x63hoices\x18\x15 \x03(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\r\n\x0b_min_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x07\n\x05_seedB\x04\n\x02_nB\r\n\x0b_ignore_eosB\x15\n\x13_repetition_penaltyB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobsB\x0e\n\x0c_json_schemaB\x0e\n\x0c_json_objectB\x08\n\x06_regex\"\xe1\x01\n\x10GenerateResponse\x12\"\n\x07outputs\x18\x01 \x03(\x0b\x32\x11.infire.v1.Output\x12\x1f\n\x05usage\x18\x02 \x01(\x0b\x32\x10.infire.v1.Usage\x12\x0c\n\x04seed\x18\x03 \x01(\x04\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x05 \x03(\x05\x12\x17\n\x0fprompt_logprobs\x18\x06 \x03(\x01\x12\x33\n\x13prompt_top_logprobs\x18\x07 \x03(\x0b\x32\x16.infire.v1.TopLogprobs\"\xd1\x01\n\x06Output\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12.\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x17.infire.v1.FinishReason\x12\x10\n\x08logprobs\x18\x05 \x03(\x01\x12,\n\x0ctop_logprobs\x18\x06 \x03(\x0b\x32\x16.infire.v1.TopLogprobs\x12\'\n\ntool_calls\x18\x07 \x03(\x0b\x32\x13.infire.v1.ToolCall\"2\n\x0bTopLogprobs\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x10\n\x08logprobs\x18\x02 \x03(\x01\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"P\n\x0fTokenizeRequest\x12\x13\n\x06prompt\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x1d\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x0f.infire.v1.ChatB\t\n\x07_prompt\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"\x12\n\x10ModelInfoRequest\"\x83\x02\n\x11ModelInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x02 \x01(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\x05\x12\x15\n\rmax_model_len\x18\x04 \x01(\x05\x12\x19\n\x11has_chat_template\x18\x05 \x01(\x08\x12\x0f\n\x07weights\x18\x06 \x01(\t\x12\x0f\n\x07kernels\x18\x07 \x01(\t\x12\x14\n\x0cweight_bytes\x18\x08 \x01(\x03\x12\x1a\n\x12\x64\x65nse_weight_bytes\x18\t \x01(\x03\x12\x16\n\x0ekv_cache_bytes\x18\n \x01(\x03\x12\x17\n\x0fkv_cache_tokens\x18\x0b \x01(\x03*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x32\xa2\x02\n\tInference\x12\x43\n\x08Generate\x12\x1a.infire.v1.GenerateRequest\x1a\x1b.infire.v1.GenerateResponse\x12\x43\n\x06Stream\x12\x1a.infire.v1.GenerateRequest\x1a\x1b.infire.v1.GenerateResponse0\x01\x12\x43\n\x08Tokenize\x12\x1a.infire.v1.TokenizeRequest\x1a\x1b.infire.v1.TokenizeResponse\x12\x46\n\tModelInfo\x12\x1b.infire.v1.ModelInfoRequest\x1a\x1c.infire.v1.ModelInfoResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,34 +33,38 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_FINISHREASON']._serialized_start=1958
-  _globals['_FINISHREASON']._serialized_end=2053
+  _globals['_FINISHREASON']._serialized_start=2470
+  _globals['_FINISHREASON']._serialized_end=2595
   _globals['_GENERATEREQUEST']._serialized_start=41
   _globals['_GENERATEREQUEST']._serialized_end=205
-  _globals['_CHAT']._serialized_start=207
-  _globals['_CHAT']._serialized_end=255
-  _globals['_CHATMESSAGE']._serialized_start=257
-  _globals['_CHATMESSAGE']._serialized_end=301
-  _globals['_SAMPLINGPARAMS']._serialized_start=304
-  _globals['_SAMPLINGPARAMS']._serialized_end=1020
-  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=767
-  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=815
-  _globals['_GENERATERESPONSE']._serialized_start=1023
-  _globals['_GENERATERESPONSE']._serialized_end=1248
-  _globals['_OUTPUT']._serialized_start=1251
-  _globals['_OUTPUT']._serialized_end=1419
-  _globals['_TOPLOGPROBS']._serialized_start=1421
-  _globals['_TOPLOGPROBS']._serialized_end=1471
-  _globals['_USAGE']._serialized_start=1473
-  _globals['_USAGE']._serialized_end=1553
-  _globals['_TOKENIZEREQUEST']._serialized_start=1555
-  _globals['_TOKENIZEREQUEST']._serialized_end=1635
-  _globals['_TOKENIZERESPONSE']._serialized_start=1637
-  _globals['_TOKENIZERESPONSE']._serialized_end=1674
-  _globals['_MODELINFOREQUEST']._serialized_start=1676
-  _globals['_MODELINFOREQUEST']._serialized_end=1694
-  _globals['_MODELINFORESPONSE']._serialized_start=1697
-  _globals['_MODELINFORESPONSE']._serialized_end=1956
-  _globals['_INFERENCE']._serialized_start=2056
-  _globals['_INFERENCE']._serialized_end=2346
+  _globals['_CHAT']._serialized_start=208
+  _globals['_CHAT']._serialized_end=420
+  _globals['_TOOL']._serialized_start=422
+  _globals['_TOOL']._serialized_end=446
+  _globals['_TOOLCALL']._serialized_start=448
+  _globals['_TOOLCALL']._serialized_end=518
+  _globals['_CHATMESSAGE']._serialized_start=520
+  _globals['_CHATMESSAGE']._serialized_end=641
+  _globals['_SAMPLINGPARAMS']._serialized_start=644
+  _globals['_SAMPLINGPARAMS']._serialized_end=1491
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=1196
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=1244
+  _globals['_GENERATERESPONSE']._serialized_start=1494
+  _globals['_GENERATERESPONSE']._serialized_end=1719
+  _globals['_OUTPUT']._serialized_start=1722
+  _globals['_OUTPUT']._serialized_end=1931
+  _globals['_TOPLOGPROBS']._serialized_start=1933
+  _globals['_TOPLOGPROBS']._serialized_end=1983
+  _globals['_USAGE']._serialized_start=1985
+  _globals['_USAGE']._serialized_end=2065
+  _globals['_TOKENIZEREQUEST']._serialized_start=2067
+  _globals['_TOKENIZEREQUEST']._serialized_end=2147
+  _globals['_TOKENIZERESPONSE']._serialized_start=2149
+  _globals['_TOKENIZERESPONSE']._serialized_end=2186
+  _globals['_MODELINFOREQUEST']._serialized_start=2188
+  _globals['_MODELINFOREQUEST']._serialized_end=2206
+  _globals['_MODELINFORESPONSE']._serialized_start=2209
+  _globals['_MODELINFORESPONSE']._serialized_end=2468
+  _globals['_INFERENCE']._serialized_start=2598
+  _globals['_INFERENCE']._serialized_end=2888
 # @@protoc_insertion_point(module_scope)

@@ -7,12 +7,14 @@ from typing import Any
 from infire_jax.engine.contract import EngineInfo, FinishReason
 from infire_jax.errors import InvalidRequest
 from infire_jax.frontend.params import SamplingParams, given
-from infire_jax.frontend.prompts import Chat, Prompt, read_chat, read_prompt
-from infire_jax.frontend.results import Output, Result, Usage
+from infire_jax.frontend.prompts import Chat, Prompt, read_prompt
+from infire_jax.frontend.results import Ending, Output, Result, ToolCall, Usage
 from infire_jax.rpc import inference_pb2 as pb
+from infire_jax.rpc.chat_wire import pack_chat, unpack_chat
 
 MAX_REQUEST_BYTES = 8 * 2**20
 SESSION_KEY = "x-session-affinity"  # in a call's metadata
+PARAM_KEY = "x-infire-param"  # in the trailing metadata of a refusal: the field at fault
 
 REASONS: dict[pb.FinishReason.ValueType, FinishReason | None] = {
     pb.FINISH_REASON_UNSPECIFIED: None,
@@ -20,13 +22,17 @@ REASONS: dict[pb.FinishReason.ValueType, FinishReason | None] = {
     pb.FINISH_REASON_LENGTH: "length",
 }
 REASON_CODES = {reason: code for code, reason in REASONS.items()}
+_ENDINGS: dict[pb.FinishReason.ValueType, Ending | None] = {
+    **REASONS,
+    pb.FINISH_REASON_TOOL_CALLS: "tool_calls",
+}
+_ENDING_CODES = {ending: code for code, ending in _ENDINGS.items()}
 
 
 def pack_request(prompt: Prompt, params: SamplingParams) -> pb.GenerateRequest:
     sampling = pb.SamplingParams(**given(params))
     if isinstance(prompt, Chat):
-        messages = [pb.ChatMessage(**message) for message in prompt.messages]
-        return pb.GenerateRequest(chat=pb.Chat(messages=messages), sampling=sampling)
+        return pb.GenerateRequest(chat=pack_chat(prompt), sampling=sampling)
     if isinstance(prompt, str):
         return pb.GenerateRequest(prompt=prompt, sampling=sampling)
     if not prompt:  # no ids would read as no prompt at all
@@ -39,9 +45,9 @@ def unpack_prompt(request: pb.GenerateRequest | pb.TokenizeRequest) -> Prompt:
     present = {name: value for name, value in _set_fields(request).items() if name in kinds}
     if len(present) != 1:
         problem = f"the request has {' and '.join(present)}" if present else "the prompt is empty"
-        raise InvalidRequest(f"{problem}; set exactly one of {', '.join(kinds)}")
+        raise InvalidRequest(f"{problem}; set exactly one of {', '.join(kinds)}", "prompt")
     if "chat" in present:
-        return read_chat([{"role": turn.role, "content": turn.content} for turn in request.chat.messages])
+        return unpack_chat(request.chat)
     return read_prompt(*present.values())
 
 
@@ -55,9 +61,10 @@ def pack_result(result: Result, request_id: str) -> pb.GenerateResponse:
             index=output.index,
             text=output.text,
             token_ids=output.token_ids,
-            finish_reason=REASON_CODES[output.finish_reason],
+            finish_reason=_ENDING_CODES[output.finish_reason],
             logprobs=output.logprobs,
             top_logprobs=_pack_top(output.top_logprobs or ()),
+            tool_calls=[pb.ToolCall(**vars(call)) for call in output.tool_calls],
         )
         for output in result.outputs
     ]
@@ -79,9 +86,13 @@ def unpack_result(response: pb.GenerateResponse, asked: pb.SamplingParams) -> Re
             index=output.index,
             text=output.text,
             token_ids=list(output.token_ids),
-            finish_reason=REASONS[output.finish_reason],
+            finish_reason=_ENDINGS[output.finish_reason],
             logprobs=list(output.logprobs) if asked.HasField("logprobs") else None,
             top_logprobs=_unpack_top(output.top_logprobs) if asked.logprobs else None,
+            tool_calls=[
+                ToolCall(index=call.index, id=call.id, name=call.name, arguments=call.arguments)
+                for call in output.tool_calls
+            ],
         )
         for output in response.outputs
     ]

@@ -22,19 +22,16 @@ class ChatTemplate:
         self.source = source
         self._named_tokens = named_tokens
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
         """The conversation as text, up to where the assistant's next turn begins."""
         if self.source is None:
             raise InvalidRequest(
                 "this model has no chat template; send a plain prompt (`infire generate --raw`)"
             )
+        variables = {"tools": None, "documents": None, "add_generation_prompt": True, **variables}
         try:
             return _compile(self.source).render(
-                messages=[dict(message) for message in messages],
-                tools=None,
-                documents=None,
-                add_generation_prompt=True,
-                **self._named_tokens,
+                variables, messages=[dict(message) for message in messages], **self._named_tokens
             )
         except _Refusal as error:
             raise InvalidRequest(f"the model's chat template refuses these messages: {error}") from None

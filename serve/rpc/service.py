@@ -40,7 +40,8 @@ class InferenceService(inference_pb2_grpc.InferenceServicer):
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with statuses(context):
-            ids = await asyncio.to_thread(self._ready().validator.tokenize, wire.unpack_prompt(request))
+            validator = self._ready().validator
+            ids = await asyncio.to_thread(lambda: validator.tokenize(wire.unpack_prompt(request)))
             return pb.TokenizeResponse(token_ids=ids)
 
     async def ModelInfo(self, request: pb.ModelInfoRequest, context: Context) -> pb.ModelInfoResponse:

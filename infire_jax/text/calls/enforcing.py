@@ -1,0 +1,64 @@
+"""The grammar of a reply with calls."""
+
+import itertools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from infire_jax.text.calls.formats import CallFormat, parts
+from infire_jax.text.grammar import rules
+
+_FIELDS = {"{id}": "/[A-Za-z0-9]{9}/", "{number}": "/[0-9]{1,4}/"}
+_TEXT = "/(?s:.*)/"
+
+
+def calls_grammar(
+    call_format: CallFormat,
+    special: Mapping[str, int],
+    schemas: Mapping[str, Mapping[str, Any]],
+    *,
+    parallel: bool,
+    required: bool,
+    structure: str | None,
+) -> str:
+    """`special` has the markers that are special tokens, and `schemas` each function's arguments.
+
+    Unless a call is `required`, the reply may be the `structure` in its place. Where there is none it may be
+    any text, also before the calls.
+    """
+
+    def expression(sequence: Iterable[str], arguments: str = "") -> str:
+        others = {marker: f"<[{token}]>" for marker, token in special.items()}
+        others |= {**_FIELDS, "{arguments}": arguments}
+        runs = itertools.groupby(sequence, key=others.__contains__)
+        return " ".join(
+            " ".join(map(others.__getitem__, run)) if other else rules.literal("".join(run))
+            for other, run in runs
+        )
+
+    def any_call(before: str, skip: int = 0) -> str:
+        options = []
+        for index, name in enumerate(schemas):
+            call = [name if part == "{name}" else part for part in call_format.spelled_out]
+            options.append(expression([*parts(before), *call][skip:], f"arguments_{index}"))
+        return f"({' | '.join(options)})"
+
+    def calls(skip: int = 0) -> str:
+        more = f"{any_call(call_format.separator)}*" if parallel and call_format.parallel else ""
+        return f"{any_call(call_format.opening, skip)} {more} {expression(parts(call_format.closing))}"
+
+    trigger, lines = call_format.trigger, []
+    if required:
+        lines.append(f"start: {calls()}")
+    elif structure:
+        lines += [f"start: structure | {calls()}", f"structure: {structure}"]
+    elif trigger is None:
+        lines.append(rf"start: /\s*[^\s{{](?s:.*)/ | {calls()}")
+    elif trigger in special:
+        lines += [f"start: TEXT | TEXT {calls()}", f"TEXT: {_TEXT}"]
+    else:  # the text must end at the first trigger, or it would take the calls in
+        lines += [f"start: TEXT | text {calls(skip=1)}", f"TEXT: {_TEXT}"]
+        lines.append(f"text[lazy]: TEXT {rules.literal(trigger)}")
+    lines += [
+        f"arguments_{index}: {rules.json_schema(schema)}" for index, schema in enumerate(schemas.values())
+    ]
+    return "\n".join(lines)

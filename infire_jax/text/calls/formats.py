@@ -1,0 +1,131 @@
+"""How each family of models writes its calls. One description serves prompt, grammar and parser."""
+
+import dataclasses
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+MARKER = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")  # may be one special token, or plain text
+_PART = re.compile(rf"({MARKER.pattern}|\{{[a-z]+\}})")
+
+
+def parts(pattern: str) -> list[str]:
+    """Markers, fields such as `{name}`, and the text between them."""
+    return [part for part in _PART.split(pattern) if part]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CallFormat:
+    """A reply's calls are `opening`, then each `call` with `separator` between them, then `closing`.
+
+    The fields of `call` are `{name}`, `{arguments}`, `{id}`, `{number}` (the call's place), and `{object}`:
+    a JSON object with the name, and with the arguments under `key`.
+    """
+
+    name: str
+    signs: tuple[str, ...]  # all of them are in the chat template's source
+    call: str
+    opening: str = ""
+    separator: str = ""
+    closing: str = ""
+    key: str = "arguments"
+    parallel: bool = True
+    ids: str = "{given}"  # as the template wants a call's id; `{digest}` is nine letters and digits
+
+    @property
+    def trigger(self) -> str | None:
+        """The marker that begins the calls. Without one, they are a reply that begins with a brace."""
+        first = parts(self.opening + self.call)[0]
+        return first if MARKER.fullmatch(first) else None
+
+    @property
+    def markers(self) -> set[str]:
+        return set(MARKER.findall(self.opening + self.call + self.closing))
+
+    @property
+    def spelled_out(self) -> list[str]:
+        """The parts of `call`, with none that is `{object}`."""
+        return parts(self.call.replace("{object}", f'{{"name": "{{name}}", "{self.key}": {{arguments}}}}'))
+
+    def call_id(self, given: str, name: str, number: int) -> str:
+        digest = hashlib.blake2b(given.encode()).hexdigest()[:9]
+        return self.ids.format(given=given, digest=digest, name=name, number=number)
+
+    def write(self, calls: Sequence[Mapping[str, Any]], first_number: int = 0) -> str:
+        written = []
+        for number, call in enumerate(calls, first_number):
+            fields = {
+                "{name}": call["function"]["name"],
+                "{arguments}": json.dumps(call["function"]["arguments"], ensure_ascii=False),
+                "{id}": call["id"],
+                "{number}": str(number),
+            }
+            written.append("".join(fields.get(part, part) for part in self.spelled_out))
+        return self.opening + self.separator.join(written) + self.closing
+
+
+def _json_list(name: str, sign: str, opening: str, ids: str = "{given}") -> CallFormat:
+    return CallFormat(
+        name=name, signs=(sign,), opening=opening, call="{object}", separator=", ", closing="]", ids=ids
+    )
+
+
+_OPENING, _CLOSING = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"  # noqa: RUF001
+_BEGIN, _BETWEEN, _END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"  # noqa: RUF001
+
+# The first that fits a template is taken.
+FORMATS = (
+    CallFormat(
+        name="qwen", signs=("<tool_call>",), call="<tool_call>\n{object}\n</tool_call>", separator="\n"
+    ),
+    CallFormat(
+        name="llama3",
+        signs=("<|start_header_id|>", "parameters"),
+        call="{object}",
+        separator="; ",
+        key="parameters",
+        parallel=False,
+    ),
+    CallFormat(name="llama4", signs=("<|header_start|>", "parameters"), call="{object}", key="parameters"),
+    CallFormat(
+        name="mistral-ids",
+        signs=("[TOOL_CALLS]", "[CALL_ID]"),
+        call="[TOOL_CALLS]{name}[CALL_ID]{id}[ARGS]{arguments}",
+        ids="{digest}",
+    ),
+    CallFormat(
+        name="mistral-args",
+        signs=("[TOOL_CALLS]", "[ARGS]"),
+        call="[TOOL_CALLS]{name}[ARGS]{arguments}",
+        ids="{digest}",
+    ),
+    _json_list("mistral-spaced", "[TOOL_CALLS] [", "[TOOL_CALLS] [", ids="{digest}"),
+    _json_list("mistral", "[TOOL_CALLS]", "[TOOL_CALLS][", ids="{digest}"),
+    _json_list("granite", "<|tool_call|>", "<|tool_call|>["),
+    CallFormat(
+        name="deepseek-v3",
+        signs=(_BEGIN, "```json"),
+        opening=_OPENING,
+        call=f"{_BEGIN}function{_BETWEEN}{{name}}\n```json\n{{arguments}}\n```{_END}",
+        separator="\n",
+        closing=_CLOSING,
+    ),
+    CallFormat(
+        name="deepseek-v3.1",
+        signs=(_BEGIN,),
+        opening=_OPENING,
+        call=f"{_BEGIN}{{name}}{_BETWEEN}{{arguments}}{_END}",
+        closing=_CLOSING,
+    ),
+    CallFormat(
+        name="kimi",
+        signs=("tool_declare", "<|im_middle|>"),
+        opening="<|tool_calls_section_begin|>",
+        call="<|tool_call_begin|>functions.{name}:{number}"
+        "<|tool_call_argument_begin|>{arguments}<|tool_call_end|>",
+        closing="<|tool_calls_section_end|>",
+        ids="functions.{name}:{number}",
+    ),
+)
