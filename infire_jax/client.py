@@ -1,11 +1,20 @@
 """`Client`: a model behind `infire serve` or `infire route`. Importing it needs no JAX."""
 
+import os
 from collections.abc import Callable, Generator
 from typing import Any
 
 import grpc
 
-from infire_jax.errors import CheckpointError, InfireError, InvalidRequest, Overloaded, Unavailable
+from infire_jax.errors import (
+    CheckpointError,
+    ConfigError,
+    InfireError,
+    InvalidRequest,
+    Overloaded,
+    Unauthenticated,
+    Unavailable,
+)
 from infire_jax.frontend import values
 from infire_jax.frontend.blocking import BlockingApi, Running
 from infire_jax.frontend.params import SamplingParams
@@ -13,6 +22,7 @@ from infire_jax.frontend.prompts import Prompt
 from infire_jax.frontend.results import Result
 from infire_jax.rpc import inference_pb2 as pb
 from infire_jax.rpc import inference_pb2_grpc, links, wire
+from infire_jax.rpc.credentials import KEY_VARIABLE, Credentials
 
 
 class Client(BlockingApi[pb.GenerateRequest]):
@@ -23,17 +33,30 @@ class Client(BlockingApi[pb.GenerateRequest]):
     Args:
         address: The server's gRPC port, as "HOST:PORT".
         session: Sent as `x-session-affinity`. A router keeps one session's requests on the same workers.
+        api_key: The server's key; by default that of the environment variable `INFIRE_API_KEY`.
+        tls: True to use TLS and trust the public authorities, or a PEM file of those to trust.
+        timeout: The seconds that a request may take, its wait included, before it raises `Unavailable`.
     """
 
     _max_in_flight = 256
 
-    def __init__(self, address: str, *, session: str = "") -> None:
-        self._address = links.check_address(address)
+    def __init__(
+        self,
+        address: str,
+        *,
+        session: str = "",
+        api_key: str | None = None,
+        tls: bool | str | os.PathLike[str] = False,
+        timeout: float | None = None,
+    ) -> None:
+        if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
+            raise ConfigError(f"timeout must be None or a positive number of seconds, not {timeout!r}")
+        self._address, self._timeout, credentials = address, timeout, Credentials.of_caller(api_key, tls)
         if not values.label("the session", session).isascii() or session != session.strip():
             values.refuse("the session", "ASCII, with no space at either end", session)
-        self._metadata = ((wire.SESSION_KEY, session),) if session else ()
+        self._metadata = credentials.metadata + (((wire.SESSION_KEY, session),) if session else ())
         self._closed = False
-        self._channel = grpc.insecure_channel(address, links.CLIENT_OPTIONS)
+        self._channel = links.client_channel(address, credentials)
         self._stub = inference_pb2_grpc.InferenceStub(self._channel)
 
     def close(self) -> None:
@@ -56,21 +79,21 @@ class Client(BlockingApi[pb.GenerateRequest]):
             try:
                 deliver(wire.unpack_result(call.result(), prepared.sampling))
             except Exception as error:  # gRPC would only log it, and the caller would wait forever
-                deliver(self._translate(error) if isinstance(error, grpc.RpcError) else error)
+                deliver(translate(error, self._address) if isinstance(error, grpc.RpcError) else error)
 
         self._check_open()
-        call = self._stub.Generate.future(prepared, metadata=self._metadata)
+        call = self._stub.Generate.future(prepared, metadata=self._metadata, timeout=self._timeout)
         call.add_done_callback(on_done)
         return call
 
     def _stream(self, prepared: pb.GenerateRequest) -> Generator[Result, None, None]:
         self._check_open()
-        call = self._stub.Stream(prepared, metadata=self._metadata)
+        call = self._stub.Stream(prepared, metadata=self._metadata, timeout=self._timeout)
         try:
             for response in call:
                 yield wire.unpack_result(response, prepared.sampling)
         except grpc.RpcError as error:
-            raise self._translate(error) from None
+            raise translate(error, self._address) from None
         finally:
             call.cancel()
 
@@ -78,16 +101,22 @@ class Client(BlockingApi[pb.GenerateRequest]):
         if self._closed:
             raise Unavailable("this client is closed")
 
-    def _translate(self, error: grpc.RpcError) -> InfireError:
-        code, details = error.code(), error.details()
-        if code == grpc.StatusCode.INVALID_ARGUMENT:
-            return InvalidRequest(details)
-        if code == grpc.StatusCode.DATA_LOSS:
-            return CheckpointError(details)
-        if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
-            return Unavailable(f"the server at {self._address} is unavailable: {details}")
-        if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
-            return Overloaded(f"the server at {self._address} is overloaded: {details}")
-        if code == grpc.StatusCode.UNIMPLEMENTED:
-            return Unavailable(f"the server at {self._address} does not offer infire.v1.Inference")
-        return InfireError(f"the server at {self._address} answered {code.name}: {details}")
+
+def translate(error: grpc.RpcError, address: str) -> InfireError:
+    """The error that a failed call to this server stands for."""
+    code, details, server = error.code(), error.details() or "", f"the server at {address}"
+    if code == grpc.StatusCode.INVALID_ARGUMENT:
+        return InvalidRequest(details, links.param_of(error))
+    if code == grpc.StatusCode.DATA_LOSS:
+        return CheckpointError(details)
+    if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+        return Unavailable(f"{server} is unavailable: {links.explain(details)}")
+    if code == grpc.StatusCode.DEADLINE_EXCEEDED:
+        return Unavailable(f"{server} did not finish within the timeout")
+    if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
+        return Overloaded(f"{server} is overloaded: {details}")
+    if code == grpc.StatusCode.UNAUTHENTICATED:
+        return Unauthenticated(f"{server} refused: {details}; see --api-key, api_key= or ${KEY_VARIABLE}")
+    if code == grpc.StatusCode.UNIMPLEMENTED:
+        return Unavailable(f"{server} does not offer infire.v1.Inference")
+    return InfireError(f"{server} answered {code.name}: {details}")

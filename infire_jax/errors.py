@@ -6,7 +6,14 @@ class InfireError(Exception):
 
 
 class InvalidRequest(InfireError, ValueError):
-    """A prompt or a sampling value that cannot be served; `INVALID_ARGUMENT` over gRPC."""
+    """A prompt or a sampling value that cannot be served; `INVALID_ARGUMENT` over gRPC.
+
+    `param` names the field at fault, where one is.
+    """
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
 
 
 class CheckpointError(InfireError):

@@ -2,46 +2,79 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Iterator
+from collections import deque
+from collections.abc import AsyncGenerator
 
+from infire_jax.errors import Overloaded
 from infire_jax.frontend.results import Result
 from infire_jax.frontend.text_engine import TextEngine
 from infire_jax.frontend.validator import Job
 
+LAG_SECONDS = 60.0
+
 
 async def complete(text_engine: TextEngine, job: Job) -> Result:
-    with _running(text_engine, job, stream=False) as outcomes:
-        return await _next(outcomes)
+    with contextlib.closing(_Backlog(text_engine, job, stream=False)) as backlog:
+        return await backlog.take()
 
 
 async def stream(text_engine: TextEngine, job: Job) -> AsyncGenerator[Result, None]:
-    with _running(text_engine, job, stream=True) as outcomes:
+    """Raises `Overloaded` if its reader falls `LAG_SECONDS` behind."""
+    with contextlib.closing(_Backlog(text_engine, job, stream=True)) as backlog:
         while True:
-            delta = await _next(outcomes)
+            delta = await backlog.take()
             yield delta
             if delta.usage:
                 return
 
 
-@contextlib.contextmanager
-def _running(text_engine: TextEngine, job: Job, stream: bool) -> Iterator[asyncio.Queue[Result | Exception]]:
-    # The queue has no limit, since the engine cannot wait for a reader. n times max_tokens bounds it.
-    outcomes: asyncio.Queue[Result | Exception] = asyncio.Queue()
-    loop = asyncio.get_running_loop()
+class _Backlog:
+    """The engine never waits for a reader, so what one has not taken lies here, though not for long.
 
-    def deliver(outcome: Result | Exception) -> None:
+    All readers together thus cost no more memory than the engine fills in `LAG_SECONDS`.
+    """
+
+    def __init__(self, text_engine: TextEngine, job: Job, stream: bool) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._outcomes: deque[tuple[float, Result | Exception]] = deque()  # each with when it is overdue
+        self._filled = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+        self._closed = False
+        self._generation = text_engine.start(job, self._deliver, stream=stream)
+
+    async def take(self) -> Result:
+        while not self._outcomes:
+            self._filled.clear()
+            await self._filled.wait()
+        _, outcome = self._outcomes.popleft()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def close(self) -> None:
+        self._closed = True
+        self._generation.cancel()
+        self._outcomes.clear()
+        if self._timer:
+            self._timer.cancel()
+
+    def _deliver(self, outcome: Result | Exception) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is waiting
-            loop.call_soon_threadsafe(outcomes.put_nowait, outcome)
+            self._loop.call_soon_threadsafe(self._put, outcome)
 
-    generation = text_engine.start(job, deliver, stream=stream)
-    try:
-        yield outcomes
-    finally:
-        generation.cancel()
+    def _put(self, outcome: Result | Exception) -> None:
+        if not self._closed:
+            due = self._loop.time() + LAG_SECONDS
+            self._outcomes.append((due, outcome))
+            self._filled.set()
+            self._timer = self._timer or self._loop.call_at(due, self._check)
 
-
-async def _next(outcomes: asyncio.Queue[Result | Exception]) -> Result:
-    outcome = await outcomes.get()
-    if isinstance(outcome, Exception):
-        raise outcome
-    return outcome
+    def _check(self) -> None:
+        self._timer = None
+        if not self._outcomes:
+            return
+        if (due := self._outcomes[0][0]) > self._loop.time():
+            self._timer = self._loop.call_at(due, self._check)
+            return
+        self.close()
+        self._outcomes.append((due, Overloaded(f"the stream's reader fell {LAG_SECONDS:g} s behind")))

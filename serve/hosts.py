@@ -30,7 +30,7 @@ def add_host_flags(parser: argparse.ArgumentParser) -> None:
 
 
 @contextlib.contextmanager
-def among_hosts(arguments: argparse.Namespace, config: EngineConfig) -> Iterator["Hosts"]:
+def among_hosts(arguments: argparse.Namespace, config: EngineConfig, key: str | None) -> Iterator["Hosts"]:
     """With several hosts the process ends with the block: JAX's own shutdown would wait for them all."""
     from infire_jax.hosts.group import Hosts
 
@@ -46,7 +46,7 @@ def among_hosts(arguments: argparse.Namespace, config: EngineConfig) -> Iterator
     from infire_jax.hosts.runtime import start_distributed
 
     sharding_of(config)  # a mistake in the file need not wait for the other hosts
-    hosts, own = meet(*given)
+    hosts, own = meet(*given, key)
     started = False
 
     def lost(error: Exception) -> None:

@@ -1,22 +1,16 @@
-"""Where a serving command listens, and how it stops."""
+"""How a serving command stops."""
 
-import argparse
 import contextlib
 import logging
+import os
 import signal
+import threading
 import time
 from collections.abc import Callable, Iterator
 
 logger = logging.getLogger("infire_jax")
 
-
-def add_listening_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--host", default="127.0.0.1", metavar="H", help="the address to listen on (default: %(default)s)"
-    )
-    parser.add_argument(
-        "--grpc-port", type=int, default=50051, metavar="P", help="0 takes a free one (default: %(default)s)"
-    )
+CLOSING_SECONDS = 20.0
 
 
 class StopSignals:
@@ -28,10 +22,17 @@ class StopSignals:
 
     def __init__(self) -> None:
         self.received = False
+        self.instead: Callable[[], object] | None = None  # what the next signal does, in place of that
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._handle)
 
     def _handle(self, *_: object) -> None:
+        if instead := self.instead:
+            self.instead = None
+            threading.Thread(
+                target=instead, daemon=True
+            ).start()  # the main one may hold a lock that it needs
+            return
         self.received = True
         raise KeyboardInterrupt
 
@@ -51,3 +52,18 @@ def until_stopped() -> Iterator[StopSignals]:
         if not signals.received:
             raise
     logger.info("stopped")
+
+
+def close_or_exit(close: Callable[[], None]) -> None:
+    """An engine that is stuck cannot be closed, nor could the interpreter end in good order."""
+
+    def give_up() -> None:
+        logger.error("the engine did not stop within %g s; exiting without it", CLOSING_SECONDS)
+        time.sleep(0.2)  # for the log's thread
+        os._exit(1)
+
+    timer = threading.Timer(CLOSING_SECONDS, give_up)
+    timer.daemon = True
+    timer.start()
+    close()
+    timer.cancel()

@@ -10,6 +10,18 @@ SIZES = {"max_num_seqs": 4, "kv_cache_tokens": 3 * CONTEXT}  # engines of one si
 ENDLESS = {"max_tokens": CONTEXT - 100, "ignore_eos": True, "n": 2}
 
 
+def is_idle(stats):
+    return (stats.running, stats.waiting, stats.pages_in_use) == (0, 0, 0)
+
+
+def local_server(worker=None, router=None, **options):
+    """On two free ports of loopback, once it is entered."""
+    from serve.options import ServerOptions
+    from serve.server import Server
+
+    return Server(ServerOptions(**{"grpc_port": 0, "http_port": 0} | options), worker=worker, router=router)
+
+
 @pytest.fixture(scope="session")
 def served_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("served")
@@ -23,12 +35,20 @@ def served_llm(served_model):
 
 
 @pytest.fixture(scope="session")
-def served_address(served_llm):
-    from serve.rpc.server import Server
-
-    with Server("127.0.0.1", 0) as server:
+def served(served_llm):
+    with local_server() as server:
         server.serve(served_llm._text_engine)
-        yield server.address
+        yield server
+
+
+@pytest.fixture(scope="session")
+def served_address(served):
+    return served.address
+
+
+@pytest.fixture(scope="session")
+def served_url(served):
+    return served.url
 
 
 @pytest.fixture(scope="session")
@@ -49,8 +69,7 @@ def falls_idle(served_llm, served_client):
     def check():
         for _ in range(50):
             served_client.generate("x", infire_jax.SamplingParams(max_tokens=1))
-            stats = served_llm._text_engine.engine.stats()
-            if (stats.running, stats.waiting, stats.pages_in_use) == (0, 0, 0):
+            if is_idle(served_llm._text_engine.engine.stats()):
                 return True
         return False
 

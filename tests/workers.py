@@ -2,13 +2,16 @@
 
 import contextlib
 import math
+import re
 import socket
 import subprocess
 import sys
 import threading
 import time
+import urllib.request
 
 import grpc
+from prometheus_client.parser import text_string_to_metric_families
 
 from infire_jax import Client
 from infire_jax.engine.config import EngineConfig
@@ -16,8 +19,8 @@ from infire_jax.frontend.text_engine import TextEngine
 from infire_jax.rpc import worker_pb2, worker_pb2_grpc
 from serve.engine_flags import flag
 from serve.router.router import Router
-from serve.rpc.server import Server
 from serve.worker.service import WorkerService
+from tests.front_doors import is_idle, local_server
 
 SIZES = {"max_num_seqs": 4, "max_num_batched_tokens": 64, "max_model_len": 4096, "kv_cache_tokens": 8192}
 TOKEN_BYTES = 2 * 2 * 2 * 32 * 2  # of the tiny model: layers, keys and values, heads, width, bfloat16
@@ -42,38 +45,56 @@ def status_of(worker):
         return stub.Status(worker_pb2.StatusRequest())
 
 
-def fall_idle(*workers):
-    def idle():
-        return not any(each.pages_in_use or each.running or each.waiting for each in map(status_of, workers))
+def fall_idle(*servers):
+    """Routers and workers."""
+    return eventually(lambda: all(each.is_idle() for each in servers))
 
-    return eventually(idle)
+
+def metrics_of(url, **options):
+    """Each sample by its name less the prefix, and by the value of any label but the model's."""
+    with urllib.request.urlopen(f"{url}/metrics", **options) as response:
+        families = text_string_to_metric_families(response.read().decode())
+    return {
+        " ".join(
+            [name.removeprefix("infire_"), *(labels[key] for key in labels if key != "model_name")]
+        ): value
+        for family in families
+        for name, labels, value, *_ in family.samples
+    }
 
 
 class Worker(contextlib.ExitStack):
-    def __init__(self, model, role, kv_compression="auto", **options):
+    """`model` may be another worker, whose engine this one then shares."""
+
+    def __init__(self, model, role=None, kv_compression="auto", sources=None, serving=None, **options):
         super().__init__()
-        self.text_engine = TextEngine.load(EngineConfig(model, **SIZES | options), role=role)
-        self.callback(self.text_engine.close)
-        self.service = WorkerService(kv_compression)
-        server = self.enter_context(Server("127.0.0.1", 0, self.service))
-        server.serve(self.text_engine)
-        self.address = server.address
+        if isinstance(model, Worker):
+            self.text_engine = model.text_engine
+        else:
+            self.text_engine = TextEngine.load(EngineConfig(model, **SIZES | options), role=role)
+            self.callback(self.text_engine.close)
+        self.service = WorkerService(kv_compression, sources)
+        self.server = self.enter_context(local_server(self.service, **serving or {}))
+        self.server.serve(self.text_engine)
+        self.address, self.url = self.server.address, self.server.url
+
+    def is_idle(self):
+        return is_idle(self.text_engine.engine.stats())
 
 
 class Front(contextlib.ExitStack):
     """A router, and a client of it."""
 
-    def __init__(self, prefill, decode, max_open_requests=1024):
+    def __init__(self, prefill, decode, credentials=None, patience=math.inf, **serving):
         super().__init__()
-        self.router = Router(
-            *([each.address for each in pool] for pool in (prefill, decode)), max_open_requests
-        )
+        pools = ([each.address for each in pool] for pool in (prefill, decode))
+        self.router = Router(*pools, credentials, patience)
         with contextlib.ExitStack() as stack:
-            server = stack.enter_context(Server("127.0.0.1", 0))
-            server.run_beside(self.router.run)
+            server = stack.enter_context(local_server(router=self.router, **serving))
             self.router.warm_up()
             server.serve(TextEngine.around(self.router))
             self.address, self.client = server.address, stack.enter_context(Client(server.address))
+            self.url = server.url
             self.push(stack.pop_all())
 
     @property
@@ -81,9 +102,8 @@ class Front(contextlib.ExitStack):
         fleet = self.router.fleet
         return {each.address: each for each in (*fleet.prefill.members, *fleet.decode.members)}
 
-    def falls_idle(self):
-        stats, members = self.router.stats, self.members.values()
-        return eventually(lambda: not (stats().running or stats().waiting or any(m.load for m in members)))
+    def is_idle(self):
+        return is_idle(self.router.stats()) and not any(member.load for member in self.members.values())
 
 
 class Process(contextlib.ExitStack):
@@ -98,7 +118,16 @@ class Process(contextlib.ExitStack):
 
     def start(self):
         port = f"--grpc-port={self.address.split(':')[1]}"
-        command = [sys.executable, "-X", "importtime", "-m", "serve.cli", *self._arguments, port]
+        command = [
+            sys.executable,
+            "-X",
+            "importtime",
+            "-m",
+            "serve.cli",
+            *self._arguments,
+            port,
+            "--http-port=0",
+        ]
         with self.log.open("w") as log:
             self.child = subprocess.Popen(command, stderr=log)
 
@@ -106,7 +135,11 @@ class Process(contextlib.ExitStack):
         eventually(lambda: "ready: serving" in self.log.read_text() or self.child.poll() is not None)
         assert self.child.poll() is None, self.log.read_text()
         self.address = self.log.read_text().partition("ready: serving")[2].splitlines()[0].split()[-1]
+        self.url = re.search(r"and (http\S+);", self.log.read_text())[1]
         return self
+
+    def is_idle(self):
+        return is_idle(status_of(self))
 
     def kill(self):
         self.child.kill()

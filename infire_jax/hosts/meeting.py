@@ -5,33 +5,33 @@ does not fit by aborting the process.
 """
 
 import contextlib
-import json
 import logging
 import secrets
 import socket
 import time
-from collections.abc import Iterator
-from typing import Any
 
+from infire_jax import addresses
 from infire_jax.errors import ConfigError
+from infire_jax.hosts.greeting import GREETING_SECONDS, callers, greet, hear, say
 from infire_jax.hosts.group import Hosts
 
 log = logging.getLogger("infire_jax")
 
 MEETING_SECONDS = 600
-GREETING_SECONDS = 5
-LONGEST_LINE = 1 << 16
 
 
-def meet(coordinator: str, count: int, rank: int) -> tuple[Hosts, str]:
+def meet(coordinator: str, count: int, rank: int, key: str | None = None) -> tuple[Hosts, str]:
     """The group, and the address by which this host reaches the coordinator. It listens on no other."""
     host, port = parse(coordinator, count, rank)
     deadline = time.monotonic() + MEETING_SECONDS
     try:
-        links = (
-            convene(host, port, count, deadline) if rank == 0 else attend(host, port, count, rank, deadline)
-        )
-    except OSError as error:
+        if rank == 0:
+            links = convene(host, port, count, key or "", deadline)
+        else:
+            links = attend(host, port, count, rank, key or "", deadline)
+    except ConfigError:
+        raise
+    except (OSError, ValueError) as error:
         raise ConfigError(f"host {rank} cannot link to the other hosts: {error}") from None
     for link in links.values():
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -39,25 +39,23 @@ def meet(coordinator: str, count: int, rank: int) -> tuple[Hosts, str]:
 
 
 def parse(coordinator: str, count: int, rank: int) -> tuple[str, int]:
-    host, _, port = coordinator.rpartition(":")
-    if not (host and port.isdecimal() and 0 < int(port) < 2**16):
-        raise ConfigError(f"the coordinator is {coordinator!r}, but must be HOST:PORT")
-    if host.strip("[]") in ("0.0.0.0", "::"):
+    host, port = addresses.split(coordinator, "the coordinator")
+    if host in ("0.0.0.0", "::"):
         raise ConfigError(f"the coordinator must be an address that the other hosts can reach, not {host}")
     if count < 2:
         raise ConfigError(f"the number of hosts is {count}, but must be at least 2")
     if not 0 <= rank < count:
         raise ConfigError(f"the host's rank is {rank}; choose from 0 to {count - 1}")
-    return host.strip("[]"), int(port)
+    return host, port
 
 
-def convene(host: str, port: int, count: int, deadline: float) -> dict[int, socket.socket]:
+def convene(host: str, port: int, count: int, key: str, deadline: float) -> dict[int, socket.socket]:
     """Rank 0 hears from everyone, and then tells them where to find each other."""
     links: dict[int, socket.socket] = {}
     doors, refusal = {}, None
     with listen(host, port) as door:
         log.info("host 0 of %d: waiting for the others on %s:%d", count, *door.getsockname()[:2])
-        for link, hello in callers(door, deadline):
+        for link, hello in callers(door, key, deadline):
             if hello.get("count") != count:
                 refusal = (
                     f"host 0 expects {count} hosts, but host {hello['rank']} expects {hello.get('count')}"
@@ -70,7 +68,7 @@ def convene(host: str, port: int, count: int, deadline: float) -> dict[int, sock
         else:
             missing = ", ".join(str(rank) for rank in range(1, count) if rank not in links)
             refusal = f"after {MEETING_SECONDS} s there is still no host of rank {missing}"
-    answer = {"refusal": refusal, "key": secrets.token_hex(), "doors": doors}
+    answer = {"refusal": refusal, "meeting": secrets.token_hex(), "doors": doors}
     for link in links.values():
         with contextlib.suppress(OSError):  # one that has left is missed as soon as the group exists
             say(link, answer)
@@ -79,37 +77,40 @@ def convene(host: str, port: int, count: int, deadline: float) -> dict[int, sock
     return links
 
 
-def attend(host: str, port: int, count: int, rank: int, deadline: float) -> dict[int, socket.socket]:
+def attend(
+    host: str, port: int, count: int, rank: int, key: str, deadline: float
+) -> dict[int, socket.socket]:
     """Each host calls those before it, and is called by those after it."""
     log.info("host %d of %d: waiting for the coordinator on %s:%d", rank, count, host, port)
     links = {0: call(host, port, deadline)}
     with listen(links[0].getsockname()[0], 0) as door:
-        say(links[0], {"rank": rank, "count": count, "door": door.getsockname()[:2]})
         try:
+            greet(links[0], key, {"rank": rank, "count": count, "door": door.getsockname()[:2]})
             answer = hear(links[0], MEETING_SECONDS + GREETING_SECONDS)
+        except ConfigError:
+            raise
         except ValueError:
             raise ConfigError(f"{host}:{port} is not, or no longer, waiting for hosts") from None
         if answer["refusal"]:
             raise ConfigError(answer["refusal"])
+        key += answer["meeting"]  # so that a host of another meeting is a stranger too
         for peer in range(1, rank):
             links[peer] = socket.create_connection(tuple(answer["doors"][str(peer)]), GREETING_SECONDS)
-            say(links[peer], {"rank": rank, "key": answer["key"]})
-        later = callers(door, time.monotonic() + 2 * GREETING_SECONDS)
+            greet(links[peer], key, {"rank": rank})
+        later = callers(door, key, time.monotonic() + 2 * GREETING_SECONDS)
         while len(links) < count - 1:
             link, hello = next(later, (None, {}))
             if link is None:
                 raise TimeoutError("a later host did not call")
-            if hello.get("key") == answer["key"]:
-                links[hello["rank"]] = link
+            links[hello["rank"]] = link
     return links
 
 
 def listen(host: str, port: int) -> socket.socket:
-    try:
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(address, family=family)
-    except (OSError, UnicodeError) as error:
-        raise ConfigError(f"cannot listen on {host}:{port}: {error}") from None
+    first, *others = addresses.listen(host, port)
+    for other in others:
+        other.close()
+    return first
 
 
 def call(host: str, port: int, deadline: float) -> socket.socket:
@@ -120,26 +121,3 @@ def call(host: str, port: int, deadline: float) -> socket.socket:
             if time.monotonic() > deadline or isinstance(error, UnicodeError):
                 raise ConfigError(f"cannot reach the coordinator on {host}:{port}: {error}") from None
             time.sleep(0.2)
-
-
-def callers(door: socket.socket, deadline: float) -> Iterator[tuple[socket.socket, dict[str, Any]]]:
-    """Those that greet with a rank. Anything else, such as a health probe, is ignored."""
-    while (left := deadline - time.monotonic()) > 0:
-        door.settimeout(left)
-        with contextlib.suppress(OSError, ValueError):
-            link, _ = door.accept()
-            if type((hello := hear(link, GREETING_SECONDS)).get("rank")) is int:
-                yield link, hello
-
-
-def say(link: socket.socket, message: dict[str, Any]) -> None:
-    link.sendall(json.dumps(message).encode() + b"\n")
-
-
-def hear(link: socket.socket, seconds: float) -> dict[str, Any]:
-    link.settimeout(seconds)
-    with link.makefile("rb", buffering=0) as stream:  # unbuffered, since the group's messages follow
-        message = json.loads(stream.readline(LONGEST_LINE))
-    if not isinstance(message, dict):
-        raise ValueError(message)
-    return message

@@ -10,6 +10,7 @@ import psutil
 from jax._src import distributed, xla_bridge
 from jax._src.lib import _jax
 
+from infire_jax import addresses
 from infire_jax.hosts.group import Hosts
 
 # A missed heartbeat makes JAX abort every process. Our own links notice a loss, and rank 0 outlives it.
@@ -23,14 +24,13 @@ def start_distributed(coordinator: str, hosts: Hosts, own: str) -> None:
     """
     confine_collectives(own)
     jax.config.update("jax_enable_preemption_service", False)  # it would take over SIGTERM
-    port = coordinator.rpartition(":")[2]
     jax.distributed.initialize(
         coordinator,
         hosts.count,
         hosts.rank,
         cluster_detection_method="deactivate",
         heartbeat_timeout_seconds=JAX_HEARTBEAT_SECONDS,
-        coordinator_bind_address=f"[{own}]:{port}" if ":" in own else f"{own}:{port}",
+        coordinator_bind_address=addresses.join(own, addresses.split(coordinator)[1]),
     )
 
 
@@ -42,8 +42,8 @@ def confine_collectives(own: str) -> None:
 
     # JAX has no public way to give gloo an address.
     xla_bridge.register_backend_factory("cpu", cpu_client, priority=0, fail_quietly=False)  # type: ignore[arg-type]
-    for interface, addresses in psutil.net_if_addrs().items():
-        if any(entry.address == own for entry in addresses):
+    for interface, entries in psutil.net_if_addrs().items():
+        if any(entry.address == own for entry in entries):
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     # Shared autotuning waits for every host to compile the same program, and stages differ.
     os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_shard_autotuning=false".strip()

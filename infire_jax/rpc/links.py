@@ -1,12 +1,13 @@
-"""Addresses, and the settings of every gRPC connection: callers' and those between a router and workers."""
+"""The settings of every gRPC connection: callers' and those between a router and workers."""
 
-import re
+from types import ModuleType
 from typing import Any
 
 import grpc
 
-from infire_jax.errors import ConfigError
-from infire_jax.rpc.wire import MAX_REQUEST_BYTES
+from infire_jax import addresses
+from infire_jax.rpc.credentials import Credentials
+from infire_jax.rpc.wire import MAX_REQUEST_BYTES, PARAM_KEY
 
 CALLER_PING_MS = 30_000  # so that a call to or from a vanished host ends
 # gRPC answers a ping without Python, so a busy worker does, and a frozen or unplugged one does not.
@@ -39,21 +40,43 @@ SERVER_OPTIONS = (*_SERVER, *_CALLER_PINGS)
 WORKER_OPTIONS = (*_SERVER, *_WORKER_PINGS)
 
 
-def check_address(address: Any) -> str:
-    match = isinstance(address, str) and re.fullmatch(r"[^/\s]+:([0-9]{1,5})", address)
-    if not match or not 0 < int(match[1]) < 2**16:
-        raise ConfigError(f"a server's address is HOST:PORT, such as 127.0.0.1:50051, not {address!r}")
-    return str(address)
+def client_channel(address: str, credentials: Credentials) -> grpc.Channel:
+    return _channel(grpc, addresses.check(address), credentials, CLIENT_OPTIONS)
 
 
-def worker_channel(address: str) -> grpc.Channel:
-    return grpc.insecure_channel(_target(address), _TO_WORKER)
+def async_client_channel(address: str, credentials: Credentials) -> grpc.aio.Channel:
+    return _channel(grpc.aio, addresses.check(address), credentials, CLIENT_OPTIONS)
 
 
-def async_worker_channel(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(_target(address), _TO_WORKER)
+def worker_channel(address: str, credentials: Credentials) -> grpc.Channel:
+    return _channel(grpc, _target(address), credentials, _TO_WORKER)
+
+
+def async_worker_channel(address: str, credentials: Credentials) -> grpc.aio.Channel:
+    return _channel(grpc.aio, _target(address), credentials, _TO_WORKER)
+
+
+def param_of(error: grpc.RpcError) -> str | None:
+    """The field that a refusal blames."""
+    metadata: Any = error.trailing_metadata() or ()
+    return next((value for key, value in metadata if key == PARAM_KEY), None)
+
+
+def explain(details: str | None) -> str:
+    """gRPC's words for a connection that failed do not point to TLS."""
+    signs = ("socket closed", "connection reset", "wrong_version_number", "end of tcp stream")
+    text = details or ""
+    unsure = "failed to connect" in text and any(sign in text.lower() for sign in signs)
+    return f"{text} (does only one end use TLS?)" if unsure else text
+
+
+def _channel(api: ModuleType, target: str, credentials: Credentials, options: Any) -> Any:
+    """The key is not the channel's, since gRPC would take one only with TLS. Each call carries it."""
+    if credentials.tls:
+        return api.secure_channel(target, grpc.ssl_channel_credentials(credentials.authorities()), options)
+    return api.insecure_channel(target, options)
 
 
 def _target(address: str) -> str:
     """With a scheme, or gRPC would take a host such as "unix" for one."""
-    return f"dns:///{check_address(address)}"
+    return f"dns:///{addresses.check(address)}"

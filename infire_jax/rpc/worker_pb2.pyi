@@ -113,6 +113,7 @@ class Description(_message.Message):
     IDENTITY_FIELD_NUMBER: _builtins.int
     INFO_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
+    SOURCES_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """"prefill" or "decode"."""
     instance: _builtins.str
@@ -125,6 +126,10 @@ class Description(_message.Message):
     def files(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
         """What the router needs to turn text into tokens and back, by name."""
 
+    @_builtins.property
+    def sources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The prefill workers of a decode worker's own command line. It connects to no other address."""
+
     def __init__(
         self,
         *,
@@ -133,10 +138,11 @@ class Description(_message.Message):
         identity: Global___Identity | None = ...,
         info: _inference_pb2.ModelInfoResponse | None = ...,
         files: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
+        sources: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "info", b"info"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "identity", b"identity", "info", b"info", "instance", b"instance", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["files", b"files", "identity", b"identity", "info", b"info", "instance", b"instance", "role", b"role", "sources", b"sources"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -168,6 +174,8 @@ class StatusResponse(_message.Message):
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     KV_BYTES_FIELD_NUMBER: _builtins.int
     KV_WIRE_BYTES_FIELD_NUMBER: _builtins.int
+    COMPILATIONS_FIELD_NUMBER: _builtins.int
+    INSTANCE_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     """Samples on a decode worker, prompts on a prefill worker."""
     waiting: _builtins.int
@@ -179,6 +187,9 @@ class StatusResponse(_message.Message):
     kv_bytes: _builtins.int
     """KV that was sent or received, as it lies in memory and as it travelled."""
     kv_wire_bytes: _builtins.int
+    compilations: _builtins.int
+    instance: _builtins.str
+    """As in Description."""
     def __init__(
         self,
         *,
@@ -189,10 +200,12 @@ class StatusResponse(_message.Message):
         preemptions: _builtins.int = ...,
         kv_bytes: _builtins.int = ...,
         kv_wire_bytes: _builtins.int = ...,
+        compilations: _builtins.int = ...,
+        instance: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kv_bytes", b"kv_bytes", "kv_wire_bytes", b"kv_wire_bytes", "pages", b"pages", "pages_in_use", b"pages_in_use", "preemptions", b"preemptions", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compilations", b"compilations", "instance", b"instance", "kv_bytes", b"kv_bytes", "kv_wire_bytes", b"kv_wire_bytes", "pages", b"pages", "pages_in_use", b"pages_in_use", "preemptions", b"preemptions", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -240,9 +253,12 @@ class DecodeRequest(_message.Message):
     STOP_IDS_FIELD_NUMBER: _builtins.int
     FIRST_INDEX_FIELD_NUMBER: _builtins.int
     RESUMED_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     first_index: _builtins.int
     """To continue one sample of a request: which it is, and the tokens that it has had."""
+    grammar: _builtins.str
+    """llguidance's source of what the reply must match; empty for none."""
     @_builtins.property
     def identity(self) -> Global___Identity: ...
     @_builtins.property
@@ -265,10 +281,11 @@ class DecodeRequest(_message.Message):
         stop_ids: _abc.Iterable[_builtins.int] | None = ...,
         first_index: _builtins.int = ...,
         resumed: _abc.Iterable[_builtins.int] | None = ...,
+        grammar: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_index", b"first_index", "identity", b"identity", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "stop_ids", b"stop_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_index", b"first_index", "grammar", b"grammar", "identity", b"identity", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "stop_ids", b"stop_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -276,7 +293,7 @@ Global___DecodeRequest: _TypeAlias = DecodeRequest  # noqa: Y015
 
 @_typing.final
 class PrefillSource(_message.Message):
-    """The answer to a PrefillWanted. The address is always one from the router's command line."""
+    """An answer to a PrefillWanted: fetch it yourself, from this one of your sources."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -337,23 +354,28 @@ class PrefillWanted(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     FETCH_FIELD_NUMBER: _builtins.int
-    TOKENS_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    JOB_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
     fetch: _builtins.int
     """Numbered within the call."""
-    tokens: _builtins.int
     failure: _builtins.str
     """Why the last source of this fetch failed, if it has had one."""
+    key: _builtins.str
+    """Cannot be guessed, so only this call's caller can supply the KV."""
+    @_builtins.property
+    def job(self) -> Global___PrefillRequest: ...
     def __init__(
         self,
         *,
         fetch: _builtins.int = ...,
-        tokens: _builtins.int = ...,
         failure: _builtins.str = ...,
+        job: Global___PrefillRequest | None = ...,
+        key: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "fetch", b"fetch", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "fetch", b"fetch", "job", b"job", "key", b"key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -482,25 +504,68 @@ class PrefillResponse(_message.Message):
 
     BLOCK_FIELD_NUMBER: _builtins.int
     PREFILLED_FIELD_NUMBER: _builtins.int
+    PART_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def block(self) -> Global___KVBlock: ...
     @_builtins.property
     def prefilled(self) -> Global___Prefilled: ...
+    @_builtins.property
+    def part(self) -> Global___Part: ...
     def __init__(
         self,
         *,
         block: Global___KVBlock | None = ...,
         prefilled: Global___Prefilled | None = ...,
+        part: Global___Part | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["block", b"block", "kind", b"kind", "prefilled", b"prefilled"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["block", b"block", "kind", b"kind", "part", b"part", "prefilled", b"prefilled"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block", b"block", "kind", b"kind", "prefilled", b"prefilled"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block", b"block", "kind", b"kind", "part", b"part", "prefilled", b"prefilled"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["block", "prefilled"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["block", "prefilled", "part"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___PrefillResponse: _TypeAlias = PrefillResponse  # noqa: Y015
+
+@_typing.final
+class Part(_message.Message):
+    """A slice of a serialized PrefillResponse that is too large for one message."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    LAST_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    last: _builtins.bool
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        last: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "last", b"last"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Part: _TypeAlias = Part  # noqa: Y015
+
+@_typing.final
+class Supplied(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Supplied: _TypeAlias = Supplied  # noqa: Y015
 
 @_typing.final
 class KVBlock(_message.Message):

@@ -56,6 +56,11 @@ class WorkerStub:
                 request_serializer=infire_dot_worker_dot_v1_dot_worker__pb2.PrefillRequest.SerializeToString,
                 response_deserializer=infire_dot_worker_dot_v1_dot_worker__pb2.PrefillResponse.FromString,
                 _registered_method=True)
+        self.Supply = channel.stream_unary(
+                '/infire.worker.v1.Worker/Supply',
+                request_serializer=infire_dot_worker_dot_v1_dot_worker__pb2.PrefillResponse.SerializeToString,
+                response_deserializer=infire_dot_worker_dot_v1_dot_worker__pb2.Supplied.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -83,7 +88,15 @@ class WorkerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Prefill(self, request, context):
-        """From a decode worker to a prefill worker: blocks in order, and then one Prefilled.
+        """From the router or a decode worker to a prefill worker: blocks in order, and then one Prefilled.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Supply(self, request_iterator, context):
+        """From the router to a decode worker: the responses of a Prefill call, as the answer to a PrefillWanted,
+        whose key is in the metadata x-infire-fetch.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -111,6 +124,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Prefill,
                     request_deserializer=infire_dot_worker_dot_v1_dot_worker__pb2.PrefillRequest.FromString,
                     response_serializer=infire_dot_worker_dot_v1_dot_worker__pb2.PrefillResponse.SerializeToString,
+            ),
+            'Supply': grpc.stream_unary_rpc_method_handler(
+                    servicer.Supply,
+                    request_deserializer=infire_dot_worker_dot_v1_dot_worker__pb2.PrefillResponse.FromString,
+                    response_serializer=infire_dot_worker_dot_v1_dot_worker__pb2.Supplied.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -223,6 +241,33 @@ class Worker:
             '/infire.worker.v1.Worker/Prefill',
             infire_dot_worker_dot_v1_dot_worker__pb2.PrefillRequest.SerializeToString,
             infire_dot_worker_dot_v1_dot_worker__pb2.PrefillResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Supply(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/infire.worker.v1.Worker/Supply',
+            infire_dot_worker_dot_v1_dot_worker__pb2.PrefillResponse.SerializeToString,
+            infire_dot_worker_dot_v1_dot_worker__pb2.Supplied.FromString,
             options,
             channel_credentials,
             insecure,

@@ -42,7 +42,11 @@ class WorkerStub:
     Decode: _grpc.StreamStreamMultiCallable[_worker_pb2.DecodeOrder, _worker_pb2.DecodeReport]
     """From the router to a decode worker: one request, until the router ends the call."""
     Prefill: _grpc.UnaryStreamMultiCallable[_worker_pb2.PrefillRequest, _worker_pb2.PrefillResponse]
-    """From a decode worker to a prefill worker: blocks in order, and then one Prefilled."""
+    """From the router or a decode worker to a prefill worker: blocks in order, and then one Prefilled."""
+    Supply: _grpc.StreamUnaryMultiCallable[_worker_pb2.PrefillResponse, _worker_pb2.Supplied]
+    """From the router to a decode worker: the responses of a Prefill call, as the answer to a PrefillWanted,
+    whose key is in the metadata x-infire-fetch.
+    """
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -56,7 +60,11 @@ class WorkerAsyncStub(WorkerStub):
     Decode: _aio.StreamStreamMultiCallable[_worker_pb2.DecodeOrder, _worker_pb2.DecodeReport]  # type: ignore[assignment]
     """From the router to a decode worker: one request, until the router ends the call."""
     Prefill: _aio.UnaryStreamMultiCallable[_worker_pb2.PrefillRequest, _worker_pb2.PrefillResponse]  # type: ignore[assignment]
-    """From a decode worker to a prefill worker: blocks in order, and then one Prefilled."""
+    """From the router or a decode worker to a prefill worker: blocks in order, and then one Prefilled."""
+    Supply: _aio.StreamUnaryMultiCallable[_worker_pb2.PrefillResponse, _worker_pb2.Supplied]  # type: ignore[assignment]
+    """From the router to a decode worker: the responses of a Prefill call, as the answer to a PrefillWanted,
+    whose key is in the metadata x-infire-fetch.
+    """
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     """A call for the other role, or with another identity, ends with FAILED_PRECONDITION. Cancelling a call
@@ -91,6 +99,16 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.PrefillRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.PrefillResponse], _abc.AsyncIterator[_worker_pb2.PrefillResponse]]:
-        """From a decode worker to a prefill worker: blocks in order, and then one Prefilled."""
+        """From the router or a decode worker to a prefill worker: blocks in order, and then one Prefilled."""
+
+    @_abc_1.abstractmethod
+    def Supply(
+        self,
+        request_iterator: _MaybeAsyncIterator[_worker_pb2.PrefillResponse],
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.Supplied, _abc.Awaitable[_worker_pb2.Supplied]]:
+        """From the router to a decode worker: the responses of a Prefill call, as the answer to a PrefillWanted,
+        whose key is in the metadata x-infire-fetch.
+        """
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

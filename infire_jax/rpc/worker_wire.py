@@ -12,7 +12,8 @@ from infire_jax.handover.contract import KVLayout, Prefilled, PrefillJob
 from infire_jax.rpc import inference_pb2, wire
 from infire_jax.rpc import worker_pb2 as pb
 
-PROTOCOL = 1
+PROTOCOL = 2
+FETCH_KEY = "x-infire-fetch"  # in the metadata of a Supply call
 
 _WORDS = {
     "protocol": "the release's protocol",
@@ -50,6 +51,7 @@ def pack_request(request: Request, identity: pb.Identity) -> pb.DecodeRequest:
         sampling=inference_pb2.SamplingParams(**sampling),
         first_index=request.first_index,
         resumed=request.resumed,
+        grammar=request.grammar.source if request.grammar else "",
     )
 
 
@@ -63,7 +65,11 @@ def unpack_request(message: pb.DecodeRequest, validator: Validator) -> Request:
     if message.resumed and (sampling.n != 1 or len(message.resumed) >= sampling.max_tokens):
         raise InvalidRequest("only a single sample that has tokens to come can be resumed")
     return dataclasses.replace(
-        request, sampling=sampling, first_index=message.first_index, resumed=tuple(message.resumed)
+        request,
+        sampling=sampling,
+        first_index=message.first_index,
+        resumed=tuple(message.resumed),
+        grammar=validator.compile(message.grammar, sampling) if message.grammar else None,
     )
 
 

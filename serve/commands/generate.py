@@ -7,6 +7,7 @@ import json
 import logging
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import infire_jax
@@ -14,6 +15,7 @@ from infire_jax.errors import ConfigError, InvalidRequest
 from infire_jax.frontend import values
 from infire_jax.frontend.params import SamplingParams
 from infire_jax.frontend.results import Result, join
+from serve.client_flags import add_client_flags, credentials_of
 from serve.engine_flags import add_engine_flags, engine_options, flag
 
 logger = logging.getLogger("infire_jax")
@@ -35,13 +37,25 @@ def register(subparsers: Any) -> None:
     parser.add_argument(
         "--server", metavar="HOST:PORT", help="ask a running `infire serve`, and load nothing"
     )
+    shape = parser.add_argument_group("structured output").add_mutually_exclusive_group()
+    shape.add_argument("--json-schema", metavar="SCHEMA", help="a JSON Schema for the reply, or its file")
+    shape.add_argument("--json-object", action="store_true", default=None, help="reply with a JSON object")
+    shape.add_argument("--regex", metavar="PATTERN", help="the whole reply matches this")
+    shape.add_argument("--choice", action="append", metavar="TEXT", help="reply with one of these; repeat it")
+    add_client_flags(parser)
     add_engine_flags(parser)
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
     params = SamplingParams(
-        max_tokens=arguments.max_tokens, temperature=arguments.temperature, seed=arguments.seed
+        max_tokens=arguments.max_tokens,
+        temperature=arguments.temperature,
+        seed=arguments.seed,
+        json_schema=_read_schema(arguments.json_schema),
+        json_object=arguments.json_object,
+        regex=arguments.regex,
+        choices=arguments.choice,
     )
     text = _read_prompt(arguments.prompt)
     prompt = text if arguments.raw else [{"role": "user", "content": text}]
@@ -62,15 +76,26 @@ def _read_prompt(argument: str) -> str:
     return values.text("the prompt", text)
 
 
+def _read_schema(argument: str | None) -> str | None:
+    if argument is None or argument.lstrip().startswith("{"):
+        return argument
+    try:
+        data = Path(argument).read_bytes()
+        return data.decode(json.detect_encoding(data))
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InvalidRequest(f"cannot read the schema in {argument}: {reason}") from None
+
+
 def _open(arguments: argparse.Namespace) -> "infire_jax.LLM | infire_jax.Client":
-    options = engine_options(arguments)
+    options, credentials = engine_options(arguments), credentials_of(arguments)
     if arguments.server is None:
         return infire_jax.LLM(**options)
     if options:
         raise ConfigError(
             f"{flag(next(iter(options)))} has no effect with --server; give it to `infire serve`"
         )
-    return infire_jax.Client(arguments.server)
+    return infire_jax.Client(arguments.server, api_key=credentials.api_key, tls=credentials.tls)
 
 
 def _print_text(deltas: Iterable[Result]) -> Result:

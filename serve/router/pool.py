@@ -33,6 +33,8 @@ class Member:
 
     address: str
     problem: str | None = "it has not been asked yet"  # why it is out of service
+    heard: float = 0.0  # when it last answered, by the monotonic clock
+    sources: frozenset[str] = frozenset()  # the prefill workers that it fetches from by itself
     max_model_len: int = 0
     pages: int = 0
     page_size: int = 1

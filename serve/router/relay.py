@@ -8,9 +8,9 @@ import logging
 from collections.abc import Callable
 
 from infire_jax.engine.contract import Request, Sink, TokenEvent
-from infire_jax.errors import InfireError, Unavailable
+from infire_jax.errors import InfireError, Overloaded, Unavailable
 from serve.router.fleet import Fleet
-from serve.router.leg import Leg, Lost, Unsupplied
+from serve.router.leg import Full, Leg, Lost, Unsupplied
 from serve.router.pool import Member, Work, prefix_keys
 
 logger = logging.getLogger("infire_jax")
@@ -30,6 +30,7 @@ class Relay:
         self._request, self._sink, self._fleet, self._loop, self._on_end = request, sink, fleet, loop, on_end
         # The tokens of each sample that goes on.
         self.tokens = {index: list(request.resumed) for index in range(request.sampling.n)}
+        self.looked_up = self.found = 0  # prompt tokens, in the workers' prefix caches
         self._legs: dict[asyncio.Task[None], Leg] = {}
 
     def start(self) -> None:
@@ -44,6 +45,11 @@ class Relay:
         if self.tokens:
             self._end()
             self._sink(error)
+
+    def give_up_on(self, member: Member, fault: str) -> None:
+        for leg in self._legs.values():
+            if leg.depends_on(member):
+                leg.give_up(fault)
 
     def _cancel(self, index: int | None) -> None:
         if index is None or self.tokens.keys() == {index}:
@@ -79,6 +85,9 @@ class Relay:
 
     def _on_event(self, event: TokenEvent) -> None:
         if event.index in self.tokens:
+            if not self.tokens[event.index]:
+                self.looked_up += len(self._request.prompt_ids)
+                self.found += event.cached_tokens
             if event.finish_reason:
                 self._cancel(event.index)
             elif event.token_id is not None:
@@ -88,8 +97,7 @@ class Relay:
     def _on_leg_end(self, failed: list[Member], task: asyncio.Task[None]) -> None:
         leg = self._legs.pop(task)
         leg.close()
-        # gRPC also raises a cancellation for a call that it has given up by itself.
-        error = Lost("the call was cancelled") if task.cancelled() else task.exception()
+        error = Lost(leg.fault) if task.cancelled() else task.exception()
         if isinstance(error, Lost):
             self._resume(leg, [leg.worker] if leg.progressed else [*failed, leg.worker], error)
         elif isinstance(error, Exception):
@@ -102,14 +110,15 @@ class Relay:
         samples, pool = [index for index in leg.samples if index in self.tokens], self._fleet.decode
         if not samples:
             return
-        if isinstance(error, Unsupplied):
-            what = f"the decode worker at {leg.worker.address} got no KV: {error}"
+        if isinstance(error, Unsupplied | Full):
+            trouble = "is full" if isinstance(error, Full) else "got no KV"
+            what = f"the decode worker at {leg.worker.address} {trouble}: {error}"
             hopeless = self._fleet.failure or all(each.problem or each in failed for each in pool.members)
         else:
             what = f"the decode worker at {leg.worker.address} was lost: {error}"
             hopeless = pool.failure or len(failed) > len(pool.members)
         logger.warning("request %s: %s", self._request.request_id, what)
         if hopeless:
-            self.fail(Unavailable(what))
+            self.fail(Overloaded(what) if isinstance(error, Full) else Unavailable(what))
         for index in samples:
             self._dispatch(range(index, index + 1), failed)

@@ -2,12 +2,16 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import AsyncIterator
 from typing import Any, TypeAlias
 
 import grpc
 
 from infire_jax.errors import CheckpointError, ConfigError, InvalidRequest, Overloaded, Unavailable
+from infire_jax.rpc import wire
+
+logger = logging.getLogger("infire_jax")
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
@@ -31,5 +35,12 @@ async def statuses(context: Context) -> AsyncIterator[None]:
         raise
     except tuple(_CODES) as error:
         code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
+        logger.info("a call from %s got %s", context.peer(), code.name)  # the message may quote the request
+        param = getattr(error, "param", None)
         # Clients drop a status of more than 8 KiB, where a character can take 12 bytes.
-        await context.abort(code, str(error)[:600])
+        await context.abort(code, str(error)[:600], ((wire.PARAM_KEY, ascii(param)[1:-1]),) if param else ())
+    except grpc.aio.BaseError:
+        raise
+    except Exception as error:  # gRPC would put its message, which may quote the request, into the log
+        logger.exception("a call from %s failed", context.peer())
+        await context.abort(grpc.StatusCode.INTERNAL, f"the server failed with {type(error).__name__}")

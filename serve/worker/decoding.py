@@ -11,23 +11,27 @@ from infire_jax.engine.contract import Request, Ticket, TokenEvent
 from infire_jax.engine.engine import Engine
 from infire_jax.errors import InvalidRequest
 from infire_jax.handover.contract import PrefillJob, Transfer
-from infire_jax.rpc import links, worker_wire
 from infire_jax.rpc import worker_pb2 as pb
+from infire_jax.rpc import worker_wire
+from serve.operations.supervisor import Supervisor
 from serve.rpc.statuses import Context
-from serve.worker.fetching import RemoteTransfer, Sources
+from serve.worker.fetching import Intake, RemoteTransfer
 
 
 class Decoding:
-    def __init__(self, request: Request, context: Context, sources: Sources) -> None:
-        self._request, self._context, self._sources = request, context, sources
+    def __init__(self, request: Request, context: Context, intake: Intake) -> None:
+        self._request, self._context, self._intake = request, context, intake
         self._loop = asyncio.get_running_loop()
         # The engine cannot wait for a reader. n times max_tokens bounds this, and None ends the call.
         self._outbox: asyncio.Queue[pb.DecodeReport | Exception | None] = asyncio.Queue()
         self._transfers: weakref.WeakValueDictionary[int, RemoteTransfer] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
 
-    async def run(self, engine: Engine) -> None:
-        ticket = engine.submit(self._request, self._on_event, self._prefill)
+    async def run(self, engine: Engine, supervisor: Supervisor) -> None:
+        request = self._request
+        ticket = supervisor.admit(
+            request, self._on_event, lambda sink: engine.submit(request, sink, self._prefill)
+        )
         listening = asyncio.create_task(self._listen(ticket))
         try:
             while await self._write_reports():
@@ -59,7 +63,7 @@ class Decoding:
 
     def _obey(self, order: pb.DecodeOrder, ticket: Ticket) -> None:
         if order.HasField("source"):
-            address = links.check_address(order.source.address)
+            address = self._intake.sources.check(order.source.address)
             if transfer := self._transfers.get(order.source.fetch):
                 transfer.assign(address)
         elif order.HasField("cancel_sample") and order.cancel_sample < self._request.sampling.n:
@@ -69,7 +73,7 @@ class Decoding:
 
     def _prefill(self, job: PrefillJob) -> Transfer:
         number = next(self._numbers)
-        self._transfers[number] = transfer = RemoteTransfer(job, number, self._sources, self._post)
+        self._transfers[number] = transfer = RemoteTransfer(job, number, self._intake, self._post)
         return transfer
 
     def _on_event(self, event: TokenEvent | Exception) -> None:

@@ -1,136 +1,147 @@
-"""A decode worker's side of one transfer: asks the router for a source, and for another if that fails."""
+"""A decode worker's side of one transfer: asks the router for the KV, and again if that fails.
 
+The router either passes the KV on itself, or names one of this worker's own `Sources`.
+"""
+
+import asyncio
 import contextlib
 import dataclasses
 import logging
 import queue
-import threading
+import secrets
+import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import grpc
 
 from infire_jax.errors import Unavailable
-from infire_jax.handover.contract import KVBlock, KVLayout, Prefilled, PrefillJob
-from infire_jax.handover.packing import BlockPacker
-from infire_jax.rpc import links, worker_pb2_grpc, worker_wire
+from infire_jax.handover.contract import BLOCK_TOKENS, KVBlock, KVLayout, Prefilled, PrefillJob
+from infire_jax.handover.packing import BlockPacker, token_bytes
+from infire_jax.rpc import links, worker_wire
 from infire_jax.rpc import worker_pb2 as pb
+from serve.rpc.statuses import Context
+from serve.worker import parts
+from serve.worker.sources import Sources
 from serve.worker.traffic import Traffic
 
 logger = logging.getLogger("infire_jax")
 
-
-@dataclasses.dataclass(eq=False)
-class _Connection:
-    channel: grpc.Channel
-    users: int = 0
+MESSAGES_AHEAD = 2
+SCORE_BYTES = 512  # more than a prompt token's log-probabilities take on the wire
 
 
-class Sources:
-    """The connections to prefill workers. Safe from any thread."""
+@dataclasses.dataclass
+class Intake:
+    """What the transfers of one worker share. `waiting` has them by their keys."""
 
-    def __init__(self, identity: pb.Identity, layout: KVLayout, traffic: Traffic) -> None:
-        self.identity, self.layout, self.traffic = identity, layout, traffic
-        self._current: dict[str, _Connection] = {}
-        self._lock = threading.Lock()
+    identity: pb.Identity
+    layout: KVLayout
+    traffic: Traffic
+    sources: Sources
+    waiting: "weakref.WeakValueDictionary[str, RemoteTransfer]" = dataclasses.field(
+        default_factory=weakref.WeakValueDictionary
+    )
 
-    @contextlib.contextmanager
-    def stub(self, address: str) -> Iterator[worker_pb2_grpc.WorkerStub]:
-        """A channel that failed is not used again: in its backoff it would refuse a restarted worker."""
-        with self._lock:
-            if address not in self._current:
-                self._current[address] = _Connection(links.worker_channel(address))
-            connection = self._current[address]
-            connection.users += 1
-        failed = False
+
+class Supply:
+    """KV that the router sends. To the thread that reads it, it looks like a call to a prefill worker."""
+
+    def __init__(self) -> None:
+        self._loop, self._room = asyncio.get_running_loop(), asyncio.Semaphore(MESSAGES_AHEAD)
+        self._responses: queue.SimpleQueue[pb.PrefillResponse | None] = queue.SimpleQueue()
+
+    async def fill(self, context: Context) -> None:
         try:
-            yield worker_pb2_grpc.WorkerStub(connection.channel)
-        except grpc.RpcError as error:
-            failed = error.code() != grpc.StatusCode.CANCELLED
-            raise
+            while isinstance(response := await context.read(), pb.PrefillResponse):
+                await self._room.acquire()
+                self._responses.put(response)
         finally:
-            with self._lock:
-                connection.users -= 1
-                if failed and self._current.get(address) is connection:
-                    del self._current[address]
-                unused = not connection.users and self._current.get(address) is not connection
-            if unused:
-                connection.channel.close()
+            self.cancel()
 
-    def close(self) -> None:
-        """Those in use close when their transfers end."""
-        with self._lock:
-            idle = [connection for connection in self._current.values() if not connection.users]
-            self._current.clear()
-        for connection in idle:
-            connection.channel.close()
+    def __iter__(self) -> Iterator[pb.PrefillResponse]:
+        while (response := self._responses.get()) is not None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._room.release)
+            yield response
+
+    def cancel(self) -> None:
+        self._responses.put(None)
 
 
 class RemoteTransfer:
-    """A `Transfer`. It tries for as long as the router names sources; the router knows when to give up."""
+    """A `Transfer`. It tries for as long as the router offers sources; the router knows when to give up."""
 
     def __init__(
-        self, job: PrefillJob, number: int, sources: Sources, report: Callable[[pb.DecodeReport], None]
+        self, job: PrefillJob, number: int, intake: Intake, report: Callable[[pb.DecodeReport], None]
     ) -> None:
-        self._job, self._number, self._sources, self._report = job, number, sources, report
-        self._addresses: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._job, self._number, self._intake, self._report = job, number, intake, report
+        self._offers: queue.SimpleQueue[str | Supply | None] = queue.SimpleQueue()
         self._call: Any = None
         self._cancelled = False
+        self._key = secrets.token_hex(16)
+        intake.waiting[self._key] = self
 
-    def assign(self, address: str) -> None:
-        self._addresses.put(address)
+    def assign(self, source: str | Supply) -> None:
+        self._offers.put(source)
 
     def cancel(self) -> None:
         self._cancelled = True
-        self._addresses.put(None)
+        self._offers.put(None)
         if call := self._call:
             call.cancel()
 
     def __iter__(self) -> Iterator[KVBlock | Prefilled]:
         failure = ""
         try:
-            while address := self._ask(failure):
+            while source := self._ask(failure):
                 try:
-                    prefilled = yield from self._blocks(address)
+                    with self._open(source) as call:
+                        prefilled = yield from self._blocks(call)
                     break
                 except grpc.RpcError as error:
-                    failure = error.details() or error.code().name
+                    failure = links.explain(error.details()) or error.code().name
                 except Unavailable as error:
                     failure = str(error)
                 if not self._cancelled:
-                    logger.warning(
-                        "request %s lost its prefill at %s: %s", self._job.request_id, address, failure
-                    )
+                    origin = source if isinstance(source, str) else "the router"
+                    logger.warning("request %s got no KV from %s: %s", self._job.request_id, origin, failure)
             else:
                 return
         finally:
             self._report(pb.DecodeReport(fetched=[self._number]))
         yield prefilled
 
-    def _ask(self, failure: str) -> str | None:
+    def _ask(self, failure: str) -> str | Supply | None:
         if self._cancelled:
             return None
-        wanted = pb.PrefillWanted(fetch=self._number, tokens=len(self._job.token_ids), failure=failure)
+        job = worker_wire.pack_job(self._job, self._intake.identity)
+        wanted = pb.PrefillWanted(fetch=self._number, job=job, key=self._key, failure=failure)
         self._report(pb.DecodeReport(wanted=[wanted]))
-        return self._addresses.get()
+        return self._offers.get()
 
-    def _blocks(self, address: str) -> Generator[KVBlock, None, Prefilled]:
+    def _open(self, source: str | Supply) -> contextlib.AbstractContextManager[Any]:
+        if isinstance(source, Supply):
+            return contextlib.nullcontext(source)
+        return self._intake.sources.prefill(source, worker_wire.pack_job(self._job, self._intake.identity))
+
+    def _blocks(self, call: Any) -> Generator[KVBlock, None, Prefilled]:
         """Moves the job's start on with each sound block, so that another source sends only the rest."""
-        sources, packer = self._sources, BlockPacker(self._sources.layout)
-        with sources.stub(address) as stub:
-            self._call = call = stub.Prefill(worker_wire.pack_job(self._job, sources.identity))
-            try:
-                if self._cancelled:  # `cancel` may have looked before there was a call
-                    call.cancel()
-                for response in call:
-                    if response.HasField("prefilled") and self._job.start == len(self._job.token_ids) - 1:
-                        return worker_wire.unpack_prefilled(response.prefilled)
-                    if not response.HasField("block") or response.block.start != self._job.start:
-                        break
-                    block = packer.unpack(response.block)
-                    sources.traffic.count(response.block)
-                    self._job = dataclasses.replace(self._job, start=block.stop)
-                    yield block
-            finally:
+        layout, length = self._intake.layout, len(self._job.token_ids)
+        packer, self._call = BlockPacker(layout), call
+        most_bytes = 2 * BLOCK_TOKENS * token_bytes(layout) + SCORE_BYTES * length
+        try:
+            if self._cancelled:  # `cancel` may have looked before there was a call
                 call.cancel()
+            for response in parts.joined(call, most_bytes):
+                if response.HasField("prefilled") and self._job.start == length - 1:
+                    return worker_wire.unpack_prefilled(response.prefilled)
+                if not response.HasField("block") or response.block.start != self._job.start:
+                    break
+                block = packer.unpack(response.block)
+                self._intake.traffic.count(response.block)
+                self._job = dataclasses.replace(self._job, start=block.stop)
+                yield block
+        finally:
+            call.cancel()
         raise Unavailable(f"it left out the KV from position {self._job.start} on")

@@ -1,39 +1,83 @@
 """A prefill worker's side of one transfer."""
 
 import asyncio
+import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from infire_jax.handover.contract import KVBlock, KVLayout, Transfer
+from infire_jax.engine.contract import Request, Sampling, Sink, TokenEvent
+from infire_jax.engine.engine import Engine
+from infire_jax.handover.contract import KVBlock, PrefillJob
 from infire_jax.handover.packing import BlockPacker
 from infire_jax.rpc import worker_pb2 as pb
 from infire_jax.rpc import worker_wire
+from serve.operations.supervisor import Supervisor
 from serve.rpc.statuses import Context
+from serve.worker import parts
 from serve.worker.traffic import Link, Traffic
 
 
-async def send(transfer: Transfer, layout: KVLayout, context: Context, link: Link, traffic: Traffic) -> None:
-    """Packs a block while the one before is written. A slow reader holds up the write, and so the engine."""
-    items, packer = iter(transfer), BlockPacker(layout)
+class Sending:
+    """To the supervisor it is a request that wants no token, and ends when its last block is on its way."""
 
-    def pack_next() -> tuple[pb.PrefillResponse | None, int]:
-        item = next(items, None)
+    def __init__(self, engine: Engine, job: PrefillJob, link: Link, traffic: Traffic) -> None:
+        self._engine, self._job, self._link, self._traffic = engine, job, link, traffic
+        self._packer = BlockPacker(engine.kv_layout)
+        self._loop = asyncio.get_running_loop()
+        self._failure: asyncio.Future[Exception] = self._loop.create_future()
+
+    async def run(self, supervisor: Supervisor, context: Context) -> None:
+        request = Request(self._job.request_id, self._job.token_ids, Sampling(max_tokens=0, seed=0))
+        record = supervisor.admit(request, self._on_event, self._start)
+        # Its own thread: in a shared pool, prompts that wait for pages could starve those that hold them.
+        thread = ThreadPoolExecutor(1, "infire-kv")
+        try:
+            await self._write_all(thread, context)
+        except Exception as error:
+            record.fail(error)
+            raise
+        finally:
+            record.cancel()
+            thread.shutdown(wait=False)
+
+    def cancel(self, index: int | None = None) -> None:
+        self._transfer.cancel()
+
+    def _start(self, sink: Sink) -> "Sending":
+        self._sink, self._transfer = sink, self._engine.prefill(self._job)
+        self._items = iter(self._transfer)
+        return self
+
+    def _on_event(self, event: TokenEvent | Exception) -> None:
+        if isinstance(event, Exception):
+            with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is waiting
+                self._loop.call_soon_threadsafe(self._failure.set_result, event)
+
+    async def _write_all(self, thread: ThreadPoolExecutor, context: Context) -> None:
+        """Packs a block while the one before is written. A slow reader holds up the write, and the engine."""
+        ahead = asyncio.wrap_future(thread.submit(self._pack_next))
+        try:
+            while True:
+                # The thread may never come back from a device that is stuck.
+                await asyncio.wait([ahead, self._failure], return_when=asyncio.FIRST_COMPLETED)
+                if self._failure.done():
+                    raise self._failure.result()
+                responses, size = ahead.result()
+                if not responses:
+                    return
+                ahead, began = asyncio.wrap_future(thread.submit(self._pack_next)), time.perf_counter()
+                for response in responses:
+                    await context.write(response)
+                self._link.observe(size, time.perf_counter() - began)
+        finally:
+            ahead.cancel()
+
+    def _pack_next(self) -> tuple[list[pb.PrefillResponse], int]:
+        item = next(self._items, None)
+        if item is None:
+            return [], 0
         if isinstance(item, KVBlock):
-            block = packer.pack(item, link.compress)
-            return pb.PrefillResponse(block=block), traffic.count(block)
-        return pb.PrefillResponse(prefilled=worker_wire.pack_prefilled(item)) if item else None, 0
-
-    # A thread of its own: in a shared pool, prompts that wait for pages could starve those that hold them.
-    thread = ThreadPoolExecutor(1, "infire-kv")
-    try:
-        ahead = thread.submit(pack_next)
-        while True:
-            response, size = await asyncio.wrap_future(ahead)
-            if response is None:
-                return
-            ahead, began = thread.submit(pack_next), time.perf_counter()
-            await context.write(response)
-            link.observe(size, time.perf_counter() - began)
-    finally:
-        transfer.cancel()
-        thread.shutdown(wait=False)
+            block = self._packer.pack(item, self._link.compress)
+            return parts.split(pb.PrefillResponse(block=block)), self._traffic.count(block)
+        self._sink(TokenEvent(0, None, finish_reason="length", cached_tokens=item.cached_tokens))
+        return parts.split(pb.PrefillResponse(prefilled=worker_wire.pack_prefilled(item))), 0

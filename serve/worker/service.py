@@ -1,7 +1,6 @@
 """The RPCs of `infire.worker.v1.Worker`."""
 
 import asyncio
-import dataclasses
 import secrets
 from typing import Any, cast
 
@@ -12,16 +11,20 @@ from infire_jax.handover.packing import token_bytes
 from infire_jax.rpc import worker_pb2 as pb
 from infire_jax.rpc import worker_pb2_grpc, worker_wire
 from serve import text_files
+from serve.operations.compilations import compilations
+from serve.operations.supervisor import Supervisor
 from serve.rpc.service import model_info
 from serve.rpc.statuses import Context, statuses
 from serve.worker.decoding import Decoding
-from serve.worker.fetching import Sources
-from serve.worker.sending import send
+from serve.worker.fetching import Intake, Supply
+from serve.worker.sending import Sending
+from serve.worker.sources import Sources
 from serve.worker.traffic import Links, Traffic
 
 
 class _Loaded:
-    def __init__(self, text_engine: TextEngine) -> None:
+    def __init__(self, text_engine: TextEngine, supervisor: Supervisor, sources: Sources) -> None:
+        self.supervisor = supervisor
         self.engine, self.validator = cast(Engine, text_engine.engine), text_engine.validator
         layout = self.engine.kv_layout
         self.files = text_files.read(self.engine.info.folder)
@@ -31,9 +34,10 @@ class _Loaded:
             instance=secrets.token_hex(8),
             identity=identity,
             info=model_info(text_engine),
+            sources=sources.allowed,
         )
         self.traffic = Traffic(token_bytes(layout))
-        self.sources = Sources(identity, layout, self.traffic)
+        self.intake = Intake(identity, layout, self.traffic, sources)
 
     def check_caller(self, role: str, identity: pb.Identity, caller: str) -> None:
         if self.engine.role != role:
@@ -44,16 +48,19 @@ class _Loaded:
 class WorkerService(worker_pb2_grpc.WorkerServicer):
     """gRPC cancels a handler's task when its caller cancels or is lost, which frees the pages."""
 
-    def __init__(self, kv_compression: str = "auto") -> None:
-        self._links = Links(kv_compression)
+    def __init__(self, kv_compression: str = "auto", sources: Sources | None = None) -> None:
+        self._links, self._sources = Links(kv_compression), sources or Sources()
         self._loaded: _Loaded | None = None
 
-    def serve(self, text_engine: TextEngine) -> None:
-        self._loaded = _Loaded(text_engine)
+    @property
+    def kv_bytes(self) -> int:
+        return self._ready().traffic.kv_bytes
+
+    def serve(self, text_engine: TextEngine, supervisor: Supervisor) -> None:
+        self._loaded = _Loaded(text_engine, supervisor, self._sources)
 
     def close(self) -> None:
-        if self._loaded:
-            self._loaded.sources.close()
+        self._sources.close()
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.Description:
         async with statuses(context):
@@ -65,8 +72,15 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:
         async with statuses(context):
             loaded = self._ready()
+            stats = loaded.engine.stats()
             return pb.StatusResponse(
-                **dataclasses.asdict(loaded.engine.stats()),
+                running=stats.running,
+                waiting=stats.waiting,
+                pages_in_use=stats.pages_in_use,
+                pages=stats.pages,
+                preemptions=stats.preemptions,
+                compilations=compilations(),
+                instance=loaded.description.instance,
                 kv_bytes=loaded.traffic.kv_bytes,
                 kv_wire_bytes=loaded.traffic.wire_bytes,
             )
@@ -78,7 +92,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
                 raise InvalidRequest("a call begins with its request")
             loaded.check_caller("decode", first.request.identity, "the router's other workers")
             request = await asyncio.to_thread(worker_wire.unpack_request, first.request, loaded.validator)
-            await Decoding(request, context, loaded.sources).run(loaded.engine)
+            await Decoding(request, context, loaded.intake).run(loaded.engine, loaded.supervisor)
 
     async def Prefill(self, request: pb.PrefillRequest, context: Context) -> None:  # type: ignore[override]
         async with statuses(context):
@@ -86,7 +100,15 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             loaded.check_caller("prefill", request.identity, "the decode worker")
             layout, link = loaded.engine.kv_layout, self._links.to(context.peer())
             job = await asyncio.to_thread(worker_wire.unpack_job, request, loaded.validator, layout.page_size)
-            await send(loaded.engine.prefill(job), layout, context, link, loaded.traffic)
+            await Sending(loaded.engine, job, link, loaded.traffic).run(loaded.supervisor, context)
+
+    async def Supply(self, responses: Any, context: Context) -> pb.Supplied:
+        async with statuses(context):
+            key = dict(context.invocation_metadata() or ()).get(worker_wire.FETCH_KEY)
+            if transfer := self._ready().intake.waiting.get(str(key)):  # or it has just been cancelled
+                transfer.assign(supply := Supply())
+                await supply.fill(context)
+            return pb.Supplied()
 
     def _ready(self) -> _Loaded:
         if self._loaded is None:

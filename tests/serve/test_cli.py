@@ -85,7 +85,7 @@ def test_generate_takes_a_raw_prompt_from_its_input_to_a_server(
         (["route", "--prefill", "localhost", "--decode", "localhost:1"], "HOST:PORT"),
         (["route", "--prefill", "localhost:1", "--decode", "localhost:1"], "named twice"),
         (["route", "--prefill=localhost:1", "--decode=localhost:2", "--max-open-requests=0"], "at least 1"),
-        (["serve", "--grpc-port", "0", "--model", "./no/such/folder"], "no/such/folder"),
+        (["serve", "--grpc-port", "0", "--http-port", "0", "--model", "./no/such/folder"], "no/such/folder"),
     ],
 )
 def test_a_mistake_gets_one_message_and_a_failing_status(infire, arguments, message):
@@ -97,7 +97,7 @@ def test_a_mistake_gets_one_message_and_a_failing_status(infire, arguments, mess
 
 def test_route_names_a_server_that_is_no_worker(infire, served_address, prefills):
     workers = ["--prefill", prefills[0].address, "--decode", served_address]
-    status, _, errors = infire("route", "--grpc-port", "0", *workers)
+    status, _, errors = infire("route", "--grpc-port", "0", "--http-port", "0", *workers)
     assert status == 1 and f"error: --decode {served_address}: it is no worker" in errors
 
 
@@ -134,7 +134,7 @@ def test_a_closed_pipe_ends_generate_quietly(served_address):
 @pytest.mark.parametrize(("number", "moment"), [(signal.SIGTERM, "ready:"), (signal.SIGINT, "listening on")])
 def test_serve_answers_once_ready_and_stops_cleanly_on_a_signal(tiny_model, number, moment):
     sizes = ["--max-num-seqs", "1", "--max-model-len", "32"]
-    command = [*INFIRE, "serve", "--model", tiny_model, "--grpc-port", "0", *sizes]
+    command = [*INFIRE, "serve", "--model", tiny_model, "--grpc-port", "0", "--http-port", "0", *sizes]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             line = next(line for line in process.stderr if moment in line)

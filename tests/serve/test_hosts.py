@@ -50,7 +50,7 @@ class Cluster:
         coordinator, port = f"127.0.0.1:{free_port()}", free_port()
         self.address, self.logs, self.processes = f"127.0.0.1:{port}", [], []
         for rank, own in enumerate(options):
-            command = [sys.executable, "-m", "serve.cli", "serve", f"--grpc-port={port}"]
+            command = [sys.executable, "-m", "serve.cli", "serve", f"--grpc-port={port}", "--http-port=0"]
             command += [f"--coordinator={coordinator}", f"--num-hosts={len(options)}", f"--host-rank={rank}"]
             command += [f"{flag(name)}={value}" for name, value in (SIZES | own).items()]
             self.logs.append(folder / f"host{rank}.log")

@@ -7,8 +7,8 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from infire_jax import ConfigError, InvalidRequest, SamplingParams, Unavailable
-from serve.rpc.server import Server
 from tests.checkpoints import edit_json, write_checkpoint
+from tests.front_doors import local_server
 from tests.workers import TOKEN_BYTES, Cable, Front, Worker, eventually, fall_idle, status_of
 
 PARAMS = SamplingParams(max_tokens=12, seed=1, logprobs=1, prompt_logprobs=0, ignore_eos=True)
@@ -41,7 +41,7 @@ def test_a_link_that_damages_every_block_gives_an_error_and_no_token(prefills, d
         cable.after(48 * TOKEN_BYTES, times=100)
         with pytest.raises(Unavailable, match=f"prefill failed at {cable.address}.*checksum"):
             next(front.client.stream(fresh_prompt(129), PARAMS))
-        assert front.falls_idle() and fall_idle(*prefills, *decodes)
+        assert fall_idle(front, *prefills, *decodes)
 
 
 def test_a_decode_worker_that_gets_no_kv_gives_way_to_another(
@@ -59,7 +59,7 @@ def test_another_prefill_worker_sends_the_rest(prefills, decodes, colocated, fre
     with Cable(prefills[0]) as cable, Front([cable, prefills[1]], decodes) as front:
         cable.after(IN_THE_SECOND_BLOCK, cable.cut)
         assert content(front.client.generate(prompt, PARAMS)) == content(colocated.generate(prompt, PARAMS))
-        assert front.falls_idle() and fall_idle(*prefills, *decodes)
+        assert fall_idle(front, *prefills, *decodes)
     assert (status_of(prefills[1]).kv_bytes - before) // TOKEN_BYTES in (499 - 128, 499)
 
 
@@ -74,7 +74,7 @@ def test_every_sample_resumes_on_another_decode_worker(
     with Cable(decodes[0]) as cable, Front(prefills, [cable, decodes[1]]) as front:
         cable.after(count, cable.cut)
         assert content(front.client.generate(prompt, params)) == content(colocated.generate(prompt, params))
-        assert front.falls_idle() and fall_idle(*prefills, *decodes)
+        assert fall_idle(front, *prefills, *decodes)
     assert f"the decode worker at {cable.address} was lost" in caplog.text
 
 
@@ -111,7 +111,7 @@ def test_a_router_does_not_start_on_workers_that_differ(prefills, decodes, stran
 def test_a_router_does_not_start_on_the_wrong_kind_of_server(prefills, decodes, colocated):
     with pytest.raises(ConfigError, match=f"--prefill {decodes[1].address}: it is a decode worker"):
         Front(decodes[1:], decodes[:1])
-    with Server("127.0.0.1", 0) as plain, pytest.raises(ConfigError, match=r"no worker.*--role decode"):
+    with local_server() as plain, pytest.raises(ConfigError, match=r"no worker.*--role decode"):
         plain.serve(colocated._text_engine)
         Front(prefills, [plain])
 

@@ -74,7 +74,7 @@ def test_frozen_workers_are_given_up_and_later_taken_back(
                 cable.release()
         assert tokens == colocated.generate(prompt, PARAMS).token_ids
         eventually(lambda: not any(member.problem for member in front.members.values()))
-        assert front.falls_idle() and fall_idle(*processes, *prefills, *decodes)
+        assert fall_idle(front, *processes, *prefills, *decodes)
 
 
 def test_a_request_outlives_both_of_its_workers(processes, prefills, decodes, colocated, fresh_prompt):
@@ -89,7 +89,7 @@ def test_a_request_outlives_both_of_its_workers(processes, prefills, decodes, co
             == colocated.generate(prompt, PARAMS).token_ids
         )
         assert [each.child.poll() for each in processes] == [-signal.SIGKILL] * 2
-        assert front.falls_idle() and fall_idle(*prefills, *decodes)
+        assert fall_idle(front, *prefills, *decodes)
 
 
 def test_with_no_worker_left_a_request_fails_until_one_is_back(processes, colocated, fresh_prompt, tmp_path):

@@ -50,7 +50,7 @@ def moved(workers, action):
 def front(prefills, decodes):
     with Front(prefills, decodes) as front:
         yield front
-        assert front.falls_idle() and fall_idle(*prefills, *decodes)
+        assert fall_idle(front, *prefills, *decodes)
 
 
 @pytest.mark.parametrize("kind", SETTINGS)
@@ -157,7 +157,7 @@ def test_requests_cancelled_at_random_stages_leave_no_page(front, prefills, deco
     with grpc.insecure_channel(front.address) as channel, ThreadPoolExecutor(10) as threads:
         stub = inference_pb2_grpc.InferenceStub(channel)
         assert sum(threads.map(cancel_one, range(200))) == 200
-    assert front.falls_idle() and fall_idle(*prefills, *decodes)
+    assert fall_idle(front, *prefills, *decodes)
     assert answers(front.client, temperature=0) == answers(colocated, temperature=0)
 
 
@@ -166,7 +166,7 @@ def test_a_preempted_sample_is_fetched_again(fleet_model, prefills, colocated):
     small = Worker(fleet_model, "decode", max_model_len=448, kv_cache_tokens=448)
     with small, Front(prefills, [small]) as front:
         assert answers(front.client, PROMPTS[4:], **settings) == answers(colocated, PROMPTS[4:], **settings)
-        assert status_of(small).preemptions and front.falls_idle() and fall_idle(small, *prefills)
+        assert status_of(small).preemptions and fall_idle(front, small, *prefills)
 
 
 def test_a_worker_sends_a_caller_to_the_router(prefills, decodes):

@@ -8,9 +8,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from safetensors.numpy import load_file, save_file
 
 from infire_jax import LLM, CheckpointError, Client, ConfigError, SamplingParams, Unavailable
-from serve.rpc.server import Server
 from tests.checkpoints import write_checkpoint
-from tests.front_doors import CONTEXT, ENDLESS, SIZES
+from tests.front_doors import CONTEXT, ENDLESS, SIZES, local_server
 
 SERVING, NOT_SERVING = health_pb2.HealthCheckResponse.SERVING, health_pb2.HealthCheckResponse.NOT_SERVING
 
@@ -23,7 +22,7 @@ def health_of(address):
 
 
 def test_a_server_is_unhealthy_and_unavailable_until_it_has_a_model(served_llm):
-    with Server("127.0.0.1", 0) as server, Client(server.address) as client:
+    with local_server() as server, Client(server.address) as client:
         assert health_of(server.address) == {NOT_SERVING}
         with pytest.raises(Unavailable, match="still loading"):
             client.generate("x")
@@ -34,7 +33,7 @@ def test_a_server_is_unhealthy_and_unavailable_until_it_has_a_model(served_llm):
 
 def test_a_server_whose_engine_fails_says_so_and_turns_unhealthy(served_model):
     llm = LLM(served_model, **SIZES)
-    with llm, Server("127.0.0.1", 0) as server, grpc.insecure_channel(server.address) as channel:
+    with llm, local_server() as server, grpc.insecure_channel(server.address) as channel:
         server.serve(llm._text_engine)
         statuses = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(), timeout=300)
         assert next(statuses).status == SERVING
@@ -51,7 +50,7 @@ def test_damaged_weights_fail_a_request_with_the_same_error_at_both_ends(tmp_pat
     tensors["model.norm.weight"][0] = np.nan
     save_file(tensors, folder / "model.safetensors")
     llm = LLM(folder, **SIZES)
-    with llm, Server("127.0.0.1", 0) as server, Client(server.address) as client:
+    with llm, local_server() as server, Client(server.address) as client:
         server.serve(llm._text_engine)
         for door in (llm, client):
             with pytest.raises(CheckpointError, match="NaN"):
@@ -59,8 +58,8 @@ def test_damaged_weights_fail_a_request_with_the_same_error_at_both_ends(tmp_pat
 
 
 def test_stopping_ends_the_streams_that_outlast_the_grace(served_llm, falls_idle, monkeypatch, capfd):
-    monkeypatch.setattr("serve.rpc.server.GRACE_SECONDS", 0.01)
-    with Server("127.0.0.1", 0) as server:
+    monkeypatch.setattr("serve.server.GRACE_SECONDS", 0.01)
+    with local_server() as server:
         server.serve(served_llm._text_engine)
         client = Client(server.address)
         stream = client.stream("x", SamplingParams(**ENDLESS))
@@ -88,6 +87,6 @@ def test_a_second_server_cannot_share_a_port(served_address):
     host, port = served_address.split(":")
     with (
         pytest.raises(ConfigError, match=f"{served_address}: Address already in use"),
-        Server(host, int(port)),
+        local_server(host=host, grpc_port=int(port)),
     ):
         pass

@@ -56,7 +56,7 @@ def test_a_bad_job_is_refused(prefills, fields, message):
         ({"resumed": [1], "sampling": {"max_tokens": 1}}, {}, "resumed"),
         ({"resumed": [1], "sampling": {"n": 2}}, {}, "resumed"),
         ({}, {"cancel_sample": 1}, "samples to cancel"),
-        ({}, {"source": {"address": "no port"}}, "HOST:PORT"),
+        ({}, {"source": {"address": "no port"}}, "its own --prefill flags"),
     ],
 )
 def test_a_bad_order_is_refused(decodes, fields, then, message):

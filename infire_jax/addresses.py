@@ -1,0 +1,42 @@
+"""HOST:PORT, read and written in one place, and the sockets that listen on one."""
+
+import contextlib
+import re
+import socket
+from typing import Any
+
+from infire_jax.errors import ConfigError
+
+
+def split(address: Any, what: str = "a server's address") -> tuple[str, int]:
+    """The host comes without the brackets of an IPv6 address."""
+    match = isinstance(address, str) and re.fullmatch(r"([^/\s]+):([0-9]{1,5})", address)
+    if not match or not 0 < int(match[2]) < 2**16:
+        raise ConfigError(f"{what} is HOST:PORT, such as 127.0.0.1:50051, not {address!r}")
+    return match[1].strip("[]"), int(match[2])
+
+
+def join(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def check(address: Any) -> str:
+    split(address)
+    return str(address)
+
+
+def listen(host: str, port: int) -> list[socket.socket]:
+    """One port on the host's first address, and on as many of its others as will have it."""
+    if not 0 <= port < 2**16:
+        raise ConfigError(f"a port is a number from 0 to 65535, not {port}")
+    try:
+        (family, *_, first), *others = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        sockets = [socket.create_server(first, family=family, dualstack_ipv6=host == "::")]
+    except (OSError, ValueError) as error:
+        reason = (getattr(error, "strerror", None) or str(error)).partition(" (while attempting")[0]
+        raise ConfigError(f"cannot listen on {join(host, port)}: {reason}") from None
+    port = sockets[0].getsockname()[1]
+    for family, *_, (address, _, *scope) in others:
+        with contextlib.suppress(OSError):
+            sockets.append(socket.create_server((address, port, *scope), family=family))
+    return sockets

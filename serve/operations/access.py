@@ -1,0 +1,56 @@
+"""The API key and the certificate, as both doors use them."""
+
+import dataclasses
+import hmac
+import ipaddress
+import logging
+import socket
+import ssl
+from pathlib import Path
+
+from infire_jax.errors import ConfigError, Unauthenticated
+
+logger = logging.getLogger("infire_jax")
+
+
+def check_authorization(header: str | None, key: str | None) -> None:
+    if key is None:
+        return
+    scheme, _, shown = (header or "").partition(" ")
+    if scheme.lower() != "bearer":
+        raise Unauthenticated("this server needs an API key, in the header `Authorization: Bearer KEY`")
+    if not hmac.compare_digest(shown.strip().encode(errors="backslashreplace"), key.encode()):
+        raise Unauthenticated("the API key is wrong")
+
+
+@dataclasses.dataclass(frozen=True)
+class Certificate:
+    chain: bytes
+    key: bytes = dataclasses.field(repr=False)
+    context: ssl.SSLContext
+
+
+def read_certificate(chain: str, key: str) -> Certificate:
+    def no_password() -> str:
+        raise ConfigError(f"the private key in {key} is encrypted, which gRPC does not support")
+
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        certificate = Certificate(Path(chain).read_bytes(), Path(key).read_bytes(), context)
+        context.load_cert_chain(chain, key, no_password)
+    except ssl.SSLError as error:
+        mismatch = error.reason == "KEY_VALUES_MISMATCH"
+        problem = "do not belong together" if mismatch else "are not a certificate and its key in PEM form"
+        raise ConfigError(f"{chain} and {key} {problem}") from None
+    except OSError as error:
+        raise ConfigError(f"cannot read {error.filename}: {error.strerror}") from None
+    return certificate
+
+
+def warn_if_exposed(host: str, key: str | None, certificate: Certificate | None) -> None:
+    if all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in socket.getaddrinfo(host, None)):
+        return
+    if key is None:
+        logger.warning("anyone who can reach %s can use this server: it has no --api-key", host)
+    elif certificate is None:
+        logger.warning("the API key and the prompts cross the network in the clear: there is no --tls-cert")

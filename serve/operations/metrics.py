@@ -1,0 +1,82 @@
+"""Prometheus metrics. Names, labels and buckets are vLLM's, so that its dashboards need only the prefix."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from infire_jax.engine.contract import EngineStats
+
+PREFIX, LABEL = "infire_", "model_name"
+ENDINGS = ("stop", "length", "abort", "error")
+
+_FIRST_TOKEN = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40)
+_FIRST_TOKEN_TAIL = (80, 160, 640, 2560)
+_GAP = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
+_WHOLE = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
+
+
+@dataclasses.dataclass(frozen=True)
+class Readings:
+    """What is read at each scrape, rather than counted as requests pass."""
+
+    stats: EngineStats
+    weight_bytes: int
+    compilations: int
+    kv_transfer_bytes: int
+
+
+class Metrics:
+    def __init__(self, model: str) -> None:
+        self._model, self._registry = model, CollectorRegistry()
+        self._readings: Readings | None = None
+        self._registry.register(self)
+        self.first_token = self._histogram(
+            "time_to_first_token", "From admission to the first token", _FIRST_TOKEN + _FIRST_TOKEN_TAIL
+        )
+        self.gap = self._histogram("inter_token_latency", "Between two tokens of a sample", _GAP)
+        self.whole = self._histogram("e2e_request_latency", "From admission to the last token", _WHOLE)
+        self.prompt_tokens = self._counter("prompt_tokens", "Of requests that have begun").labels(model)
+        self.generation_tokens = self._counter("generation_tokens", "New tokens").labels(model)
+        ended = self._counter("request_success", "Requests that have ended, by how", "finished_reason")
+        self.ended = {ending: ended.labels(model, ending) for ending in ENDINGS}
+        self.refused = self._counter("requests_refused", "For a full queue").labels(model)
+
+    def render(self, readings: Readings) -> bytes:
+        self._readings = readings
+        return render_process() + generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        if (readings := self._readings) is None:
+            return
+        stats, gauge, counter = readings.stats, GaugeMetricFamily, CounterMetricFamily
+        usage = stats.pages_in_use / max(1, stats.pages)
+        for kind, name, meaning, value in (
+            (gauge, "num_requests_running", "Samples that run", stats.running),
+            (gauge, "num_requests_waiting", "Samples that wait", stats.waiting),
+            (gauge, "kv_cache_usage_perc", "KV pages that live requests hold, from 0 to 1", usage),
+            (gauge, "weight_bytes", "The weights' buffers, summed over devices", readings.weight_bytes),
+            (counter, "prefix_cache_queries", "Prompt tokens looked up", stats.prefix_cache_queries),
+            (counter, "prefix_cache_hits", "Prompt tokens found", stats.prefix_cache_hits),
+            (counter, "num_preemptions", "Samples that lost their pages", stats.preemptions),
+            (counter, "compilations", "Programs that XLA compiled or its cache gave", readings.compilations),
+            (counter, "kv_transfer_bytes", "KV between workers, uncompressed", readings.kv_transfer_bytes),
+        ):
+            family = kind(PREFIX + name, meaning, labels=[LABEL])
+            family.add_metric([self._model], value)
+            yield family
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(PREFIX + name, meaning, [LABEL, *labels], registry=self._registry)
+
+    def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
+        histogram = Histogram(
+            f"{PREFIX}{name}_seconds", meaning, [LABEL], registry=self._registry, buckets=buckets
+        )
+        return histogram.labels(self._model)
+
+
+def render_process() -> bytes:
+    """Memory, processor time and open files: all that there is before a model is ready."""
+    return generate_latest(ProcessCollector(registry=None))

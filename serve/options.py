@@ -1,0 +1,86 @@
+"""What `infire serve` and `infire route` have in common: ports, keys, certificates and limits."""
+
+import argparse
+import dataclasses
+import os
+from collections.abc import Sequence
+
+from infire_jax.errors import ConfigError
+from infire_jax.rpc.credentials import KEY_VARIABLE, check_key
+
+DEFAULT_HTTP_PORT = 8000
+OPEN_REQUESTS = 1024
+OPEN_REQUESTS_OF_A_WORKER = 16 * OPEN_REQUESTS  # its routers do the refusing
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    host: str = "127.0.0.1"
+    grpc_port: int = 50051
+    http_port: int | None = None  # the default one, if it is free
+    served_model_name: Sequence[str] = ()
+    api_key: str | None = dataclasses.field(default=None, repr=False)
+    tls_cert: str | None = None
+    tls_key: str | None = None
+    max_open_requests: int | None = None
+    drain_seconds: float = 25.0  # within the 30 that Kubernetes allows
+    stall_seconds: float = 120.0
+
+    def __post_init__(self) -> None:
+        if self.api_key is not None:
+            check_key(self.api_key)
+        if (self.tls_cert is None) != (self.tls_key is None):
+            raise ConfigError("TLS takes both --tls-cert and --tls-key")
+        if self.max_open_requests is not None and self.max_open_requests < 1:
+            raise ConfigError(f"--max-open-requests must be at least 1, not {self.max_open_requests}")
+        if not self.drain_seconds >= 0:
+            raise ConfigError(f"--drain-seconds must be 0 or more, not {self.drain_seconds}")
+        if not self.stall_seconds > 0:
+            raise ConfigError(f"--stall-seconds must be more than 0, not {self.stall_seconds}")
+
+
+def add_server_flags(parser: argparse.ArgumentParser) -> None:
+    group, defaults = parser.add_argument_group("server"), ServerOptions()
+    add = group.add_argument
+    add("--host", metavar="H", help=f"the address to listen on (default: {defaults.host})")
+    add("--grpc-port", type=int, metavar="P", help=f"0 takes a free one (default: {defaults.grpc_port})")
+    add("--http-port", type=int, metavar="P", help=f"likewise (default: {DEFAULT_HTTP_PORT}, if it is free)")
+    add("--served-model-name", nargs="+", metavar="NAME", help="the model's names in HTTP and metrics")
+    add("--api-key", metavar="KEY", help=f"callers must send it (default: ${KEY_VARIABLE}, which is safer)")
+    add("--tls-cert", "--ssl-certfile", metavar="FILE", help="a PEM certificate chain; both ports use TLS")
+    add("--tls-key", "--ssl-keyfile", metavar="FILE", help="its private key")
+    add("--tls-ca", metavar="FILE", help="reach workers by TLS, and trust the certificates in this file")
+    add(
+        "--max-open-requests",
+        type=int,
+        metavar="N",
+        help=f"further ones get RESOURCE_EXHAUSTED or 429 (default: {OPEN_REQUESTS}, "
+        f"or {OPEN_REQUESTS_OF_A_WORKER} on a worker)",
+    )
+    add(
+        "--drain-seconds",
+        type=float,
+        metavar="S",
+        help=f"how long open requests may go on after SIGTERM (default: {defaults.drain_seconds:g})",
+    )
+    add(
+        "--stall-seconds",
+        type=float,
+        metavar="S",
+        help=f"an engine that makes no progress for so long is stuck (default: {defaults.stall_seconds:g})",
+    )
+    add("--log-level", choices=("info", "warning"), default="info", help="warning leaves out the requests")
+
+
+def server_options(arguments: argparse.Namespace) -> ServerOptions:
+    given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(ServerOptions)}
+    given["api_key"] = key_from(arguments.api_key, KEY_VARIABLE)
+    given["host"] = arguments.host and arguments.host.strip("[]")
+    return ServerOptions(**{name: value for name, value in given.items() if value is not None})
+
+
+def key_from(argument: str | None, variable: str) -> str | None:
+    """An empty variable is refused: it is likelier a secret that went missing than a wish for no key."""
+    if argument is None and variable in os.environ:
+        return check_key(os.environ[variable], f"${variable}")
+    return argument
