@@ -48,3 +48,18 @@ class WrongWithOneChoice(cpu.Cpu):
         if self.subtly:
             return super().matmul(x, packed) * (1 + 2.0**-23)
         return super().matmul(x.at[:, -1].set(0), packed)
+
+
+@dataclasses.dataclass(frozen=True)
+class WrongWithStacks(cpu.Cpu):
+    fault: str = "forgets escapes"
+
+    def grouped_matmul(self, x, stack, sizes):
+        arrays = stack.arrays
+        if self.fault == "forgets escapes":
+            arrays = arrays | {"starts": jnp.zeros_like(arrays["starts"])}
+        if self.fault == "takes the next member":
+            arrays = jax.tree.map(lambda array: jnp.roll(array, -1, 0), arrays)
+        if self.fault == "multiplies the rows left over":
+            sizes = sizes.at[-1].add(len(x) - sizes.sum())
+        return super().grouped_matmul(x, dataclasses.replace(stack, arrays=arrays), sizes)

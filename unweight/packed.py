@@ -8,6 +8,7 @@ import math
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, Shaped
 
@@ -82,13 +83,16 @@ class Stack:
         return dataclasses.replace(self, backend=backend)
 
     def member(self, index: Int[Array, ""] | int) -> Packed:
-        """A copy of one member's arrays. They move as integers, which keeps the bits of NaNs."""
+        """A copy of one member's arrays."""
 
         def take(array: Array) -> Array:
+            if jnp.issubdtype(array.dtype, jnp.integer):
+                return jax.lax.dynamic_index_in_dim(array, index, 0, keepdims=False)
+            # Floats move as integers, which keeps the bits of NaNs. Without the barrier, XLA would convert
+            # the whole stack ahead of a loop over members.
+            array, at = jax.lax.optimization_barrier((array, index))
             bits = jax.lax.bitcast_convert_type(array, np.dtype(f"uint{8 * array.dtype.itemsize}"))
-            return jax.lax.bitcast_convert_type(
-                jax.lax.dynamic_index_in_dim(bits, index, 0, False), array.dtype
-            )
+            return jax.lax.bitcast_convert_type(jax.lax.dynamic_index_in_dim(bits, at, 0, False), array.dtype)
 
         return Packed(jax.tree.map(take, self.arrays), self.shape, self.dtype, self.layout, self.backend)
 

@@ -8,7 +8,6 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import SingleDeviceSharding
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
@@ -93,11 +92,11 @@ def encode_as(members: Members, planned: Stack, device: jax.Device) -> Stack:
     if len(members) != planned.count:
         raise ValueError(f"the stack has {planned.count} members, not {len(members)}")
     backend, wanted = planned.backend, (planned.shape, planned.dtype, planned.quantized)
-    arrays = _allocator(backend, device)(
-        tuple(
-            (name, array.shape, f"uint{8 * array.dtype.itemsize}") for name, array in planned.arrays.items()
-        )
-    )
+    with jax.default_device(device):
+        arrays = {
+            name: jax.device_put(_allocate(backend, array.shape, array.dtype.itemsize), device)
+            for name, array in planned.arrays.items()
+        }
     for index, member in enumerate(members):
         if (found := describe(member)) != wanted:
             raise ValueError(f"member {index} is {_spell(*found)}, but the stack is of {_spell(*wanted)}")
@@ -108,12 +107,9 @@ def encode_as(members: Members, planned: Stack, device: jax.Device) -> Stack:
     return dataclasses.replace(planned, arrays=arrays)
 
 
-@functools.cache
-def _allocator(backend: Backend, device: jax.Device) -> jax.stages.Wrapped:
-    def allocate(arrays: tuple[tuple[str, tuple[int, ...], str], ...]) -> Arrays:
-        return {name: backend.allocate(shape, np.dtype(dtype)) for name, shape, dtype in arrays}
-
-    return jax.jit(allocate, static_argnums=0, out_shardings=SingleDeviceSharding(device))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _allocate(backend: Backend, shape: tuple[int, ...], itemsize: int) -> Array:
+    return backend.allocate(shape, np.dtype(f"uint{8 * itemsize}"))
 
 
 @functools.partial(jax.jit, donate_argnums=0)

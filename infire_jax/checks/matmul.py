@@ -7,11 +7,13 @@ import jax
 import numpy as np
 
 import unweight
+from infire_jax.checks.grouped import abridge_stack
 from infire_jax.checks.launch import KernelFault, blaming, on_each, replicated, results
 from infire_jax.checks.problem import Problem, multiply
-from infire_jax.engine.usage import Use
+from infire_jax.engine.usage import StackUse, Use
 from unweight.backend import Backend
 from unweight.packed import CodedLayout
+from unweight.quantized import QuantizedLayout
 
 ABRIDGED_ROWS, STRIP = 256, 64
 
@@ -52,8 +54,10 @@ def abridge(backend: Backend, use: Use) -> tuple[Backend, Use]:
     That will do on a CPU, where one machine code serves all sizes. A GPU's is compiled for each.
     """
     shape, layout = (ABRIDGED_ROWS + use.shape[0] % STRIP, use.shape[1]), use.layout
-    if isinstance(layout, CodedLayout):
+    if isinstance(layout, CodedLayout | QuantizedLayout) and layout.compressed:
         layout = type(layout)(layout.capacities(shape)[0])
+    if isinstance(use, StackUse):  # never tuned
+        return backend, abridge_stack(dataclasses.replace(use, shape=shape, layout=layout))
     by_choice: dict[object, list[int]] = {}
     for tokens in use.batches:
         by_choice.setdefault(backend.choice(use.shape, tokens), []).append(tokens)

@@ -11,8 +11,9 @@ import numpy as np
 
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.inputs import Buckets
+from infire_jax.layers.linear import Stacked
 from infire_jax.models import Decoder
-from unweight import Packed
+from unweight import Packed, Stack
 from unweight.backend import Backend
 from unweight.packed import Layout, Shape
 
@@ -28,6 +29,16 @@ class Use:
 
     def __str__(self) -> str:
         return f"{self.shape[0]}x{self.shape[1]}"
+
+
+@dataclasses.dataclass(frozen=True)
+class StackUse(Use):
+    """One device's `count` members of a stack. A batch is the rows of all members together."""
+
+    count: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.count}x{super().__str__()}{' INT4' if self.layout.quantized else ''}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +70,7 @@ def report(survey: Survey) -> None:
 
 def step_sizes(config: EngineConfig) -> Buckets:
     """For its `rows` and `tokens`, which do not depend on the pages."""
-    return Buckets(config.max_num_seqs, config.max_num_batched_tokens, page_size=1, table_width=1)
+    return Buckets(config.max_num_seqs, config.max_num_batched_tokens)
 
 
 def matmuls(config: EngineConfig, whole: Decoder) -> list[Use]:
@@ -68,16 +79,31 @@ def matmuls(config: EngineConfig, whole: Decoder) -> list[Use]:
     batches: dict[Use, set[int]] = {}
     head = whole.embedding if whole.head is None else whole.head
     for part, sizes in ((whole.blocks, (*steps.rows, *steps.tokens)), (head, steps.rows)):
-        for matrix in matrices(part):
+        for matrix in instances(Packed, part):
             if matrix.backend.has_kernel(matrix.layout):
                 batches.setdefault(Use(matrix.shape, matrix.dtype, matrix.layout), set()).update(sizes)
     return [dataclasses.replace(use, batches=tuple(sorted(sizes))) for use, sizes in batches.items()]
+
+
+def grouped_matmuls(config: EngineConfig, whole: Decoder) -> list[StackUse]:
+    """Each distinct one that is not left to XLA. They are checked, but not tuned."""
+    steps, uses = step_sizes(config), []
+    for layer in instances(Stacked, whole.blocks):
+        stack: Stack = layer.weight.get_value()
+        if stack.backend.has_grouped_kernel(stack.layout):
+            rows = sorted({layer.rows_a_token * tokens for tokens in (*steps.rows, *steps.tokens)})
+            uses.append(StackUse(stack.shape, stack.dtype, stack.layout, tuple(rows), stack.count))
+    return list(dict.fromkeys(uses))
 
 
 def lookups(whole: Decoder) -> list[Use]:
     return [Use(matrix.shape, matrix.dtype, matrix.layout) for matrix in matrices(whole.embedding)]
 
 
-def matrices(part: Any) -> list[Packed]:
-    leaves = jax.tree.leaves(part, is_leaf=lambda node: isinstance(node, Packed))
-    return [leaf for leaf in leaves if isinstance(leaf, Packed)]
+def matrices(part: Any) -> list[Packed | Stack]:
+    return instances(Packed | Stack, part)
+
+
+def instances(kind: Any, tree: Any) -> list[Any]:
+    leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    return [leaf for leaf in leaves if isinstance(leaf, kind)]

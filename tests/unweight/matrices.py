@@ -3,6 +3,8 @@
 import jax.numpy as jnp
 import numpy as np
 
+from unweight import Quantized
+
 BF16 = np.dtype(jnp.bfloat16)
 
 
@@ -48,3 +50,22 @@ def every_pattern(rows):
     """All 65,536 patterns, below `rows` realistic rows."""
     patterns = np.arange(1 << 16, dtype=np.uint16).view(BF16).reshape(64, 1024)
     return np.concatenate([realistic(np.random.default_rng(0), (rows, 1024)), patterns])
+
+
+def quantized(random, shape):
+    """Any codes, with scales as trained weights have them, but for a few from many octaves, and a zero."""
+    scales = 0.01 * random.uniform(0.5, 2, (shape[0], shape[1] // 32))
+    odd = random.integers(scales.size, size=min(scales.size // 64, 24))
+    scales.flat[odd] = (-0.25) ** np.arange(len(odd))
+    scales[-1, -1] = 0
+    return Quantized(
+        random.integers(-(2**31), 2**31, (shape[0], shape[1] // 8), np.int32), scales.astype(BF16)
+    )
+
+
+def weights_of(member):
+    if not isinstance(member, Quantized):
+        return member
+    pairs = member.codes.astype("<i4").view(np.uint8)
+    levels = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(member.shape).astype(np.float32) - 8
+    return (levels * member.scales.astype(np.float32).repeat(32, axis=1)).astype(BF16)

@@ -7,16 +7,23 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from infire_jax.checks import KernelFault, abridge, attention, check_attention, check_matmul
+from infire_jax.checks import (
+    KernelFault,
+    abridge,
+    attention,
+    check_attention,
+    check_grouped_matmul,
+    check_matmul,
+)
 from infire_jax.checks.launch import results
 from infire_jax.checks.problem import Problem
-from infire_jax.engine.usage import Use
+from infire_jax.engine.usage import StackUse, Use
 from infire_jax.errors import ConfigError
 from infire_jax.layers.attention.cpu import CpuAttention
 from infire_jax.layers.attention.layer import KVShape
 from infire_jax.layers.attention.paged import PagedAttention
-from tests.wrong_kernels import ForgetsEscapes, on_this_cpu
-from unweight import api, cpu
+from tests.wrong_kernels import ForgetsEscapes, WrongWithStacks, on_this_cpu
+from unweight import api, cpu, stacks
 from unweight.backend import Backend
 from unweight.cpu.choices import Loops
 from unweight.layouts.fragments import Fragments
@@ -72,6 +79,33 @@ def test_an_abridged_check_keeps_the_edge_the_choices_and_its_power():
     assert backend.choice(use.shape, 4) == Loops(streamed_tokens=3)
     with pytest.raises(KernelFault, match="sums wrong"):
         check_matmul(backend, use, jax.devices()[:1])
+
+
+def check_abridged_stack(backend, quantized):
+    shape = (4100, 1024)
+    layout = stacks.abstract(192, shape, BF16, backend, 0, quantized).layout
+    backend, use = abridge(backend, StackUse(shape, BF16, layout, (8, 16384), count=192))
+    assert use.layout.compressed and use.count * use.shape[0] < 4100
+    check_grouped_matmul(backend, use, jax.devices()[:1])
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_right_stacks_pass(quantized):
+    check_abridged_stack(on_this_cpu(), quantized)
+
+
+@pytest.mark.parametrize(
+    ("fault", "quantized"),
+    [
+        ("forgets escapes", False),
+        ("forgets escapes", True),
+        ("takes the next member", False),
+        ("multiplies the rows left over", False),
+    ],
+)
+def test_wrong_stacks_are_found(fault, quantized):
+    with pytest.raises(KernelFault, match=r"grouped matmul of 8x260x1024.* sums wrong"):
+        check_abridged_stack(on_this_cpu(WrongWithStacks, fault=fault), quantized)
 
 
 def test_a_result_that_never_comes_is_reported():
