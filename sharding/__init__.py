@@ -1,8 +1,8 @@
 """How a model lies on devices: the sharding file, meshes, logical axes and stage balancing. Internal."""
 
 from sharding.axes import Axis, Partition
-from sharding.balance import Cost, balance, check_fit
-from sharding.file import parse_sharding, read_sharding
+from sharding.balance import Cost, balance, cheapest_cut, check_fit, spans_of
+from sharding.file import format_sharding, parse_sharding, read_sharding
 from sharding.meshes import MESH_AXES, stage_meshes
 from sharding.spec import MeshSpec, ShardingError, ShardingSpec
 
@@ -15,8 +15,11 @@ __all__ = [
     "ShardingError",
     "ShardingSpec",
     "balance",
+    "cheapest_cut",
     "check_fit",
+    "format_sharding",
     "parse_sharding",
     "read_sharding",
+    "spans_of",
     "stage_meshes",
 ]

@@ -26,6 +26,8 @@ class Axis:
     unit: int = 1
     group_ways: int = 1
     member_ways: int = 1
+    over: tuple[str, ...] = MESH_AXES  # the mesh axes that cut it
+    stride: int = 1  # adjacent devices that hold the same shard
 
     @property
     def size(self) -> int:
@@ -48,9 +50,9 @@ class Axis:
         """The elements on each device."""
         return self.local_groups * self.local_members * self.unit
 
-    def indices(self, shard: int) -> np.ndarray:
-        """For each of a shard's elements, its place on the whole axis."""
-        group, member, offset = self._coordinates(shard, np)
+    def indices(self, device: int) -> np.ndarray:
+        """For each element on a stage's device, its place on the whole axis."""
+        group, member, offset = self._coordinates(device // self.stride, np)
         group, member = np.minimum(group, self.groups - 1), np.minimum(member, self.members - 1)
         return (group * self.members + member) * self.unit + offset
 
@@ -63,7 +65,7 @@ class Axis:
     # The rest runs under `shard_map`, or anywhere if the axis is whole.
 
     def shard(self) -> Array | int:
-        return jax.lax.axis_index(MESH_AXES) if self.ways > 1 else 0
+        return jax.lax.axis_index(self.over) if self.ways > 1 else 0
 
     def mask(self, x: Float[Array, "... local"], fill: float) -> Float[Array, "... local"]:
         if self.local * self.ways == self.size:
@@ -71,13 +73,14 @@ class Axis:
         group, member, _ = self._coordinates(self.shard(), jnp)
         return jnp.where((group < self.groups) & (member < self.members), x, fill)
 
-    def sum(self, partial: Array) -> Array:
-        """Finish a sum over this axis: the all-reduce."""
-        return jax.lax.psum(partial, MESH_AXES) if self.ways > 1 else partial
+    def sum(self, partial: Array, *others: "Axis") -> Array:
+        """Finish a sum over this axis and any others: the all-reduce."""
+        over = tuple(name for axis in (self, *others) if axis.ways > 1 for name in axis.over)
+        return jax.lax.psum(partial, over) if over else partial
 
     def stack(self, x: Array) -> Array:
         """Every shard's `x`, along a new last axis but one."""
-        return jax.lax.all_gather(x, MESH_AXES, axis=x.ndim - 1) if self.ways > 1 else x[..., None, :]
+        return jax.lax.all_gather(x, self.over, axis=x.ndim - 1) if self.ways > 1 else x[..., None, :]
 
     def gather(self, x: Float[Array, "... local"]) -> Float[Array, "... size"]:
         """The whole of an axis that is cut between groups alone."""
@@ -90,6 +93,7 @@ class Partition:
 
     devices: int = 1
     rules: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    expert: int = 1  # the size of that mesh axis, a factor of `devices`
 
     def axis(self, name: str, size: int) -> Axis:
         return Axis(size, group_ways=self._ways(name))
@@ -108,6 +112,14 @@ class Partition:
         ]
         best = min(cuts, key=lambda axis: (axis.local, axis.local_groups))
         return best, dataclasses.replace(best, members=1)
+
+    def experts(self, count: int, width: int, unit: int) -> tuple[Axis, Axis]:
+        """The axes of routed experts and of the width of each, which is cut between runs of `unit`."""
+        tensor = self.devices // self.expert
+        return (
+            Axis(count, group_ways=min(self._ways("experts"), self.expert), over=("expert",), stride=tensor),
+            Axis(width // unit, unit=unit, group_ways=min(self._ways("mlp"), tensor), over=("tensor",)),
+        )
 
     def _ways(self, name: str) -> int:
         return 1 if self.rules.get(name, RULES[name][0]) == "none" else self.devices

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from sharding.spec import ShardingError
 
@@ -26,25 +26,13 @@ def balance(layers: Sequence[Cost], limits: Sequence[float], first: Cost, last: 
     times = [0, *itertools.accumulate(layer.time for layer in layers)]
     memories = [0, *itertools.accumulate(layer.memory for layer in layers)]
 
-    def time_of(stage: int, begin: int, end: int) -> float:
+    def time_of(stage: int, span: range) -> float:
+        begin, end = span.start, span.stop
         ends = [first] * (stage == 0) + [last] * (stage == stages - 1)
         fits = memories[end] - memories[begin] + sum(cost.memory for cost in ends) <= limits[stage]
         return times[end] - times[begin] + sum(cost.time for cost in ends) if fits else math.inf
 
-    # For each number of layers placed so far: the slowest stage, the sum of squares that evens out the
-    # others, and the cut.
-    best: dict[int, tuple[float, float, tuple[int, ...]]] = {0: (0, 0, ())}
-    for stage in range(stages):
-        best = {
-            end: min(
-                (max(slowest, time), squares + time**2, (*counts, end - begin))
-                for begin, (slowest, squares, counts) in best.items()
-                if begin < end
-                for time in [time_of(stage, begin, end)]
-            )
-            for end in range(stage + 1, len(layers) + 1)
-        }
-    slowest, _, counts = best[len(layers)]
+    slowest, counts = cheapest_cut(len(layers), stages, time_of)
     if slowest == math.inf:
         needed = (memories[-1] + first.memory + last.memory) / 2**30
         room = " + ".join(f"{limit / 2**30:.2f}" for limit in limits)
@@ -55,12 +43,41 @@ def balance(layers: Sequence[Cost], limits: Sequence[float], first: Cost, last: 
     return counts
 
 
+def cheapest_cut(
+    layers: int, stages: int, cost: Callable[[int, range], float]
+) -> tuple[float, tuple[int, ...]]:
+    """The least that the dearest stage can cost, and the layers in each. `cost` takes a stage and a span."""
+    # For each number of layers placed so far: the dearest stage, the sum of squares that evens out the
+    # others, and the cut.
+    best: dict[int, tuple[float, float, tuple[int, ...]]] = {0: (0, 0, ())}
+    for stage in range(stages):
+        best = {
+            end: min(
+                (max(dearest, own), squares + own**2, (*counts, end - begin))
+                for begin, (dearest, squares, counts) in best.items()
+                if begin < end
+                for own in [cost(stage, range(begin, end))]
+            )
+            for end in range(stage + 1, layers + 1)
+        }
+    dearest, _, counts = best[layers]
+    return dearest, counts
+
+
+def spans_of(counts: Sequence[int]) -> list[range]:
+    return [range(*span) for span in itertools.pairwise([0, *itertools.accumulate(counts)])]
+
+
 def check_fit(
     layers: Sequence[Cost], limits: Sequence[float], first: Cost, last: Cost, counts: Sequence[int]
 ) -> None:
     """Refuse a cut that was chosen by hand, if a stage's weights exceed its memory."""
-    for stage, (begin, end) in enumerate(itertools.pairwise([0, *itertools.accumulate(counts)])):
-        held = [*layers[begin:end], *[first] * (stage == 0), *[last] * (stage == len(counts) - 1)]
+    for stage, span in enumerate(spans_of(counts)):
+        held = [
+            *layers[span.start : span.stop],
+            *[first] * (stage == 0),
+            *[last] * (stage == len(counts) - 1),
+        ]
         if (needed := sum(cost.memory for cost in held)) > limits[stage]:
             raise ShardingError(
                 f"stage_layers puts {needed / 2**30:.2f} GiB on each device of stage {stage}, which has room"

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import tomllib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,17 @@ def parse_mesh(name: str, table: dict[str, Any]) -> MeshSpec:
         return MeshSpec(**table)
     except ShardingError as error:
         raise ShardingError(f"in [{name}], {error}") from None
+
+
+def format_sharding(mesh: MeshSpec, rules: Mapping[str, str]) -> str:
+    lines = ["[mesh]", *(f"{key} = {getattr(mesh, key)}" for key in ("pipeline", "tensor", "expert"))]
+    if mesh.devices:
+        lines.append(f"devices = {list(mesh.devices)}")
+    if mesh.stage_layers and mesh.pipeline > 1:
+        lines.append(f"stage_layers = {list(mesh.stage_layers)}")
+    if rules:
+        lines += ["", "[rules]", *(f'{axis} = "{target}"' for axis, target in rules.items())]
+    return "\n".join(lines) + "\n"
 
 
 def keys_of(spec: type) -> Collection[str]:

@@ -5,7 +5,12 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 # For each logical axis, the mesh axes that it may follow. The first is the default.
-RULES = {"heads": ("tensor", "none"), "mlp": ("tensor", "none"), "vocab": ("tensor", "none")}
+RULES = {
+    "heads": ("tensor", "none"),
+    "mlp": ("tensor", "none"),
+    "vocab": ("tensor", "none"),
+    "experts": ("expert", "none"),
+}
 MOST_DEVICES = 65536
 
 

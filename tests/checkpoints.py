@@ -44,14 +44,22 @@ def write_checkpoint(
     **config_overrides: Any,
 ) -> Path:
     """Write a model into `folder`. The tensors follow the overrides: sizes, biases and a tied head."""
-    folder = Path(folder)
-    folder.mkdir(parents=True, exist_ok=True)
     config = _config(family, dtype) | config_overrides
     tensors = _tensors(config, np.random.default_rng(seed))
-    _write_tensors(folder, {name: value.astype(DTYPES[dtype]) for name, value in tensors.items()}, shards)
-    _write_tokenizer(folder, config["vocab_size"])
+    return write_files(
+        folder, config, {name: each.astype(DTYPES[dtype]) for name, each in tensors.items()}, shards
+    )
+
+
+def write_files(
+    folder: Path | str, config: dict[str, Any], tensors: dict[str, np.ndarray], shards: int
+) -> Path:
+    folder, text = Path(folder), config.get("text_config", config)
+    folder.mkdir(parents=True, exist_ok=True)
+    _write_tensors(folder, tensors, shards)
+    _write_tokenizer(folder, text["vocab_size"])
     write_json(folder / "config.json", config)
-    write_json(folder / "generation_config.json", {"eos_token_id": config["eos_token_id"]})
+    write_json(folder / "generation_config.json", {"eos_token_id": text["eos_token_id"]})
     return folder
 
 
@@ -71,8 +79,11 @@ def _config(family: str, dtype: str) -> dict[str, Any]:
         "qwen2": {"use_sliding_window": False},
         "qwen3": {"attention_bias": False, "head_dim": 32, "use_sliding_window": False},
     }
+    return {"architectures": [ARCHITECTURES[family]], **base_config(family, dtype), **of_family[family]}
+
+
+def base_config(family: str, dtype: str) -> dict[str, Any]:
     return {
-        "architectures": [ARCHITECTURES[family]],
         "model_type": family,
         "torch_dtype": dtype,
         "hidden_size": 128,
@@ -87,7 +98,6 @@ def _config(family: str, dtype: str) -> dict[str, Any]:
         "rope_theta": 10000.0,
         "tie_word_embeddings": False,
         "eos_token_id": EOS_ID,
-        **of_family[family],
     }
 
 

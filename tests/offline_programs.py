@@ -6,6 +6,7 @@ import numpy as np
 from infire_jax import loading
 from infire_jax.acceptance.scale import LLAMA_8B
 from infire_jax.engine.inputs import Buckets
+from infire_jax.engine.paging import Paging
 from infire_jax.engine.programs import Programs
 from infire_jax.layers.attention.hopper import HopperAttention
 from infire_jax.models import Decoder, read_config
@@ -35,5 +36,5 @@ def offline_stage(
     stage = loading.abstract_stage(
         stage, mesh, matmul or Hopper(), compress, lambda _: np.dtype(jnp.bfloat16)
     )
-    buckets = Buckets(sequences, batched_tokens, attention.page_size, model.context // attention.page_size)
+    buckets = Buckets(sequences, batched_tokens, Paging(attention.page_size), model.context)
     return stage, Programs(stage, mesh, attention, pages, buckets)

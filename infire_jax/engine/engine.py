@@ -66,8 +66,15 @@ class Engine:
     def stats(self) -> EngineStats:
         """A sequence in prefill on a mesh of its own also holds its place on the decode side."""
         each = [loop.stats() for loop in self._loops.values()]
-        in_use, pages = sum(stats.pages_in_use for stats in each), sum(stats.pages for stats in each)
-        return dataclasses.replace(each[-1], pages_in_use=in_use, pages=pages)
+        return dataclasses.replace(
+            each[-1],
+            pages_in_use=sum(stats.pages_in_use for stats in each),
+            pages=sum(stats.pages for stats in each),
+            progress=sum(stats.progress for stats in each),
+            stalled_seconds=max(stats.stalled_seconds for stats in each),
+            prefix_cache_queries=each[0].prefix_cache_queries,
+            prefix_cache_hits=each[0].prefix_cache_hits,
+        )
 
     def stages(self) -> list[StageReport]:
         return [
@@ -108,7 +115,8 @@ def loop_for(config: EngineConfig, side: Side) -> Loop:
         min(config.max_micro_batches or stages, stages),
         LEAST_MICRO_BATCH.get(side.platform, 64),
     )
-    return Loop(Scheduler(limits, PageAllocator(side.pages, side.pipeline.buckets.page_size)), side.pipeline)
+    paging = side.pipeline.buckets.paging
+    return Loop(Scheduler(limits, PageAllocator(side.pages, paging.page_size), paging), side.pipeline)
 
 
 def stop(loops: list[Loop], pipelines: Iterable[Pipeline]) -> None:

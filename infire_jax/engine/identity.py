@@ -9,11 +9,12 @@ from typing import Any
 import jax
 
 from infire_jax import loading
-from infire_jax.checkpoint import TensorSource
 from infire_jax.engine.config import EngineConfig
+from infire_jax.handover import blocks
 from infire_jax.handover.contract import KVLayout
 from infire_jax.hosts.group import Hosts
 from infire_jax.layers.attention.paged import PagedAttention
+from infire_jax.layers.stored import StoredStack
 from infire_jax.models import Decoder
 from sharding import ShardingSpec
 from unweight.backend import Backend
@@ -24,11 +25,14 @@ LOCAL_OPTIONS = ("model", "sharding", "cpu_threads", "cpu_devices", "kernels")
 PROVENANCE = ("_name_or_path", "transformers_version")
 
 
-def fingerprint(settings: Mapping[str, Any], model: Decoder, tensors: TensorSource) -> str:
-    """Of config.json and the first row of every tensor. That tells fine-tunes apart, but finds no damage."""
+def fingerprint(settings: Mapping[str, Any], model: Decoder, tensors: loading.TextTensors) -> str:
+    """Of config.json and the start of every parameter. That tells fine-tunes apart, but finds no damage."""
     kept = {name: value for name, value in settings.items() if name not in PROVENANCE}
     digest = hashlib.blake2b(json.dumps(kept, sort_keys=True).encode(), digest_size=8)
     for stored in loading.declared(model):
+        if isinstance(stored, StoredStack):
+            digest.update(tensors.first_bytes(next(iter(stored.shapes)), 4096))
+            continue
         for name in stored.names:
             digest.update(tensors.read(name, slice(0, 1) if stored.columns else slice(None)).tobytes())
     return digest.hexdigest()
@@ -37,7 +41,8 @@ def fingerprint(settings: Mapping[str, Any], model: Decoder, tensors: TensorSour
 def kv_layout(model: Decoder, attention: PagedAttention, model_fingerprint: str) -> KVLayout:
     layer = model.blocks[0].attention
     pool = attention.pool(1, 1, layer.kv_shape.head_dim, layer.kv_shape.dtype)
-    sizes = len(model.blocks), layer.kv_heads.groups, attention.page_size, pool.shape[-1]
+    dim = blocks.shape(attention, 1, pool).shape[-1]
+    sizes = len(model.blocks), layer.kv_heads.groups, attention.page_size, dim
     return KVLayout(model_fingerprint, *sizes, layer.kv_shape.dtype.name)
 
 

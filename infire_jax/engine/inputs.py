@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from infire_jax.engine.paging import Paging
 from infire_jax.engine.scheduler import LEAST_PREFILL, Chunk, Step
 from infire_jax.engine.sequence import Sequence
 from infire_jax.handover.contract import BLOCK_TOKENS
@@ -21,8 +22,8 @@ CERTAINTY = 1 << 30  # a probability of 1, in the sampler's whole numbers
 class Buckets:
     sequences: int
     batched_tokens: int
-    page_size: int
-    table_width: int
+    paging: Paging = dataclasses.field(default=Paging(1))
+    length: int = 1  # of the longest sequence
 
     @property
     def rows(self) -> tuple[int, ...]:
@@ -37,10 +38,16 @@ class Buckets:
     def for_rows(self, count: int) -> int:
         return next(size for size in self.rows if size >= count)
 
-    def block(self, pages: abc.Sequence[int]) -> np.ndarray:
-        """The pages of one block of a hand-over, filled up with the null page."""
-        spare = BLOCK_TOKENS // self.page_size - len(pages)
-        return np.array([*pages, *[NULL_PAGE] * spare], np.int32)
+    def block(
+        self, tables: abc.Sequence[abc.Sequence[int]] = (), start: int = 0, stop: int = 0
+    ) -> np.ndarray:
+        """Each table's pages for one block of a hand-over, filled up with the null page."""
+        size = self.paging.page_size
+        block = np.full((len(self.paging.chunks), BLOCK_TOKENS // size), NULL_PAGE, np.int32)
+        for row, pages in zip(block, tables, strict=False):
+            held = pages[start // size : -(-stop // size)]
+            row[: len(held)] = held
+        return block
 
 
 def doublings(least: int, most: int) -> tuple[int, ...]:
@@ -70,31 +77,47 @@ class Adjustments:
     bias: Any
 
 
-def blank_forward(buckets: Buckets, size: int, decode: bool) -> tuple[np.ndarray, Batch]:
+def blank_forward(buckets: Buckets, size: int, decode: bool) -> tuple[np.ndarray, list[Batch]]:
     """A step of nothing but padding."""
-    sequences = min(size, buckets.sequences)
-    ids, positions, slots = np.zeros((3, size), np.int32)
-    tables = np.full((sequences, buckets.table_width), NULL_PAGE, np.int32)
-    return ids, Batch(positions, slots, np.zeros(sequences + 1, np.int32), tables, decode)  # type: ignore[arg-type]
+    sequences, paging = min(size, buckets.sequences), buckets.paging
+
+    def blank(table: int) -> Any:
+        positions, slots = np.zeros((2, size), np.int32)
+        pages = np.full((sequences, paging.width(table, buckets.length)), NULL_PAGE, np.int32)
+        return Batch(positions, slots, np.zeros(sequences + 1, np.int32), pages, decode)  # type: ignore[arg-type]
+
+    return np.zeros(size, np.int32), [blank(table) for table in range(len(paging.chunks))]
 
 
-def forward_inputs(buckets: Buckets, step: Step, unread: abc.Sequence[Chunk]) -> tuple[np.ndarray, Batch]:
-    """The ids and places of a step's tokens. The id `~row` stands for the token of that row of `unread`."""
+def forward_inputs(
+    buckets: Buckets, step: Step, unread: abc.Sequence[Chunk]
+) -> tuple[np.ndarray, list[Batch]]:
+    """A step's token ids, and their places on each table. The id `~row` is that row's token of `unread`."""
     count = sum(len(chunk.positions) for chunk in step.chunks)
     size = next(size for size in (buckets.rows if step.decode else buckets.tokens) if size >= count)
-    ids, batch = blank_forward(buckets, size, step.decode)
-    arrays: Any = batch  # NumPy's, until they are sent
+    ids, batches = blank_forward(buckets, size, step.decode)
     rows, start = {chunk.sequence: row for row, chunk in enumerate(unread)}, 0
+    for chunk in step.chunks:
+        known = chunk.sequence.tokens[chunk.positions.start : chunk.positions.stop]
+        ids[start : start + len(chunk.positions)] = known or ~rows[chunk.sequence]
+        start += len(chunk.positions)
+    for table, batch in enumerate(batches):
+        place(step, buckets.paging, table, batch)
+    return ids, batches
+
+
+def place(step: Step, paging: Paging, table: int, batch: Any) -> None:
+    """Fill a batch of NumPy arrays. Positions count from the first page that the table still holds."""
+    count = 0
     for index, chunk in enumerate(step.chunks):
-        sequence, span = chunk.sequence, slice(start, start + len(chunk.positions))
-        ids[span] = sequence.tokens[chunk.positions.start : chunk.positions.stop] or ~rows[sequence]
-        arrays.positions[span] = chunk.positions
-        arrays.page_tables[index, : len(sequence.pages)] = sequence.pages
-        arrays.starts[index + 1 :] = start = span.stop
-    owners = np.repeat(np.arange(len(arrays.page_tables)), np.diff(arrays.starts))
-    pages, offsets = np.divmod(arrays.positions[:count], buckets.page_size)
-    arrays.slots[:count] = arrays.page_tables[owners, pages] * buckets.page_size + offsets
-    return ids, batch
+        span = paging.span(table, chunk.positions.start, chunk.positions.stop)
+        first = chunk.positions.start - span.start * paging.page_size
+        batch.positions[count : count + len(chunk.positions)] = range(first, first + len(chunk.positions))
+        batch.page_tables[index, : len(span)] = chunk.sequence.pages[table][span.start : span.stop]
+        batch.starts[index + 1 :] = count = count + len(chunk.positions)
+    owners = np.repeat(np.arange(len(batch.page_tables)), np.diff(batch.starts))
+    pages, offsets = np.divmod(batch.positions[:count], paging.page_size)
+    batch.slots[:count] = batch.page_tables[owners, pages] * paging.page_size + offsets
 
 
 def draws_of(chunks: abc.Sequence[Chunk], rows: int) -> Draws:

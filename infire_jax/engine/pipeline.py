@@ -88,9 +88,9 @@ class Pipeline:
         """Wait for the oldest step that has not been read."""
         return self.hosts.receive(self.ranks[-1][0], "outcome")
 
-    def extract(self, pages: Sequence[int], tokens: int) -> list[Array]:
-        """A copy of some pages of every layer, with each head once and on every device of its stage."""
-        given = self.buckets.block(pages), np.int32(tokens)
+    def extract(self, tables: Sequence[Sequence[int]], start: int, stop: int) -> list[Array]:
+        """A copy of a block of every layer, with each head once and on every device of its stage."""
+        given = self.buckets.block(tables, start, stop), np.int32(stop - start)
         return [
             layer for stage in self.stages.values() for layer in stage.run("extract", 1, stage.pools, *given)
         ]
@@ -103,11 +103,11 @@ class Pipeline:
         ]
         return jax.block_until_ready(moved)
 
-    def insert(self, pages: Sequence[int], staged: Sequence[Array]) -> None:
-        layers = iter(staged)
+    def insert(self, tables: Sequence[Sequence[int]], start: int, stop: int, staged: Sequence[Array]) -> None:
+        layers, pages = iter(staged), self.buckets.block(tables, start, stop)
         for stage in self.stages.values():
-            own = [next(layers) for _ in stage.pools]
-            stage.pools = stage.run("insert", 1, stage.pools, self.buckets.block(pages), own)
+            own = [next(layers) for _ in stage.programs.seats]
+            stage.pools = stage.run("insert", 1, stage.pools, pages, own)
 
     def close(self) -> None:
         for stage in self.stages.values():
@@ -115,10 +115,12 @@ class Pipeline:
         self.stages, self._unfinished = {}, None
 
     def _pools(self) -> Iterator[tuple[Stage, jax.ShapeDtypeStruct]]:
-        return ((stage, pool) for stage in self.stages.values() for pool in stage.programs.pools)
+        """Of each layer."""
+        stages = self.stages.values()
+        return ((stage, stage.programs.pools[array]) for stage in stages for _, array in stage.programs.seats)
 
     def _forward(self, order: Forward) -> None:
-        name: Name = "decode" if order.batch.decode else "prefill"
+        name: Name = "decode" if order.batch[0].decode else "prefill"
         x: Any = order.ids
         for index, stage in self.stages.items():
             stage.compiled(name, len(order.ids))  # first, so that it does not count as work
@@ -157,7 +159,7 @@ class Pipeline:
         prompt_scores = [score(head(rows), targets) for rows, targets in finish.scored]
         tokens = scores = None
         if finish.rows:
-            adjusted = logits = output if order.batch.decode else head(finish.rows)
+            adjusted = logits = output if order.batch[0].decode else head(finish.rows)
             for changes in finish.adjustments:
                 adjusted = last.run("adjust", len(logits), adjusted, changes)
             if finish.draws.temperature.any():
@@ -176,11 +178,11 @@ class Pipeline:
         hosts = self.hosts
         if hosts.rank != self.ranks[index][0]:
             return
-        program = "decode" if order.batch.decode else "prefill"
+        program = "decode" if order.batch[0].decode else "prefill"
         hosts.send(
             0,
             "span",
-            Span(self.role, index, order.step, program, int(order.batch.starts[-1]), start, seconds),
+            Span(self.role, index, order.step, program, int(order.batch[0].starts[-1]), start, seconds),
         )
         if index == self._last:
             hosts.send(0, "outcome", Outcome(*jax.tree.map(np.asarray, results)))

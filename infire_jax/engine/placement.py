@@ -1,29 +1,29 @@
 """Where each layer lies, and how much room is left for the KV cache."""
 
+import dataclasses
 import logging
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate, pairwise
 
 import jax
 from jax.sharding import Mesh
 
+from infire_jax.columns import format_table
+from infire_jax.engine import budget
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.contract import StageReport
-from infire_jax.engine.devices import free_memory
+from infire_jax.engine.devices import free_memory, room_on
+from infire_jax.engine.paging import Paging
 from infire_jax.errors import ConfigError
-from infire_jax.handover.contract import BLOCK_TOKENS, Role
-from infire_jax.handover.exports import BLOCKS_AHEAD_IN_ALL
-from infire_jax.handover.fetches import STAGED_BLOCKS
+from infire_jax.handover.contract import Role
 from infire_jax.hosts.group import Hosts
 from infire_jax.loading import bytes_of
 from infire_jax.models import Decoder, ModelConfig
-from sharding import Cost, MeshSpec, ShardingError, ShardingSpec, balance, check_fit, read_sharding
+from sharding import Cost, MeshSpec, ShardingError, ShardingSpec, balance, check_fit, read_sharding, spans_of
 
 log = logging.getLogger("infire_jax")
 
-RESERVE = 0.05  # of a GPU's free memory, and at least a GiB, for the programs' temporaries
 CPU_SHARE = 0.25  # of the host's free memory, for the KV cache
 # Every token of a decode step meets the head, but only a prompt's last. A shared mesh lies between.
 HEAD_SHARE: dict[Role, float] = {"decode": 1.0, "both": 0.5, "prefill": 0.0}
@@ -85,31 +85,47 @@ def check_model(config: EngineConfig, specs: Iterable[MeshSpec], model: ModelCon
             )
 
 
+@dataclasses.dataclass(frozen=True)
+class Footprint:
+    """The bytes of weights that one device of a stage holds of each part of a model."""
+
+    embedding: int
+    blocks: tuple[int, ...]
+    head: int  # with the last norm
+    tied: bool
+
+    @classmethod
+    def of(cls, whole: Decoder, devices: int) -> "Footprint":
+        """`whole` has the shapes of all the weights, joined over `devices`."""
+        parts = (whole.embedding, (whole.norm, whole.head or whole.embedding), *whole.blocks)
+        embedding, head, *blocks = (bytes_of(part) // devices for part in parts)
+        return cls(embedding, tuple(blocks), head, whole.head is None)
+
+    def of_stage(self, layers: range) -> int:
+        first, last = layers.start == 0, layers.stop == len(self.blocks)
+        ends = self.embedding * (first and not (last and self.tied)) + self.head * last
+        return ends + sum(self.blocks[layers.start : layers.stop])
+
+
 def cut_stages(
     role: Role, spec: MeshSpec, meshes: Sequence[Mesh], whole: Decoder, hosts: Hosts
 ) -> list[range]:
-    """Each stage's layers. `whole` has the shapes of all the weights, as one stage would hold them.
-
-    A step's time follows the bytes that it reads, so the embedding takes memory but no time.
-    """
-    embedding, head, *blocks = (
-        bytes_of(part) / spec.stage_size
-        for part in (whole.embedding, whole.head or whole.embedding, *whole.blocks)
-    )
-    shared = len(meshes) == 1 and whole.head is None
+    """Each stage's layers. `whole` has the shapes of all the weights, as one stage would hold them."""
     rooms = hosts.gather([min(map(room_on, mesh.local_devices), default=math.inf) for mesh in meshes])
     limits = [min(by_host) for by_host in zip(*rooms, strict=True)]
-    first, last = Cost(0, 0 if shared else embedding), Cost(HEAD_SHARE[role] * head, head)
-    layers = [Cost(size, size) for size in blocks]
+    return spans_of(cut_layers(role, spec, Footprint.of(whole, spec.stage_size), limits))
+
+
+def cut_layers(role: Role, spec: MeshSpec, sizes: Footprint, limits: Sequence[float]) -> Sequence[int]:
+    """A step's time follows the bytes that it reads, so the embedding takes memory but no time."""
+    first = Cost(0, 0 if spec.pipeline == 1 and sizes.tied else sizes.embedding)
+    last, layers = (
+        Cost(HEAD_SHARE[role] * sizes.head, sizes.head),
+        [Cost(size, size) for size in sizes.blocks],
+    )
     if spec.stage_layers:
         check_fit(layers, limits, first, last, spec.stage_layers)
-    counts = spec.stage_layers or balance(layers, limits, first, last)
-    return [range(*span) for span in pairwise([0, *accumulate(counts)])]
-
-
-def room_on(device: jax.Device) -> float:
-    free = free_memory(device)
-    return free if device.platform == "cpu" else free - max(RESERVE * free, 2**30)
+    return spec.stage_layers or balance(layers, limits, first, last)
 
 
 def size_cache(
@@ -118,7 +134,7 @@ def size_cache(
     model: ModelConfig,
     meshes: Sequence[Mesh],
     page_bytes: Sequence[int],
-    page_size: int,
+    paging: Paging,
     hosts: Hosts,
 ) -> tuple[int, int]:
     """The pages of the KV cache, and the longest sequence. `page_bytes` is per stage, over its devices."""
@@ -128,36 +144,28 @@ def size_cache(
             size * len(mesh.local_devices) / mesh.size for mesh, size in zip(meshes, page_bytes, strict=True)
         )
         most = int(free_memory(jax.local_devices(backend="cpu")[0]) // local)
-        usual = max(int(most * CPU_SHARE), min(most, -(-(config.max_model_len or 0) // page_size)))
+        usual = max(int(most * CPU_SHARE), min(most, paging.pages_for(config.max_model_len or 0)))
     else:
-        # Beside the pool lie its null page and, whole on every device, the blocks of a hand-over.
-        blocks = {"both": 0, "prefill": BLOCKS_AHEAD_IN_ALL + config.max_num_seqs, "decode": STAGED_BLOCKS}[
-            role
-        ]
+        staged = budget.staged_pages(role, config.max_num_seqs, paging)
         most = usual = min(
-            int(room_on(device) * mesh.size // size) - 1 - blocks * BLOCK_TOKENS // page_size * mesh.size
+            budget.pages_in(room_on(device), size // mesh.size) - staged * mesh.size
             for mesh, size in zip(meshes, page_bytes, strict=True)
             for device in mesh.local_devices
         )
     most, usual = map(min, zip(*hosts.gather([most, usual]), strict=True))
     if config.kv_cache_tokens is None:
-        pages = min(usual, config.max_num_seqs * -(-length // page_size))
-    elif (pages := -(-config.kv_cache_tokens // page_size)) > most:
+        pages = min(usual, config.max_num_seqs * paging.pages_for(length))
+    elif (pages := paging.pages_for(config.kv_cache_tokens)) > most:
         raise ConfigError(
-            f"kv_cache_tokens is {config.kv_cache_tokens}, "
-            f"but free memory holds only {max(most, 0) * page_size}"
+            f"kv_cache_tokens is {config.kv_cache_tokens}, but free memory holds only {paging.capacity(most)}"
         )
-    if pages < 1:
+    if not (tokens := paging.capacity(pages)):
         raise ConfigError("the weights leave no memory for the KV cache; use more devices")
-    if pages * page_size < length:
+    if tokens < length:
         if config.max_model_len:
-            raise ConfigError(
-                f"max_model_len is {length}, but the KV cache holds only {pages * page_size} tokens"
-            )
-        log.warning(
-            "the KV cache limits a sequence to %d of the model's %d tokens", pages * page_size, length
-        )
-    return pages, min(length, pages * page_size)
+            raise ConfigError(f"max_model_len is {length}, but the KV cache holds only {tokens} tokens")
+        log.warning("the KV cache limits a sequence to %d of the model's %d tokens", tokens, length)
+    return pages, min(length, tokens)
 
 
 def device_names(mesh: Mesh, hosts: int) -> tuple[str, ...]:
@@ -180,5 +188,4 @@ def describe(reports: Sequence[StageReport]) -> str:
         )
         for report in reports
     ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return format_table(rows)

@@ -16,10 +16,11 @@ from jaxtyping import Array
 
 from infire_jax.engine import sampler
 from infire_jax.engine.inputs import Buckets, blank_forward, draws_of
+from infire_jax.engine.paging import Paging
 from infire_jax.engine.penalties import blank_adjustments
 from infire_jax.handover import blocks
 from infire_jax.handover.contract import Role
-from infire_jax.layers.attention.cache import Cache
+from infire_jax.layers.attention.cache import Caches
 from infire_jax.layers.attention.paged import Batch, PagedAttention
 from infire_jax.models import Decoder
 from sharding import MESH_AXES
@@ -35,17 +36,19 @@ NEEDS: dict[Role, tuple[Name, ...]] = {
 BY_HEAD = jax.P(None, MESH_AXES)
 
 
-def pool_shapes(
-    model: Decoder, mesh: Mesh, attention: PagedAttention, pages: int
-) -> list[jax.ShapeDtypeStruct]:
-    """Each layer's KV pool, with the null page."""
-    sharding, shapes = NamedSharding(mesh, BY_HEAD), [block.attention.kv_shape for block in model.blocks]
-    pools = [attention.pool(pages + 1, kv.kv_heads * mesh.size, kv.head_dim, kv.dtype) for kv in shapes]
-    return [jax.ShapeDtypeStruct(pool.shape, pool.dtype, sharding=sharding) for pool in pools]
+def paging_of(whole: Decoder, attention: PagedAttention) -> Paging:
+    return Paging.of(attention.page_size, [block.attention.chunk for block in whole.blocks])
+
+
+def pool_shape(model: Decoder, mesh: Mesh, attention: PagedAttention, pages: int) -> jax.ShapeDtypeStruct:
+    """Each array of the KV pool, with the null page."""
+    kv = model.blocks[0].attention.kv_shape
+    pool = attention.pool(pages + 1, kv.kv_heads * mesh.size, kv.head_dim, kv.dtype)
+    return jax.ShapeDtypeStruct(pool.shape, pool.dtype, sharding=NamedSharding(mesh, BY_HEAD))
 
 
 class Programs:
-    """prefill, decode  (weights, pools, x, batch, tokens) -> (output, pools)
+    """prefill, decode  (weights, pools, x, batches, tokens) -> (output, pools)
     head             (weights, hidden, rows) -> logits
     extract          (pools, pages, tokens) -> layers
     insert           (pools, pages, layers) -> pools
@@ -63,7 +66,8 @@ class Programs:
         self._weights = [
             jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding) for leaf in leaves
         ]
-        self.pools = pool_shapes(model, mesh, attention, pages)
+        self.pools = [pool_shape(model, mesh, attention, pages)] * buckets.paging.arrays(model.layers)
+        self.seats = buckets.paging.seats(model.layers)
         self.mesh, self.replicated = mesh, NamedSharding(mesh, jax.P())
         self._attention, self._buckets = attention, buckets
         self._vocab, self._hidden, self._first, self._last = (
@@ -72,7 +76,7 @@ class Programs:
             model.first,
             model.last,
         )
-        self._kv_heads = [block.attention.kv_heads for block in model.blocks]
+        self._kv_heads = model.blocks[0].attention.kv_heads
         self._by_vocab = BY_HEAD if model.vocab.ways > 1 else jax.P()
         self._compiled: dict[tuple[Name, int], jax.stages.Compiled] = {}
         self._locks = {key: threading.Lock() for role in NEEDS for key in self.needed(role)}
@@ -100,14 +104,14 @@ class Programs:
         )
         match name:
             case "prefill" | "decode":
-                ids, batch = blank_forward(self._buckets, size, name == "decode")
+                ids, batches = blank_forward(self._buckets, size, name == "decode")
                 x = self._whole(ids) if self._first else self._hidden_states(size)
                 out = self._by_vocab if self._last and name == "decode" else whole
                 arguments = (
                     self._weights,
                     self.pools,
                     x,
-                    self._whole(batch),
+                    self._whole(batches),
                     tokens if self._first else None,
                 )
                 return self._lower(name, self._forward, arguments, (out, BY_HEAD), donate=(1,))
@@ -134,52 +138,49 @@ class Programs:
             case "score":
                 return self._lower(name, lambda *given: sampler.score(vocab, *given), (logits, tokens), whole)
             case "extract":
-                given = self._whole((self._buckets.block([]), np.int32(0)))
+                given = self._whole((self._buckets.block(), np.int32(0)))
                 return self._lower(name, self._extract, (self.pools, *given), whole)
             case "insert":
-                pages = self._buckets.block([])
-                layers = [
-                    jax.ShapeDtypeStruct((len(pages), heads.groups, *pool.shape[2:]), pool.dtype)
-                    for heads, pool in zip(self._kv_heads, self.pools, strict=True)
-                ]
-                given = self._whole((pages, layers))
+                block = blocks.shape(self._attention, self._kv_heads.groups, self.pools[0])
+                given = self._whole((self._buckets.block(), [block] * len(self.seats)))
                 return self._lower(name, self._insert, (self.pools, *given), BY_HEAD, donate=(0,))
 
     def allocate_pools(self) -> list[Array]:
-        def allocator(pool: jax.ShapeDtypeStruct) -> Callable[[], Array]:
-            local = jax.ShapeDtypeStruct(pool.sharding.shard_shape(pool.shape), pool.dtype)
-            return self._lower("allocate", lambda: self._attention.allocate(local), (), BY_HEAD).compile()
-
-        allocators = {pool: allocator(pool) for pool in set(self.pools)}
-        return [allocators[pool]() for pool in self.pools]
+        pool = self.pools[0]
+        local = jax.ShapeDtypeStruct(pool.sharding.shard_shape(pool.shape), pool.dtype)
+        allocate = self._lower("allocate", lambda: self._attention.allocate(local), (), BY_HEAD).compile()
+        return [allocate() for _ in self.pools]
 
     def _forward(
-        self, weights: list[Array], pools: list[Array], x: Array, batch: Batch, tokens: Array
+        self, weights: list[Array], pools: list[Array], x: Array, batches: list[Batch], tokens: Array
     ) -> Any:
-        model = jax.tree.unflatten(self._structure, weights)
+        model, batch = jax.tree.unflatten(self._structure, weights), batches[0]
         if model.first and batch.decode:
             x = jnp.where(x < 0, tokens[jnp.maximum(~x, 0)], x)
-        x, caches = model(x, batch.positions, [Cache(pool, batch, self._attention) for pool in pools])
+        caches = Caches(self._attention, list(pools), batches, self.seats)
+        x = model(x, batch.positions, caches)
         if model.last:
             x = (
                 model.logits(x)
                 if batch.decode
                 else jnp.pad(x, ((0, self._buckets.batched_tokens - len(x)), (0, 0)))
             )
-        return x, [cache.pool for cache in caches]
+        return x, caches.pools
 
     def _head(self, weights: list[Array], hidden: Array, rows: Array) -> Array:
         return jax.tree.unflatten(self._structure, weights).logits(hidden[rows])
 
     def _extract(self, pools: list[Array], pages: Array, tokens: Array) -> list[Array]:
         return [
-            blocks.extract(self._attention, *layer, pages, tokens)
-            for layer in zip(self._kv_heads, pools, strict=True)
+            blocks.extract(self._attention, self._kv_heads, pools[array], pages[table], tokens)
+            for table, array in self.seats
         ]
 
     def _insert(self, pools: list[Array], pages: Array, layers: list[Array]) -> list[Array]:
-        each = zip(self._kv_heads, pools, layers, strict=True)
-        return [blocks.insert(self._attention, heads, pool, pages, block) for heads, pool, block in each]
+        pools = list(pools)
+        for (table, array), block in zip(self.seats, layers, strict=True):
+            pools[array] = blocks.insert(self._attention, self._kv_heads, pools[array], pages[table], block)
+        return pools
 
     def _pad(self, tokens: Array) -> Array:
         """To one size, so that any decode program can take them."""

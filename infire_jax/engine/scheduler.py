@@ -4,8 +4,10 @@ import dataclasses
 import itertools
 from collections import abc, deque
 
-from infire_jax.engine.pages import PageAllocator, page_key
+from infire_jax.engine.pages import PageAllocator
+from infire_jax.engine.paging import Paging
 from infire_jax.engine.sequence import Sequence
+from infire_jax.engine.tables import Tables
 
 LEAST_PREFILL = 16  # tokens in the smallest prefill program
 
@@ -38,11 +40,12 @@ class Step:
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, allocator: PageAllocator) -> None:
+    def __init__(self, limits: Limits, allocator: PageAllocator, paging: Paging | None = None) -> None:
         self.limits, self.allocator = limits, allocator
+        self.tables = Tables(allocator, paging or Paging(allocator.page_size))
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
-        self.preemptions = 0
+        self.preemptions = self.prefix_queries = self.prefix_hits = 0
         self._steps = 0
         self._decode_first = False
 
@@ -74,21 +77,15 @@ class Scheduler:
         """
         if not self.waiting or len(self.running) == self.limits.sequences:
             return None
-        coming = {self._first_missing(sequence) for sequence in self.running if not sequence.decoding} - {
-            None
-        }
+        coming = {self.tables.first_missing(each) for each in self.running if not each.decoding} - {None}
         for sequence in itertools.islice(self.waiting, 2 * self.limits.sequences):
-            if self._first_missing(sequence) not in coming:
+            if self.tables.first_missing(sequence) not in coming:
                 return self._admit(sequence)
         return None
 
     def arrived(self, sequence: Sequence) -> None:
         sequence.computed, sequence.decoding = sequence.length - 1, True
-        self._publish(sequence)
-
-    def _first_missing(self, sequence: Sequence) -> bytes | None:
-        keys = self._keys(sequence, (len(sequence.tokens) - 1) // self.allocator.page_size)
-        return next(iter(keys[len(self.allocator.cached(keys)) :]), None)
+        self.tables.publish(sequence)
 
     def _plan_prefill(self, in_flight: abc.Sequence[Step]) -> list[Chunk]:
         unfinished = deque(
@@ -96,8 +93,10 @@ class Scheduler:
         )
         budget, chunks = self._prefill_budget(unfinished, in_flight), []
         while budget and (sequence := unfinished.popleft() if unfinished else self._admit_next()):
-            chunks.append(self._take(sequence, min(budget, sequence.length - sequence.computed)))
-            budget -= len(chunks[-1].positions)
+            if self._grow(sequence):
+                most = min(budget, sequence.length - sequence.computed)
+                chunks.append(self._take(sequence, self.tables.paging.run_from(sequence.computed, most)))
+                budget -= len(chunks[-1].positions)
         return chunks
 
     def _prefill_budget(self, unfinished: abc.Iterable[Sequence], in_flight: abc.Sequence[Step]) -> int:
@@ -120,15 +119,14 @@ class Scheduler:
         if len(sequence.tokens) < sequence.length:  # it was preempted while its token was in flight
             return None
         # The cache holds no logits, so the last position is always computed, as are those to be scored.
-        scores_here, size = sequence.unscored and not sequence.prefiller, self.allocator.page_size
+        scores_here = sequence.unscored and not sequence.prefiller
         reusable = sequence.unscored.start if scores_here else sequence.length - 1
-        shared = self.allocator.cached(self._keys(sequence, reusable // size))
-        pages = self.allocator.acquire(-(-sequence.length // size) - len(shared), shared, len(self.running))
-        if pages is None:
+        if not self.tables.open(sequence, reusable, spare=len(self.running)):
             return None
-        sequence.pages, sequence.published, sequence.computed = pages, len(shared), len(shared) * size
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
+            self.prefix_queries += len(sequence.tokens)
+            self.prefix_hits += sequence.computed
         self.waiting.remove(sequence)
         self.running.append(sequence)
         return sequence
@@ -151,14 +149,11 @@ class Scheduler:
         ]
 
     def _grow(self, sequence: Sequence) -> bool:
-        """Make room for one more token, at the cost of the youngest sequences, which may include this one."""
-        while sequence.pages and sequence.length > len(sequence.pages) * self.allocator.page_size:
-            if page := self.allocator.acquire(1):
-                sequence.pages += page
-            else:
-                self.preemptions += 1
-                self.waiting.appendleft(self.running.pop())
-                self._release(self.waiting[0])
+        """Make room for its next tokens, at the cost of the youngest sequences, which may include it."""
+        while sequence.pages and not self.tables.advance(sequence):
+            self.preemptions += 1
+            self.waiting.appendleft(self.running.pop())
+            self._release(self.waiting[0])
         return bool(sequence.pages)
 
     def _take(self, sequence: Sequence, count: int) -> Chunk:
@@ -168,23 +163,10 @@ class Scheduler:
         sequence.scored += len(scored)
         sequence.decoding = sequence.computed == sequence.length and not sequence.exported
         sequence.length += sequence.decoding
-        self._publish(sequence)  # a later chunk of this step may share them: a layer stores before it attends
+        # A later chunk of this step may share them: a layer stores before it attends.
+        self.tables.publish(sequence)
         return Chunk(sequence, positions, scored, sequence.decoding)
 
-    def _publish(self, sequence: Sequence) -> None:
-        keys = self._keys(sequence, min(sequence.computed, len(sequence.tokens)) // self.allocator.page_size)
-        for index in range(sequence.published, len(keys)):
-            self.allocator.publish(sequence.pages[index], keys[index])
-        sequence.published = len(keys)
-
-    def _keys(self, sequence: Sequence, pages: int) -> list[bytes]:
-        keys, size = sequence.page_keys, self.allocator.page_size
-        for index in range(len(keys), pages):
-            keys.append(
-                page_key(keys[-1] if keys else b"", sequence.tokens[index * size : (index + 1) * size])
-            )
-        return keys if len(keys) == pages else keys[:pages]
-
     def _release(self, sequence: Sequence) -> None:
-        self.allocator.release(sequence.pages)
-        sequence.pages, sequence.computed, sequence.decoding = [], 0, False
+        self.tables.close(sequence)
+        sequence.decoding = False

@@ -20,7 +20,7 @@ class Sequence:
     length: int = dataclasses.field(init=False)
     computed: int = 0  # tokens whose keys and values are in `pages`
     decoding: bool = False  # prefill is over; a preemption starts it again
-    pages: list[int] = dataclasses.field(default_factory=list)
+    pages: list[list[int]] = dataclasses.field(default_factory=list)  # its tables, while it runs
     page_keys: list[bytes] = dataclasses.field(default_factory=list)  # of the whole pages known so far
     published: int = 0  # pages that have been offered to the prefix cache
     cached_tokens: int | None = None  # found there at the first admission

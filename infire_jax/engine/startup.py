@@ -16,11 +16,11 @@ from infire_jax.checkpoint import TensorSource, locate, open_tensors, read_json
 from infire_jax.engine import identity, placement, usage
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.contract import EngineInfo, Memory, StageReport
-from infire_jax.engine.devices import find_devices, shun_compile_cache, use_compile_cache
+from infire_jax.engine.devices import find_devices, report_share, shun_compile_cache, use_compile_cache
 from infire_jax.engine.inputs import Buckets
 from infire_jax.engine.kernels import choose_matmul, settle_kernels
 from infire_jax.engine.pipeline import Pipeline
-from infire_jax.engine.programs import Programs, pool_shapes
+from infire_jax.engine.programs import Programs, paging_of, pool_shape
 from infire_jax.engine.stage import Stage
 from infire_jax.errors import ConfigError
 from infire_jax.handover.contract import KVLayout, Role
@@ -83,6 +83,7 @@ def _start(
     meshes = {name: stage_meshes(each, devices) for name, each in specs.items()}
     placement.check_hosts(meshes, hosts.count)
     every = [mesh for each in meshes.values() for mesh in each]
+    report_share(local_devices(every)[0])
     matmul = matmul or choose_matmul(config, local_devices(every))
     if spanning := any(len(ranks_of(mesh)) > 1 for mesh in every):
         matmul = identity.with_equal_threads(matmul, hosts)
@@ -94,7 +95,7 @@ def _start(
     placement.check_model(config, specs.values(), model)
 
     folder = locate(os.fspath(config.model))
-    with contextlib.closing(open_tensors(folder)) as tensors:
+    with contextlib.closing(loading.TextTensors(open_tensors(folder))) as tensors:
         model = loading.resolve_tying(model, tensors)
         whole = Decoder(model, Partition())
         dense_bytes = loading.check_tensors(whole, tensors)
@@ -104,7 +105,7 @@ def _start(
                 cast(Role, name),
                 each,
                 meshes[name],
-                Partition(each.stage_size, spec.rules),
+                Partition(each.stage_size, spec.rules, each.expert),
                 model,
                 tensors,
                 matmul,
@@ -134,7 +135,7 @@ def _start(
 
     reports = [report for side in sides for report in side.reports]
     weights, pools = sum(each.weight_bytes for each in reports), sum(each.kv_cache_bytes for each in reports)
-    memory = Memory(weights, dense_bytes, pools, sides[-1].pages * layout.page_size)
+    memory = Memory(weights, dense_bytes, pools, sides[-1].pipeline.buckets.paging.capacity(sides[-1].pages))
     length, kernels = min(side.length for side in sides), plans[-1].matmul.name
     info = EngineInfo(
         str(config.model),
@@ -205,10 +206,10 @@ def load(
     def most(ranks: list[int], value: int) -> int:
         return max(hosts.gather(value, ranks))
 
-    names = [name for part in parts.values() for stored in loading.declared(part) for name in stored.names]
-    with progress(
-        "encoding" if compress else "loading", sum(tensors.infos[name].nbytes for name in names)
-    ) as bar:
+    sizes = [
+        loading.stored_bytes(each, tensors) for part in parts.values() for each in loading.declared(part)
+    ]
+    with progress("encoding" if compress else "loading", sum(sizes)) as bar:
         return {
             index: loading.load_stage(
                 part,
@@ -227,11 +228,11 @@ def allocate(
     config: EngineConfig, plan: Plan, model: ModelConfig, parts: dict[int, Decoder], hosts: Hosts
 ) -> Side:
     """Give the KV cache the memory that the weights have left."""
-    meshes, attention, page_size = plan.meshes, plan.attention, plan.attention.page_size
-    layer_bytes = [bytes_of(pool) for pool in pool_shapes(plan.shapes, meshes[0], attention, 0)]
-    page_bytes = [sum(layer_bytes[layer] for layer in layers) for layers in plan.cuts]
-    pages, length = placement.size_cache(config, plan.role, model, meshes, page_bytes, page_size, hosts)
-    buckets = Buckets(config.max_num_seqs, config.max_num_batched_tokens, page_size, -(-length // page_size))
+    meshes, attention, paging = plan.meshes, plan.attention, paging_of(plan.shapes, plan.attention)
+    page = bytes_of(pool_shape(plan.shapes, meshes[0], attention, 0))
+    page_bytes = [page * paging.arrays(layers) for layers in plan.cuts]
+    pages, length = placement.size_cache(config, plan.role, model, meshes, page_bytes, paging, hosts)
+    buckets = Buckets(config.max_num_seqs, config.max_num_batched_tokens, paging, length)
     stages = {
         index: Stage(part, Programs(part, meshes[index], attention, pages, buckets), hosts.fail)
         for index, part in parts.items()
@@ -250,7 +251,8 @@ def allocate(
 
 def report_dense(parts: list[Decoder]) -> None:
     matrices = usage.matrices(parts)
-    if dense := [matrix for matrix in matrices if not matrix.compressed]:
+    dense = [matrix for matrix in matrices if not matrix.compressed]
+    if bytes_of(dense) > 0.01 * bytes_of(matrices):  # a router is too small to shrink, or to matter
         dtypes = sorted({matrix.dtype.name for matrix in dense} - {"bfloat16"})
         why = (
             f"only bfloat16 is compressed, and {' and '.join(dtypes)} is never rounded"

@@ -65,13 +65,13 @@ class Exports:
         self.open = [export for export in self.open if export.untaken or not export.sequence.ended]
 
     def _send(self, export: Export) -> None:
-        sequence, size = export.sequence, self.scheduler.allocator.page_size
+        sequence = export.sequence
         while export.sent < (stop := min(export.sent + BLOCK_TOKENS, sequence.length)) <= sequence.computed:
             crowded = sum(each.untaken for each in self.open) >= BLOCKS_AHEAD_IN_ALL
             if export.untaken >= (1 if crowded else BLOCKS_AHEAD):
                 return
-            pages = sequence.pages[export.sent // size : -(-stop // size)]
-            export.items.put(KVBlock(export.sent, stop, self.pipeline.extract(pages, stop - export.sent)))
+            layers = self.pipeline.extract(sequence.pages, export.sent, stop)
+            export.items.put(KVBlock(export.sent, stop, layers))
             export.sent, export.untaken = stop, export.untaken + 1
         scored = sequence.sampling.prompt_logprobs is None or len(sequence.prompt_scores) == sequence.length
         if export.sent >= sequence.length and scored:

@@ -21,14 +21,14 @@ STAGED_BLOCKS = 16  # on the devices beside the pool, waiting for the running st
 @dataclasses.dataclass(eq=False)
 class Fetch:
     sequence: Sequence
-    pages: list[int]
+    pages: list[list[int]]
     job: PrefillJob
     transfer: Transfer
     cancelled: bool = False
 
     @property
     def wanted(self) -> bool:
-        """A sequence that is cancelled or preempted gives up its list of pages."""
+        """A sequence that is cancelled or preempted gives up its tables."""
         return self.sequence.pages is self.pages and not self.cancelled
 
     def cancel(self) -> None:
@@ -116,8 +116,7 @@ class Fetches:
     def _insert(self, fetch: Fetch, block: KVBlock, staged: Any) -> None:
         self._room.release()
         if fetch.wanted:
-            size = self._scheduler.allocator.page_size
-            self._pipeline.insert(fetch.pages[block.start // size : -(-block.stop // size)], staged)
+            self._pipeline.insert(fetch.pages, block.start, block.stop, staged)
 
     def _finish(self, fetch: Fetch, outcome: Prefilled | Exception) -> None:
         sequence, wanted = fetch.sequence, fetch.wanted

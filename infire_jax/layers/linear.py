@@ -9,13 +9,17 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 import unweight
-from infire_jax.layers.stored import Stored
+from infire_jax.layers.stored import Stored, StoredStack
 from sharding import Axis
 
 
-def project(x: Float[Array, "tokens in"], weight: unweight.Packed) -> Float[Array, "tokens out"]:
+def rounded(x: Float[Array, "*shape"], weights: np.dtype) -> Float[Array, "*shape"]:
     """Activations are float32, and are rounded only on their way into a BF16 matmul."""
-    return unweight.matmul(x.astype(jnp.bfloat16) if weight.dtype == jnp.bfloat16 else x, weight, jnp.float32)
+    return x.astype(jnp.bfloat16) if weights == jnp.bfloat16 else x
+
+
+def project(x: Float[Array, "tokens in"], weight: unweight.Packed) -> Float[Array, "tokens out"]:
+    return unweight.matmul(rounded(x, weight.dtype), weight, jnp.float32)
 
 
 class Linear(nnx.Module):
@@ -39,6 +43,26 @@ class Linear(nnx.Module):
         if self.bias is not None:
             y += self.bias.get_value().astype(jnp.float32)
         return jnp.split(y, np.cumsum([axis.local for axis in self.outputs[:-1]], dtype=int), axis=-1)
+
+    def exactly(self, x: Float[Array, "tokens in"]) -> Float[Array, "tokens out"]:
+        """With `x` not rounded, for a whole matrix without a bias."""
+        return unweight.matmul(x, self.weight.get_value(), jnp.float32)
+
+
+class Stacked(nnx.Module):
+    """Equal matrices, each of which meets its own run of rows. Sums over devices are left to the caller."""
+
+    def __init__(self, stored: StoredStack, rows_a_token: int) -> None:
+        self.inputs, self.rows_a_token = stored.columns, rows_a_token
+        self.weight: nnx.Param[Any] = nnx.Param(stored)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.weight.get_value().dtype
+
+    def __call__(self, x: Float[Array, "rows in"], sizes: Int[Array, " members"]) -> Float[Array, "rows out"]:
+        x = rounded(self.inputs.mask(x, 0), self.dtype)
+        return unweight.grouped_matmul(x, self.weight.get_value(), sizes)
 
 
 class Vocabulary(nnx.Module):

@@ -17,6 +17,9 @@ class RMSNorm(nnx.Module):
         self.epsilon = epsilon
 
     def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
-        # XLA would turn the division into a reciprocal root, whose estimate depends on the vector's width.
-        root = settled(jnp.sqrt(settled(total(x * x) / x.shape[-1]) + self.epsilon))
-        return x / root * self.weight.get_value().astype(jnp.float32)
+        return normalise(x, self.epsilon) * self.weight.get_value().astype(jnp.float32)
+
+
+def normalise(x: Float[Array, "*batch size"], epsilon: float) -> Float[Array, "*batch size"]:
+    # XLA would turn the division into a reciprocal root, whose estimate depends on the vector's width.
+    return x / settled(jnp.sqrt(settled(total(x * x) / x.shape[-1]) + epsilon))

@@ -14,6 +14,10 @@ def settled(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=22)
 
 
+def scaled(x: Float[Array, "*shape"], gain: float) -> Float[Array, "*shape"]:
+    return x if gain == 1 else settled(x * gain)
+
+
 def total(x: Float[Array, "*batch n"]) -> Float[Array, "*batch 1"]:
     """The sum of values that are not negative. Only the CPU promises the same bits, so only it pays."""
     return jax.lax.platform_dependent(x, cpu=_total_in_integers, default=lambda x: x.sum(-1, keepdims=True))

@@ -4,30 +4,51 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from infire_jax.models.decoder import Decoder, ModelConfig
+from infire_jax.models.deepseek import read_deepseek
+from infire_jax.models.granite_moe import read_granite_moe
 from infire_jax.models.llama import read_llama
+from infire_jax.models.llama4 import read_llama4
+from infire_jax.models.quantization import check_quantization
+from infire_jax.models.qwen3_moe import read_qwen3_moe
 from infire_jax.models.settings import Settings
 
-__all__ = ["Decoder", "ModelConfig", "read_config"]
+__all__ = ["Decoder", "ModelConfig", "read_config", "text_settings"]
 
-FAMILIES: dict[str, Callable[[Settings], ModelConfig]] = dict.fromkeys(
-    ("llama", "mistral", "qwen2", "qwen3"), read_llama
-)
+FAMILIES: dict[str, Callable[[Settings], ModelConfig]] = {
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), read_llama),
+    "qwen3_moe": read_qwen3_moe,
+    "granitemoe": read_granite_moe,
+    "llama4_text": read_llama4,
+    **dict.fromkeys(("deepseek_v3", "kimi_k2"), read_deepseek),
+}
+WITH_VISION = {"llama4": "llama4_text", "kimi_k25": "kimi_k2"}  # and the family of the language model
+WITH_INT4 = (read_deepseek, read_qwen3_moe)
 
 
 def read_config(values: Mapping[str, Any]) -> ModelConfig:
     """The model that a config.json describes. A setting that is not implemented is refused by name."""
-    settings = Settings(values)
-    if settings.get("model_type") is None:
-        raise settings.invalid("model_type", f"one of {', '.join(FAMILIES)}")
-    family = settings.only("model_type", *FAMILIES)
+    settings = text_settings(values)
+    read = FAMILIES[settings.only("model_type", *FAMILIES)]
     if not all(str(name).endswith("ForCausalLM") for name in settings.get("architectures", [])):
         raise settings.unimplemented("architectures", "only causal language models can be served")
-    if settings.get("quantization_config"):
-        raise settings.table("quantization_config").unimplemented(
-            "quant_method", "use the unquantised checkpoint"
-        )
+    check_quantization(settings, int4_experts=read in WITH_INT4)
     if settings.get("dual_chunk_attention_config"):
         raise settings.unimplemented(
             "dual_chunk_attention_config", "remove it to run within the trained context"
         )
-    return FAMILIES[family](settings)
+    return read(settings)
+
+
+def text_settings(values: Mapping[str, Any]) -> Settings:
+    """Those of the language model, which may be one part of the whole."""
+    settings = Settings(values)
+    if settings.get("model_type") is None:
+        raise settings.invalid("model_type", f"one of {', '.join([*FAMILIES, *WITH_VISION])}")
+    kind = settings.only("model_type", *FAMILIES, *WITH_VISION)
+    if kind not in WITH_VISION:
+        return settings
+    if not settings.get("text_config"):
+        raise settings.invalid("text_config", "the language model's settings")
+    shared = ("quantization_config", "tie_word_embeddings", "dtype", "torch_dtype")
+    inherited = {key: values[key] for key in shared if key in values}
+    return settings.table("text_config").over({"model_type": WITH_VISION[kind], **inherited})

@@ -2,27 +2,43 @@
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+from typing import Any
 
 import jax
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from infire_jax.layers.attention.cache import Cache
+from infire_jax.layers.attention.cache import Cache, Caches
+from infire_jax.layers.attention.latent_layer import LatentAttention
 from infire_jax.layers.attention.layer import Attention
 from infire_jax.layers.linear import Vocabulary
+from infire_jax.layers.mixture import Mixture
+from infire_jax.layers.mlp import SwiGLU
 from infire_jax.layers.norm import RMSNorm
+from infire_jax.layers.repeatable import scaled
 from infire_jax.layers.rope import Rope, Rotation
+from infire_jax.models.rope_settings import read_rope
+from infire_jax.models.settings import Settings
 from sharding import Axis, Partition
 
 
 class Block(nnx.Module):
-    attention: Attention
+    """Attention and then a feed-forward layer, each normalised on its way in and added on its way out."""
 
-    @abc.abstractmethod
+    def __init__(self, config: "ModelConfig", layer: int, partition: Partition) -> None:
+        name, size, epsilon = f"model.layers.{layer}", config.hidden_size, config.norm_epsilon
+        self.attention_norm = RMSNorm(f"{name}.input_layernorm", size, epsilon)
+        self.attention = config.attention_layer(name, layer, partition)
+        self.mlp_norm = RMSNorm(f"{name}.post_attention_layernorm", size, epsilon)
+        self.mlp = config.feed_forward(name, layer, partition)
+        self.gain = config.residual_gain
+
     def __call__(
         self, x: Float[Array, "tokens hidden"], rotate: Rotation, cache: Cache
-    ) -> tuple[Float[Array, "tokens hidden"], Cache]: ...
+    ) -> tuple[Float[Array, "tokens hidden"], Cache]:
+        attended, cache = self.attention(self.attention_norm(x), rotate, cache)
+        x = x + scaled(attended, self.gain)
+        return x + scaled(self.mlp(self.mlp_norm(x), cache.live), self.gain), cache
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,22 +52,50 @@ class ModelConfig(abc.ABC):
     rope: Rope
     embedding_name: str = "model.embed_tokens"
     head_name: str = "lm_head"  # the embedding's name, where they are tied
+    embedding_gain: float = 1.0
+    residual_gain: float = 1.0
+    logits_gain: float = 1.0
+
+    @property
+    def hidden(self) -> Axis:
+        return Axis(self.hidden_size)
 
     @abc.abstractmethod
-    def block(self, layer: int, partition: Partition) -> Block: ...
+    def attention_layer(self, name: str, layer: int, partition: Partition) -> Attention | LatentAttention: ...
+
+    @abc.abstractmethod
+    def feed_forward(self, name: str, layer: int, partition: Partition) -> SwiGLU | Mixture: ...
+
+
+def read_decoder(settings: Settings, rotated: int, interleaved: bool = False) -> dict[str, Any]:
+    """The fields of `ModelConfig` that all families spell alike. RoPE turns `rotated` dimensions."""
+    settings.only("hidden_act", "silu", "swish")
+    rope, context = read_rope(settings, rotated, settings.count("max_position_embeddings"))
+    tied = settings.flag("tie_word_embeddings")
+    return {
+        "architecture": settings.get("model_type"),
+        "vocab_size": settings.count("vocab_size"),
+        "hidden_size": settings.count("hidden_size"),
+        "layers": settings.count("num_hidden_layers"),
+        "context": context,
+        "norm_epsilon": settings.positive("rms_norm_eps", 1e-6),
+        "rope": dataclasses.replace(rope, interleaved=interleaved),
+        "head_name": ModelConfig.embedding_name if tied else ModelConfig.head_name,
+    }
 
 
 class Decoder(nnx.Module):
     """Some adjacent layers of a model, by default all: it can be cut into stages at any layer boundary."""
 
     def __init__(self, config: ModelConfig, partition: Partition, layers: range | None = None) -> None:
-        layers = range(config.layers) if layers is None else layers
+        self.layers = layers = range(config.layers) if layers is None else layers
         self.rope, self.vocab = config.rope, partition.axis("vocab", config.vocab_size)
         self.first, self.last = layers.start == 0, layers.stop == config.layers
-        self.hidden = hidden = Axis(config.hidden_size)
+        self.hidden = hidden = config.hidden
+        self.embedding_gain, self.logits_gain = config.embedding_gain, config.logits_gain
         shared = self.first and config.head_name == config.embedding_name
         self.embedding = Vocabulary(config.embedding_name, self.vocab, hidden) if self.first else None
-        self.blocks = nnx.List([config.block(layer, partition) for layer in layers])
+        self.blocks = nnx.List([Block(config, layer, partition) for layer in layers])
         self.norm = RMSNorm("model.norm", config.hidden_size, config.norm_epsilon) if self.last else None
         self.head = Vocabulary(config.head_name, self.vocab, hidden) if self.last and not shared else None
 
@@ -59,21 +103,20 @@ class Decoder(nnx.Module):
         self,
         x: Int[Array, " tokens"] | Float[Array, "tokens hidden"],
         positions: Int[Array, " tokens"],
-        caches: Sequence[Cache],
-    ) -> tuple[Float[Array, "tokens hidden"], list[Cache]]:
+        caches: Caches,
+    ) -> Float[Array, "tokens hidden"]:
         """From token ids, or from the hidden states of the stage before, to this stage's hidden states."""
         if self.embedding is not None:
-            x = self.embedding.embed(x)
-        rotate, updated = self.rope.at(positions), []
-        for block, cache in zip(self.blocks, caches, strict=True):
-            x, cache = run_block(block, x, rotate, cache)
-            updated.append(cache)
-        return x, updated
+            x = scaled(self.embedding.embed(x), self.embedding_gain)
+        rotate = self.rope.at(positions)
+        for place, block in enumerate(self.blocks):
+            x, caches[place] = run_block(block, x, rotate, caches[place])
+        return x
 
     def logits(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens local_vocab"]:
         head = self.embedding if self.head is None else self.head
         assert self.norm is not None and head is not None, "only the last stage has logits"
-        return head.logits(self.norm(x))
+        return scaled(head.logits(self.norm(x)), self.logits_gain)
 
 
 @jax.jit

@@ -2,17 +2,12 @@
 
 import dataclasses
 
-from jaxtyping import Array, Float
-
-from infire_jax.layers.attention.cache import Cache
 from infire_jax.layers.attention.layer import Attention, AttentionConfig
+from infire_jax.layers.mixture import Mixture
 from infire_jax.layers.mlp import SwiGLU
-from infire_jax.layers.norm import RMSNorm
-from infire_jax.layers.rope import Rotation
-from infire_jax.models.decoder import Block, ModelConfig
-from infire_jax.models.rope_settings import read_rope
+from infire_jax.models.decoder import ModelConfig, read_decoder
 from infire_jax.models.settings import Settings
-from sharding import Axis, Partition
+from sharding import Partition
 
 # What transformers assumes of each family where config.json is silent.
 DEFAULTS = {
@@ -32,65 +27,46 @@ DEFAULTS = {
 class LlamaConfig(ModelConfig):
     attention: tuple[AttentionConfig, ...]  # of each layer
     mlp_size: int
-    mlp_bias: bool
+    mlp_bias: bool = False
 
-    def block(self, layer: int, partition: Partition) -> "LlamaBlock":
-        return LlamaBlock(self, layer, partition)
+    def attention_layer(self, name: str, layer: int, partition: Partition) -> Attention:
+        return Attention(f"{name}.self_attn", self.attention[layer], self.hidden, partition)
 
-
-class LlamaBlock(Block):
-    def __init__(self, config: LlamaConfig, layer: int, partition: Partition) -> None:
-        name, hidden = f"model.layers.{layer}", Axis(config.hidden_size)
-        self.attention_norm = RMSNorm(f"{name}.input_layernorm", hidden.size, config.norm_epsilon)
-        self.attention = Attention(f"{name}.self_attn", config.attention[layer], hidden, partition)
-        self.mlp_norm = RMSNorm(f"{name}.post_attention_layernorm", hidden.size, config.norm_epsilon)
-        self.mlp = SwiGLU(f"{name}.mlp", hidden, partition.axis("mlp", config.mlp_size), config.mlp_bias)
-
-    def __call__(
-        self, x: Float[Array, "tokens hidden"], rotate: Rotation, cache: Cache
-    ) -> tuple[Float[Array, "tokens hidden"], Cache]:
-        attended, cache = self.attention(self.attention_norm(x), rotate, cache)
-        x = x + attended
-        return x + self.mlp(self.mlp_norm(x)), cache
+    def feed_forward(self, name: str, layer: int, partition: Partition) -> SwiGLU | Mixture:
+        return SwiGLU(f"{name}.mlp", self.hidden, partition.axis("mlp", self.mlp_size), self.mlp_bias)
 
 
 def read_llama(settings: Settings) -> LlamaConfig:
     family = settings.get("model_type")
-    settings = Settings({**DEFAULTS[family], **settings.values})
-    settings.only("hidden_act", "silu", "swish")
-    hidden, heads, layers = map(settings.count, ("hidden_size", "num_attention_heads", "num_hidden_layers"))
-    epsilon = settings.positive("rms_norm_eps", 1e-6)
+    settings = settings.over(DEFAULTS[family])
     bias = family in ("llama", "qwen3") and settings.flag("attention_bias")
-    attention = AttentionConfig(
-        heads=heads,
-        kv_heads=settings.count("num_key_value_heads", heads),
-        head_dim=settings.count("head_dim", hidden // heads),
+    attention = dataclasses.replace(
+        read_heads(settings),
         qkv_bias=bias or family == "qwen2",
         out_bias=bias,
-        qk_norm_epsilon=epsilon if family == "qwen3" else None,
+        qk_norm_epsilon=settings.positive("rms_norm_eps", 1e-6) if family == "qwen3" else None,
     )
-    if heads % attention.kv_heads:
-        raise settings.invalid("num_key_value_heads", f"a divisor of the {heads} attention heads")
-    if attention.head_dim % 2:
-        raise settings.invalid("head_dim", "even")
-    rope, context = read_rope(settings, attention.head_dim, settings.count("max_position_embeddings"))
+    windows = read_windows(settings, settings.count("num_hidden_layers"))
     return LlamaConfig(
-        architecture=family,
-        vocab_size=settings.count("vocab_size"),
-        hidden_size=hidden,
-        layers=layers,
-        context=context,
-        norm_epsilon=epsilon,
-        rope=rope,
-        head_name=ModelConfig.embedding_name
-        if settings.flag("tie_word_embeddings")
-        else ModelConfig.head_name,
-        attention=tuple(
-            dataclasses.replace(attention, window=window) for window in read_windows(settings, layers)
-        ),
+        **read_decoder(settings, attention.head_dim),
+        attention=tuple(dataclasses.replace(attention, window=window) for window in windows),
         mlp_size=settings.count("intermediate_size"),
         mlp_bias=family == "llama" and settings.flag("mlp_bias"),
     )
+
+
+def read_heads(settings: Settings) -> AttentionConfig:
+    hidden, heads = settings.count("hidden_size"), settings.count("num_attention_heads")
+    kv_heads, head_dim = (
+        settings.count("num_key_value_heads", heads),
+        settings.count("head_dim", hidden // heads),
+    )
+    if heads % kv_heads:
+        raise settings.invalid("num_key_value_heads", f"a divisor of the {heads} attention heads")
+    if head_dim % 2:
+        raise settings.invalid("head_dim", "even")
+    bias = settings.flag("attention_bias")
+    return AttentionConfig(heads, kv_heads, head_dim, qkv_bias=bias, out_bias=bias)
 
 
 def read_windows(settings: Settings, layers: int) -> list[int | None]:
@@ -100,9 +76,5 @@ def read_windows(settings: Settings, layers: int) -> list[int | None]:
     window = settings.count("sliding_window") if enabled and settings.get("sliding_window") else None
     first = 0 if family == "mistral" else settings.count("max_window_layers", 28, least=0)
     default = ["sliding_attention" if layer >= first else "full_attention" for layer in range(layers)]
-    kinds = settings.get("layer_types", default)
-    if not isinstance(kinds, list) or len(kinds) != layers:
-        raise settings.invalid("layer_types", f"a list with an entry for each of the {layers} layers")
-    if any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
-        raise settings.unimplemented("layer_types", "choose from full_attention, sliding_attention")
+    kinds = settings.by_layer("layer_types", default, "full_attention", "sliding_attention")
     return [window if kind == "sliding_attention" else None for kind in kinds]

@@ -12,7 +12,7 @@ TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
 
 def read_rope(settings: Settings, dim: int, context: int) -> tuple[Rope, int]:
     """The rotation of `dim` dimensions, and the positions that it covers, given the config's `context`."""
-    table = settings.table("rope_scaling" if settings.get("rope_scaling") else "rope_parameters")
+    table = rope_table(settings)
     for key, value in table.values.items():
         if isinstance(value, dict):
             raise table.unimplemented(key, "all layers must share one RoPE")
@@ -26,7 +26,7 @@ def read_rope(settings: Settings, dim: int, context: int) -> tuple[Rope, int]:
     frequencies, gain = theta ** (-np.arange(0, dim, 2) / dim), 1.0
 
     # "dynamic" rescales only beyond the config's context, where no request may go.
-    kind = table.only("rope_type" if table.get("rope_type") else "type", *TYPES)
+    kind = rope_type(table)
     trained = settings.count(
         "original_max_position_embeddings", table.count("original_max_position_embeddings", context)
     )
@@ -42,6 +42,14 @@ def read_rope(settings: Settings, dim: int, context: int) -> tuple[Rope, int]:
         frequencies = blend(frequencies, factor, yarn_kept(table, dim, theta, trained))
         gain, context = yarn_gain(table, factor), max(context, int(trained * factor))
     return Rope(tuple(frequencies.tolist()), gain), context
+
+
+def rope_table(settings: Settings) -> Settings:
+    return settings.table("rope_scaling" if settings.get("rope_scaling") else "rope_parameters")
+
+
+def rope_type(table: Settings) -> str:
+    return table.only("rope_type" if table.get("rope_type") else "type", *TYPES)
 
 
 def blend(frequencies: np.ndarray, factor: float, kept: np.ndarray) -> np.ndarray:
@@ -60,12 +68,21 @@ def yarn_kept(table: Settings, dim: int, theta: float, trained: int) -> np.ndarr
     return 1 - np.clip((np.arange(dim // 2) - low) / ((high - low) or 0.001), 0, 1)
 
 
-def yarn_gain(table: Settings, factor: float) -> float:
-    def magnitude(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
+def magnitude(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
 
+
+def score_gain(settings: Settings) -> float:
+    """DeepSeek's YaRN lengthens whole queries and keys, not only the part that RoPE turns."""
+    table = rope_table(settings)
+    if rope_type(table) == "default" or not table.get("mscale_all_dim"):
+        return 1.0
+    return magnitude(table.positive("factor"), table.positive("mscale_all_dim")) ** 2
+
+
+def yarn_gain(table: Settings, factor: float) -> float:
+    default = magnitude(factor, 1)
     if table.get("mscale") and table.get("mscale_all_dim"):
-        default = magnitude(table.positive("mscale")) / magnitude(table.positive("mscale_all_dim"))
-    else:
-        default = magnitude(1)
+        rotated, whole = (magnitude(factor, table.positive(key)) for key in ("mscale", "mscale_all_dim"))
+        default = rotated / whole
     return table.positive("attention_factor", default)

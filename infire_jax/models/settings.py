@@ -1,7 +1,7 @@
 """Typed access to config.json, where every complaint names the setting."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from infire_jax.errors import CheckpointError
@@ -15,6 +15,10 @@ class Settings:
 
     def get(self, key: str, default: Any = None) -> Any:
         return default if self.values.get(key) is None else self.values[key]
+
+    def over(self, defaults: Mapping[str, Any]) -> "Settings":
+        """With defaults for the keys that are not there at all. A null one stays null."""
+        return Settings({**defaults, **self.values}, self.prefix)
 
     def count(self, key: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(key, default)
@@ -44,6 +48,20 @@ class Settings:
         if value not in implemented:
             raise self.unimplemented(key, f"choose from {', '.join(map(str, implemented))}")
         return value
+
+    def by_layer(self, key: str, default: list[Any], *implemented: Any) -> list[Any]:
+        values = self.get(key) or default
+        if not isinstance(values, list) or len(values) != len(default):
+            raise self.invalid(key, f"a list with an entry for each of the {len(default)} layers")
+        if any(value not in implemented for value in values):
+            raise self.unimplemented(key, f"choose from {', '.join(map(str, implemented))}")
+        return values
+
+    def layers(self, key: str, default: Iterable[int]) -> frozenset[int]:
+        values = self.get(key, list(default))
+        if not isinstance(values, list) or any(type(value) is not int for value in values):
+            raise self.invalid(key, "a list of layers")
+        return frozenset(values)
 
     def invalid(self, key: str, expected: str) -> CheckpointError:
         found = "is missing" if self.get(key) is None else f"is {self.values[key]!r:.80}"

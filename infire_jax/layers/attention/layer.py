@@ -2,14 +2,16 @@
 
 import dataclasses
 
+import jax.numpy as jnp
 import numpy as np
 from einops import rearrange
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from infire_jax.layers.attention.cache import Cache
 from infire_jax.layers.linear import Linear
-from infire_jax.layers.norm import RMSNorm
+from infire_jax.layers.norm import RMSNorm, normalise
+from infire_jax.layers.repeatable import settled
 from infire_jax.layers.rope import Rotation
 from sharding import Axis, Partition
 
@@ -21,8 +23,25 @@ class AttentionConfig:
     head_dim: int
     qkv_bias: bool = False
     out_bias: bool = False
+    scale: float | None = None  # of the scores; by default that of the head's size
+    window: int | None = None  # a token sees this many positions, its own among them
+    chunk: int | None = None  # a token sees only its own block of this many positions
+    rotated: bool = True
     qk_norm_epsilon: float | None = None  # set where each head's queries and keys are normalised
-    window: int | None = None
+    qk_norm_learned: bool = True  # with weights and before RoPE, or else without and after it
+    temperature: "Temperature | None" = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Temperature:
+    """Sharpens attention a little after every `period` positions."""
+
+    gain: float
+    period: int
+
+    def at(self, positions: Int[Array, " tokens"]) -> Float[Array, "tokens 1 1"]:
+        periods = ((positions + 1) // self.period).astype(jnp.float32)
+        return 1 + settled(self.gain * jnp.log1p(periods))[:, None, None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,11 +52,12 @@ class KVShape:
     group: int
     head_dim: int
     dtype: np.dtype
+    rank: int | None = None  # in a latent cache, the leading part of a key that is also the value
 
 
 class Attention(nnx.Module):
     def __init__(self, name: str, config: AttentionConfig, hidden: Axis, partition: Partition) -> None:
-        self.config = config
+        self.config, self.chunk = config, config.chunk
         self.heads, self.kv_heads = partition.grouped(
             "heads", config.kv_heads, config.heads // config.kv_heads, config.head_dim
         )
@@ -50,7 +70,7 @@ class Attention(nnx.Module):
         self.out = Linear({f"{name}.o_proj": hidden}, self.heads, config.out_bias)
         self.q_norm, self.k_norm = (
             RMSNorm(f"{name}.{part}", config.head_dim, config.qk_norm_epsilon)
-            if config.qk_norm_epsilon
+            if config.qk_norm_epsilon and config.qk_norm_learned
             else None
             for part in ("q_norm", "k_norm")
         )
@@ -64,10 +84,18 @@ class Attention(nnx.Module):
     def __call__(
         self, x: Float[Array, "tokens hidden"], rotate: Rotation, cache: Cache
     ) -> tuple[Float[Array, "tokens hidden"], Cache]:
-        q, k, v = (rearrange(part, "t (h d) -> t h d", d=self.config.head_dim) for part in self.qkv(x))
+        config, dtype = self.config, self.qkv.dtype
+        q, k, v = (rearrange(part, "t (h d) -> t h d", d=config.head_dim) for part in self.qkv(x))
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        k, v = rotate(k).astype(self.qkv.dtype), v.astype(self.qkv.dtype)
-        mixed, cache = cache.attend(rotate(q), k, v, self.config.head_dim**-0.5, self.config.window)
+        if config.rotated:
+            q, k = rotate(q), rotate(k)
+        if config.qk_norm_epsilon and not config.qk_norm_learned:
+            q, k = normalise(q, config.qk_norm_epsilon), normalise(k, config.qk_norm_epsilon)
+        if config.temperature:
+            q = q * config.temperature.at(rotate.positions)
+        behind = rotate.positions % config.chunk if config.chunk else config.window and config.window - 1
+        scale = config.scale or config.head_dim**-0.5
+        mixed, cache = cache.attend(q, k.astype(dtype), v.astype(dtype), scale, behind)
         (out,) = self.out(rearrange(mixed, "t h d -> t (h d)"))
         return out, cache

@@ -1,0 +1,127 @@
+"""A mixture of experts. Every token reaches all the experts that it chooses; none has a capacity."""
+
+import dataclasses
+import functools
+import operator
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from einops import rearrange, repeat
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int
+
+from infire_jax.layers.linear import Linear, Stacked
+from infire_jax.layers.mlp import SwiGLU
+from infire_jax.layers.repeatable import settled, total
+from infire_jax.layers.stored import INT4_GROUP, Apart, Stored, StoredStack, Together
+from sharding import Axis, Partition
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MixtureConfig:
+    experts: int
+    chosen: int  # by each token
+    width: int
+    score: Literal["softmax", "sigmoid"] = "softmax"
+    biased: bool = False  # a learned bias moves the choice, but not the weights
+    groups: int = 1  # a token chooses only within the best `open_groups` of these
+    open_groups: int = 1
+    normalised: bool = False  # the chosen scores are made to add up to one
+    gain: float = 1.0
+    weighs_input: bool = False  # rather than the expert's output
+    int4: bool = False
+
+
+class Router(nnx.Module):
+    def __init__(self, name: str, config: MixtureConfig, hidden: Axis) -> None:
+        self.config, experts = config, Axis(config.experts)
+        self.linear = Linear({name: experts}, hidden)
+        self.bias: nnx.Param[Any] | None = (
+            nnx.Param(Stored((f"{name}.e_score_correction_bias",), (experts,))) if config.biased else None
+        )
+
+    def __call__(
+        self, x: Float[Array, "tokens hidden"]
+    ) -> tuple[Int[Array, "tokens chosen"], Float[Array, "tokens chosen"]]:
+        """Each token's experts and their weights. In float32, since a rounding may change the choice."""
+        config, logits = self.config, self.linear.exactly(x)
+        if config.score == "sigmoid":
+            scores = settled(jax.nn.sigmoid(logits))
+        else:
+            scores = shares(jnp.exp(logits - logits.max(-1, keepdims=True)))
+        merits = logits if self.bias is None else scores + self.bias.get_value().astype(jnp.float32)
+        if config.open_groups < config.groups:
+            merits = within_best_groups(merits, config.groups, config.open_groups)
+        _, chosen = jax.lax.top_k(merits, config.chosen)
+        weights = jnp.take_along_axis(scores, chosen, axis=-1)
+        return chosen, settled((shares(weights) if config.normalised else weights) * config.gain)
+
+
+def shares(x: Float[Array, "tokens n"]) -> Float[Array, "tokens n"]:
+    # With one token XLA would multiply by the reciprocal, so every batch does.
+    return settled(x * settled(1 / (total(x) + 1e-20)))
+
+
+def within_best_groups(merits: Float[Array, "tokens experts"], groups: int, best: int) -> Array:
+    """A group is as good as its two best experts together."""
+    grouped = rearrange(merits, "t (g e) -> t g e", g=groups)
+    _, kept = jax.lax.top_k(jax.lax.top_k(grouped, 2)[0].sum(-1), best)
+    is_kept = (kept[..., None] == jnp.arange(groups)).any(1)
+    return jnp.where(is_kept[..., None], grouped, -jnp.inf).reshape(merits.shape)
+
+
+class Mixture(nnx.Module):
+    """Every device has all the tokens, and runs its own experts on those that chose them.
+
+    `sources` are where the checkpoint keeps the experts' gate and up matrices, and their down matrices.
+    """
+
+    def __init__(
+        self,
+        router: str,
+        sources: tuple[Apart, Apart] | tuple[Together, Together],
+        config: MixtureConfig,
+        hidden: Axis,
+        partition: Partition,
+        shared: SwiGLU | None = None,
+    ) -> None:
+        self.router, self.shared, self.weighs_input = (
+            Router(router, config, hidden),
+            shared,
+            config.weighs_input,
+        )
+        unit = INT4_GROUP if config.int4 else 1
+        self.experts, self.width = partition.experts(config.experts, config.width, unit)
+        self.gate_up = Stacked(
+            StoredStack(sources[0], self.experts, (self.width, self.width), hidden), config.chosen
+        )
+        self.down = Stacked(StoredStack(sources[1], self.experts, (hidden,), self.width), config.chosen)
+
+    def __call__(
+        self, x: Float[Array, "tokens hidden"], live: Bool[Array, " tokens"]
+    ) -> Float[Array, "tokens hidden"]:
+        chosen, weights = self.router(x)
+        # Padding, and the choices that other devices serve, are sorted behind the last expert.
+        count = self.experts.local
+        local = chosen - self.experts.shard() * count
+        local = jnp.where(live[:, None] & (local >= 0) & (local < count), local, count).ravel()
+        order, sizes = jnp.argsort(local), (local[:, None] == jnp.arange(count)).sum(0, jnp.int32)
+        places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
+
+        rows = repeat(x, "t h -> (t c) h", c=chosen.shape[1])
+        if self.weighs_input:
+            rows = rows * weights.reshape(-1, 1)
+        gate, up = jnp.split(self.gate_up(rows[order], sizes), 2, axis=-1)
+        outs = self.down(jax.nn.silu(gate) * up, sizes)[places.reshape(chosen.shape)]
+        if not self.weighs_input:
+            outs = settled(outs * weights[..., None])
+        # One by one, since XLA would choose the order of a sum by the batch's size.
+        out = self.experts.sum(functools.reduce(operator.add, jnp.unstack(outs, axis=1)), self.width)
+        return out if self.shared is None else out + self.shared(x)
+
+
+def experts_apart(name: str, int4: bool) -> tuple[Apart, Apart]:
+    """Where each expert has tensors of its own, named as those of a dense layer."""
+    gate, up, down = (f"{name}.experts.{{}}.{part}_proj" for part in ("gate", "up", "down"))
+    return Apart((gate, up), int4), Apart((down,), int4)

@@ -1,0 +1,88 @@
+"""Compares the tensors that a model declares with those that a checkpoint has, before any is loaded."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from infire_jax.checkpoint import TensorInfo, TensorSource
+from infire_jax.errors import CheckpointError
+from infire_jax.layers.stored import CODES, SCALES, UNPACKED_SHAPE, Stored, StoredStack
+from infire_jax.models import Decoder, ModelConfig
+from unweight.api import DTYPES
+
+log = logging.getLogger("infire_jax")
+
+REDUNDANT = ("inv_freq", f"{ModelConfig.head_name}.weight", UNPACKED_SHAPE)
+INT4_DTYPES = {CODES: "I32", SCALES: "BF16"}
+OTHER_QUANTISATION = (".weight_zero_point", ".weight_g_idx", ".weight_scale_inv", ".qweight", CODES, SCALES)
+
+
+def declared(model: Decoder) -> list[Stored | StoredStack]:
+    return jax.tree.leaves(model)
+
+
+def stored_bytes(stored: Stored | StoredStack, tensors: TensorSource) -> int:
+    return sum(tensors.infos[name].nbytes for name in stored.shapes)
+
+
+def resolve_tying(config: ModelConfig, tensors: TensorSource) -> ModelConfig:
+    """A tied checkpoint may hold either name, or both. If the two differ, transformers unties them."""
+    embedding, head = f"{config.embedding_name}.weight", f"{ModelConfig.head_name}.weight"
+    if config.head_name != config.embedding_name or head not in tensors.infos:
+        return config
+    if embedding not in tensors.infos:
+        return dataclasses.replace(
+            config, embedding_name=ModelConfig.head_name, head_name=ModelConfig.head_name
+        )
+    blocks = (slice(start, start + 4096) for start in range(0, config.vocab_size, 4096))
+    if tensors.infos[head] == tensors.infos[embedding] and all(
+        tensors.read(head, rows).tobytes() == tensors.read(embedding, rows).tobytes() for rows in blocks
+    ):
+        return config
+    log.warning("tie_word_embeddings is set, but %s differs from the embedding, so it is used", head)
+    return dataclasses.replace(config, head_name=ModelConfig.head_name)
+
+
+def check_tensors(model: Decoder, tensors: TensorSource) -> int:
+    """Find every fault before a weight is read. Returns the bytes of the tensors that the model uses."""
+    shapes = {name: shape for stored in declared(model) for name, shape in stored.shapes.items()}
+    unused = [name for name in tensors.infos if name not in shapes and not name.endswith(REDUNDANT)]
+    if quantised := [name for name in unused if name.endswith(OTHER_QUANTISATION)]:
+        raise CheckpointError(
+            f"the tensor {some(quantised)} belongs to a quantisation that is not implemented;"
+            " only routed experts may be quantised, in the symmetric INT4 that config.json declares"
+        )
+    if missing := [name for name in shapes if name not in tensors.infos]:
+        raise CheckpointError(f"the checkpoint lacks the tensor {some(missing)}")
+    for name, shape in shapes.items():
+        check_tensor(name, tensors.infos[name], shape)
+    if unused:
+        log.warning("config.json has no use for the tensor %s", some(unused))
+    return sum(tensors.infos[name].nbytes for name in shapes)
+
+
+def check_tensor(name: str, info: TensorInfo, shape: tuple[int, ...]) -> None:
+    found, wanted = info.declared[0], INT4_DTYPES.get(name[name.rfind(".") :])
+    if found != wanted if wanted else info.dtype not in DTYPES:
+        implemented = f"{wanted} is" if wanted else "BF16, F16 and F32 are"
+        raise CheckpointError(f"the tensor {name} is {found}, which is not implemented; {implemented}")
+    if info.shape != shape:
+        raise CheckpointError(
+            f"the tensor {name} has the shape {info.shape}, but config.json implies {shape}"
+        )
+
+
+def some(names: Sequence[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
+def dtype_of(stored: Stored | StoredStack, tensors: TensorSource) -> np.dtype:
+    """float32 holds any mixture exactly. INT4 stands for bfloat16."""
+    if isinstance(stored, StoredStack) and stored.int4:
+        return np.dtype(jnp.bfloat16)
+    dtypes = {tensors.infos[name].dtype for name in stored.shapes}
+    return dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)

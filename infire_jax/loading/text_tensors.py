@@ -1,0 +1,40 @@
+"""The language model within a checkpoint that may also see images."""
+
+import re
+
+import numpy as np
+
+from infire_jax.checkpoint.source import Checkpoint
+
+VISION = re.compile(r"(model\.)?(vision_model|vision_tower|multi_modal_projector|mm_projector)\.")
+RENAMED = (
+    (re.compile(r"^language_model\."), ""),
+    (re.compile(r"^model\.language_model\."), "model."),
+    (re.compile(r"^model\.blocks\."), "model.layers."),  # as transformers saves Kimi
+)
+
+
+class TextTensors:
+    """A `TensorSource` with the names that the language model has when it is saved alone."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._saved_as = {own_name(name): name for name in checkpoint.infos if not VISION.match(name)}
+        self.infos = {name: checkpoint.infos[saved] for name, saved in self._saved_as.items()}
+
+    def read(self, name: str, rows: slice = slice(None), out: np.ndarray | None = None) -> np.ndarray:
+        return self._checkpoint.read(self._saved_as[name], rows, out)
+
+    def first_bytes(self, name: str, most: int) -> bytes:
+        out = np.empty(min(most, self.infos[name].nbytes), np.uint8)
+        self._checkpoint.read_bytes(self._saved_as[name], 0, out)
+        return out.tobytes()
+
+    def close(self) -> None:
+        self._checkpoint.close()
+
+
+def own_name(name: str) -> str:
+    for pattern, replacement in RENAMED:
+        name = pattern.sub(replacement, name)
+    return name

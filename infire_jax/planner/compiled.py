@@ -1,0 +1,85 @@
+"""Compiles a layout's programs for its cards, with no GPU, and reads XLA's analysis of their memory."""
+
+import dataclasses
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+from infire_jax.engine import budget
+from infire_jax.engine.inputs import Buckets, blank_forward
+from infire_jax.engine.programs import Name, Programs
+from infire_jax.errors import ConfigError
+from infire_jax.loading import bytes_of
+from infire_jax.planner.estimate import Estimate
+from infire_jax.planner.hardware import CARDS, CARDS_A_HOST
+from infire_jax.progress import progress
+from sharding import MeshSpec, stage_meshes
+from unweight import hopper
+from unweight.hopper import offline
+
+
+@dataclasses.dataclass(frozen=True)
+class Analysis:
+    """Of one program, on one device."""
+
+    stage: int
+    program: Name
+    tokens: int
+    arguments: int  # the weights that it reads, the pool and its inputs
+    temporaries: int  # all that it needs beside the weights and the pool
+
+    def fits(self, estimate: Estimate) -> bool:
+        return budget.OUTSIDE_XLA + self.temporaries <= estimate.reserve
+
+
+def check_compiler(card: str) -> None:
+    if card not in CARDS:
+        raise ConfigError(f"--compile knows only the cards {' and '.join(CARDS)}")
+    if obstacle := offline.missing() or hopper.unsupported(offline.devices(1, card)[0]):
+        raise ConfigError(f"--compile cannot work here: {obstacle}; docs/planning.md says what to install")
+
+
+def analyse(estimate: Estimate, card: str) -> list[Analysis]:
+    """The largest program of each kind. It serves every position, so its memory is that of the last."""
+    subject, spec, shares = estimate.subject, estimate.spec, estimate.shares
+    if spec.stage_size > CARDS_A_HOST:
+        raise ConfigError(f"--compile needs stages of at most {CARDS_A_HOST} cards, not {spec.stage_size}")
+    (mesh,) = stage_meshes(
+        MeshSpec(tensor=spec.tensor, expert=spec.expert), offline.devices(spec.stage_size, card)
+    )
+    length = min(subject.length, estimate.tokens())
+    buckets = Buckets(subject.sequences, subject.batched_tokens, shares.paging, length)
+    jobs: list[tuple[int, Programs, Name, int]] = []
+    for stage, layers in enumerate(estimate.stages):
+        model = subject.shapes(spec, layers, mesh)
+        programs = Programs(model, mesh, shares.attention, estimate.pages, buckets)
+        largest = dict(programs.needed("both"))
+        jobs += [
+            (stage, programs, name, largest[name])
+            for name in ("prefill", "decode", "sample")
+            if name in largest
+        ]
+
+    def analysis(job: tuple[int, Programs, Name, int]) -> Analysis:
+        stage, programs, name, size = job
+        memory = programs.lower(name, size).compile().memory_analysis()
+        assert memory is not None
+        inputs = memory.argument_size_in_bytes
+        if name != "sample":
+            inputs = (
+                bytes_of(blank_forward(buckets, size, name == "decode"))
+                + 4 * size * subject.model.hidden_size
+            )
+        outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes  # a pool that is copied shows here
+        return Analysis(
+            stage, name, size, memory.argument_size_in_bytes, inputs + memory.temp_size_in_bytes + outputs
+        )
+
+    with (
+        ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as compilers,
+        progress("compiling", len(jobs), "program") as bar,
+    ):
+        analyses = []
+        for done in compilers.map(analysis, jobs):
+            analyses.append(done)
+            bar.update()
+    return analyses

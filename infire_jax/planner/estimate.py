@@ -1,0 +1,162 @@
+"""One layout's memory, from the shapes that the loader and the engine would allocate on a Hopper card."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from infire_jax.engine import budget
+from infire_jax.engine.kernels import choose_attention
+from infire_jax.engine.paging import Paging
+from infire_jax.engine.placement import Footprint, cut_layers
+from infire_jax.engine.programs import paging_of
+from infire_jax.layers.attention.paged import PagedAttention
+from infire_jax.layers.mixture import Mixture
+from infire_jax.loading import abstract_stage, bytes_of
+from infire_jax.models import Decoder, ModelConfig, read_config, text_settings
+from sharding import MeshSpec, Partition, ShardingError, cheapest_cut, spans_of
+from unweight.hopper import Hopper
+
+attention_for = functools.cache(choose_attention)  # so that a slow path is reported once
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """A model, and the options of the engine that is to serve it."""
+
+    model: ModelConfig
+    dtype: np.dtype
+    max_model_len: int | None
+    sequences: int
+    batched_tokens: int
+    compress: bool = True
+    rules: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any], **options: Any) -> "Subject":
+        settings = text_settings(config)
+        name = settings.only(
+            "dtype" if settings.get("dtype") else "torch_dtype", "bfloat16", "float16", "float32"
+        )
+        return cls(read_config(config), jnp.dtype(name), **options)
+
+    @property
+    def length(self) -> int:
+        return self.max_model_len or self.model.context
+
+    @property
+    def experts(self) -> int:
+        layers = (block.mlp for block in Decoder(self.model, Partition()).blocks)
+        return max((layer.experts.size for layer in layers if isinstance(layer, Mixture)), default=1)
+
+    def shapes(self, spec: MeshSpec, layers: range | None = None, mesh: Mesh | None = None) -> Decoder:
+        stage = Decoder(self.model, Partition(spec.stage_size, dict(self.rules), spec.expert), layers)
+        return abstract_stage(stage, mesh, Hopper(), self.compress, lambda _: self.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Shares:
+    """What one device of a stage takes of each layer, whatever the stages."""
+
+    weights: Footprint
+    attention: PagedAttention
+    paging: Paging
+    page_bytes: int  # in one of the pool's arrays
+
+    def page_bytes_of(self, layers: range) -> int:
+        return self.page_bytes * self.paging.arrays(layers)
+
+
+@functools.lru_cache(maxsize=64)
+def shares_of(subject: Subject, tensor: int, expert: int) -> Shares:
+    whole = subject.shapes(MeshSpec(tensor=tensor, expert=expert))
+    kv = whole.blocks[0].attention.kv_shape
+    attention = attention_for(Hopper(), (kv,))
+    page_bytes = bytes_of(attention.pool(1, kv.kv_heads, kv.head_dim, kv.dtype))
+    return Shares(Footprint.of(whole, devices=1), attention, paging_of(whole, attention), page_bytes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Estimate:
+    """Bytes are those of one device of a stage, unless they are totals."""
+
+    subject: Subject
+    spec: MeshSpec  # with its `stage_layers`
+    card_bytes: int
+
+    @classmethod
+    def roomiest(cls, subject: Subject, spec: MeshSpec, card_bytes: int) -> "Estimate":
+        """Cut so that the tightest stage has the most pages, or else lacks the least."""
+        shares, room = (
+            shares_of(subject, spec.tensor, spec.expert),
+            card_bytes - budget.reserve_of(card_bytes),
+        )
+
+        @functools.cache
+        def tightness(layers: range) -> float:
+            left = room - shares.weights.of_stage(layers)
+            pages = budget.pages_in(left, shares.page_bytes_of(layers))
+            return 1 / pages if pages > 0 else 2 + max(-left, 0)
+
+        counts = cheapest_cut(subject.model.layers, spec.pipeline, lambda _, layers: tightness(layers))[1]
+        return cls(subject, dataclasses.replace(spec, stage_layers=counts), card_bytes)
+
+    @classmethod
+    def as_served(cls, subject: Subject, spec: MeshSpec, card_bytes: int) -> "Estimate":
+        """Cut as the engine cuts a given sharding."""
+        weights, room = (
+            shares_of(subject, spec.tensor, spec.expert).weights,
+            card_bytes - budget.reserve_of(card_bytes),
+        )
+        try:
+            counts = spec.stage_layers or cut_layers("both", spec, weights, [room] * spec.pipeline)
+        except ShardingError:  # no cut fits
+            return cls.roomiest(subject, spec, card_bytes)
+        return cls(subject, dataclasses.replace(spec, stage_layers=counts), card_bytes)
+
+    @property
+    def shares(self) -> Shares:
+        return shares_of(self.subject, self.spec.tensor, self.spec.expert)
+
+    @property
+    def stages(self) -> list[range]:
+        return spans_of(self.spec.stage_layers or ())
+
+    @property
+    def reserve(self) -> int:
+        return budget.reserve_of(self.card_bytes)
+
+    def weights(self, layers: range) -> int:
+        return self.shares.weights.of_stage(layers)
+
+    def room(self, layers: range) -> int:
+        return self.card_bytes - self.reserve - self.weights(layers)
+
+    @functools.cached_property
+    def pages(self) -> int:
+        """Every stage has as many as the tightest, and no more than all sequences could fill."""
+        most = min(budget.pages_in(self.room(each), self.shares.page_bytes_of(each)) for each in self.stages)
+        return max(0, min(most, self.subject.sequences * self.shares.paging.pages_for(self.subject.length)))
+
+    def pool(self, layers: range) -> int:
+        return (self.pages + 1) * self.shares.page_bytes_of(layers) if self.pages else 0
+
+    def tokens(self, sequences: int = 1) -> int:
+        return self.shares.paging.capacity(self.pages, sequences)
+
+    def lacks(self, length: int) -> int:
+        """The bytes that the tightest device would need besides, to hold one sequence of this length."""
+        pages = self.shares.paging.pages_for(length) + 1
+        return max(0, *(pages * self.shares.page_bytes_of(each) - self.room(each) for each in self.stages))
+
+    @property
+    def total_weights(self) -> int:
+        return self.spec.stage_size * sum(map(self.weights, self.stages))
+
+    @property
+    def total_pool(self) -> int:
+        return self.spec.stage_size * sum(map(self.pool, self.stages))

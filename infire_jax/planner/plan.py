@@ -1,0 +1,122 @@
+"""A whole plan, as the values that `infire plan --json` prints."""
+
+from typing import Any
+
+from infire_jax.checkpoint import locate, read_json
+from infire_jax.engine import placement
+from infire_jax.engine.budget import GIB, OUTSIDE_XLA
+from infire_jax.engine.config import EngineConfig
+from infire_jax.errors import ConfigError
+from infire_jax.planner import compiled, search
+from infire_jax.planner.estimate import Estimate, Subject
+from infire_jax.planner.hardware import CARDS_A_HOST, Hardware
+from sharding import MeshSpec, ShardingSpec, format_sharding
+
+
+def plan(config: EngineConfig, hardware: Hardware, compile: bool = False) -> dict[str, Any]:
+    """For the config's sharding if it has one, and else for the best that there is."""
+    if compile:
+        compiled.check_compiler(hardware.card)
+    given = given_sharding(config, hardware)
+    subject = Subject.of(
+        read_json(locate(str(config.model), weights=False) / "config.json"),
+        max_model_len=config.max_model_len,
+        sequences=config.max_num_seqs,
+        batched_tokens=config.max_num_batched_tokens,
+        rules=tuple(given.rules.items()) if given else (),
+    )
+    placement.check_model(config, [given.mesh] if given and given.mesh else [], subject.model)
+    if given and given.mesh:
+        candidates = [Estimate.as_served(subject, given.mesh, hardware.card_bytes)]
+    elif not (candidates := search.layouts(subject, hardware)):
+        raise ConfigError(
+            f"{subject.model.layers} layers cannot be laid on {hardware.count} cards,"
+            f" in equal stages within hosts of {CARDS_A_HOST}; use fewer cards"
+        )
+    chosen = search.best(candidates)
+    result = {
+        "model": str(config.model),
+        "hardware": str(hardware),
+        **describe(chosen),
+        "reserved_fraction": round(chosen.reserve / hardware.card_bytes, 4),
+        "max_model_len": min(subject.length, chosen.tokens()),
+        "max_num_seqs": subject.sequences,
+        "max_num_batched_tokens": subject.batched_tokens,
+        "sharding_file": format_sharding(chosen.spec, dict(subject.rules)),
+        "uncompressed": describe(search.uncompressed(chosen)),
+        "layouts": [summarise(each) for each in candidates],
+    }
+    if not result["fits"]:
+        result["would_fit"] = [str(each) for each in search.would_fit(subject, hardware)]
+    elif compile:
+        result["compiled"] = describe_compiled(chosen, compiled.analyse(chosen, hardware.card))
+        result["fits"] = result["compiled"]["fits"]
+    return result
+
+
+def given_sharding(config: EngineConfig, hardware: Hardware) -> ShardingSpec | None:
+    if not (config.sharding or config.tensor_parallel_size or config.pipeline_parallel_size):
+        return None
+    spec = placement.sharding_of(config)
+    if spec.mesh is None:
+        raise ConfigError("a plan is for one [mesh]; plan prefill and decode each by itself")
+    if spec.mesh.size > hardware.count:
+        raise ConfigError(f"the sharding needs {spec.mesh.size} devices, but the hardware is {hardware}")
+    return spec
+
+
+def summarise(estimate: Estimate) -> dict[str, Any]:
+    spec: MeshSpec = estimate.spec
+    sizes = {"pipeline": spec.pipeline, "tensor": spec.tensor, "expert": spec.expert}
+    return {
+        "fits": not search.lacks(estimate),
+        "sharding": sizes | {"stage_layers": list(spec.stage_layers or ())},
+        "weights_gib": gib(estimate.total_weights),
+        "kv_cache_gib": gib(estimate.total_pool),
+        "kv_cache_tokens": estimate.tokens(),
+        "kv_cache_tokens_at_max_num_seqs": estimate.tokens(estimate.subject.sequences),
+        "needed_tokens": search.needed_length(estimate.subject),
+        "lacks_gib": gib(search.lacks(estimate)),
+    }
+
+
+def describe(estimate: Estimate) -> dict[str, Any]:
+    """With what each device of a stage holds."""
+    size = estimate.spec.stage_size
+    devices = estimate.spec.devices or range(estimate.spec.size)
+    stages = [
+        {
+            "devices": list(devices[stage * size : (stage + 1) * size]),
+            "layers": [layers[0], layers[-1]],
+            "weights_gib": gib(estimate.weights(layers)),
+            "reserve_gib": gib(estimate.reserve),
+            "kv_cache_gib": gib(estimate.pool(layers)),
+            "unused_gib": gib(estimate.room(layers) - estimate.pool(layers)),
+        }
+        for stage, layers in enumerate(estimate.stages)
+    ]
+    return summarise(estimate) | {"weight_bytes": estimate.total_weights, "stages": stages}
+
+
+def describe_compiled(estimate: Estimate, analyses: list[compiled.Analysis]) -> dict[str, Any]:
+    programs = [
+        {
+            "stage": each.stage,
+            "program": each.program,
+            "tokens": each.tokens,
+            "arguments_gib": gib(each.arguments),
+            "temporaries_gib": gib(each.temporaries),
+            "fits": each.fits(estimate),
+        }
+        for each in analyses
+    ]
+    return {
+        "fits": all(each["fits"] for each in programs),
+        "outside_xla_gib": gib(OUTSIDE_XLA),
+        "reserve_gib": gib(estimate.reserve),
+        "programs": programs,
+    }
+
+
+def gib(size: float) -> float:
+    return round(size / GIB, 5)

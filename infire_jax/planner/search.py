@@ -1,0 +1,61 @@
+"""Tries every layout of some hardware, and picks one."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from infire_jax.engine import budget
+from infire_jax.planner.estimate import Estimate, Subject, shares_of
+from infire_jax.planner.hardware import CARDS, CARDS_A_HOST, MOST_CARDS, Hardware
+from sharding import MeshSpec
+
+LEAST_LENGTH = 4096  # tokens that must fit, where no length is asked for
+AS_GOOD = 0.9  # of the most tokens that any layout holds
+
+
+def needed_length(subject: Subject) -> int:
+    return subject.max_model_len or min(subject.length, LEAST_LENGTH)
+
+
+def lacks(estimate: Estimate) -> int:
+    return estimate.lacks(needed_length(estimate.subject))
+
+
+def layouts(subject: Subject, hardware: Hardware) -> list[Estimate]:
+    """Those that use every card, the fewest stages first, and then the most tensor parallelism."""
+    count, experts = hardware.count, subject.experts
+    specs = [
+        MeshSpec(pipeline=count // size, tensor=size // expert, expert=expert)
+        for size in range(CARDS_A_HOST, 0, -1)
+        for expert in range(1, min(size, experts) + 1)
+        if count % size == 0 == size % expert and count // size <= subject.model.layers
+        if count <= CARDS_A_HOST or CARDS_A_HOST % size == 0
+    ]
+    return [Estimate.roomiest(subject, spec, hardware.card_bytes) for spec in specs]
+
+
+def best(candidates: Sequence[Estimate]) -> Estimate:
+    """The first that holds nearly the most tokens, since every further stage makes a token wait."""
+    if not (fitting := [each for each in candidates if not lacks(each)]):
+        return min(candidates, key=lacks)
+    most = max(each.tokens() for each in fitting)
+    return next(each for each in fitting if each.tokens() >= AS_GOOD * most)
+
+
+def would_fit(subject: Subject, hardware: Hardware) -> list[Hardware]:
+    """The fewest cards that hold the model, of the given kind and of each known one."""
+    weights = shares_of(subject, 1, 1).weights.of_stage(range(subject.model.layers))
+    found = []
+    for card, size in ({hardware.card: hardware.card_bytes} | CARDS).items():
+        if (room := size - budget.reserve_of(size)) <= 0:
+            continue
+        counts = [*range(1, CARDS_A_HOST), *range(CARDS_A_HOST, MOST_CARDS + 1, CARDS_A_HOST)]
+        trials = [Hardware(count, card, size) for count in counts if count * room > weights][:CARDS_A_HOST]
+        fitting = (each for each in trials if not all(map(lacks, layouts(subject, each))))
+        found += filter(None, [next(fitting, None)])
+    return found
+
+
+def uncompressed(estimate: Estimate) -> Estimate:
+    """The same layout with dense weights, cut as suits those."""
+    subject = dataclasses.replace(estimate.subject, compress=False)
+    return Estimate.roomiest(subject, estimate.spec, estimate.card_bytes)
