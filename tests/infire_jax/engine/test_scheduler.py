@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from infire_jax.engine.contract import Request, Sampling
 from infire_jax.engine.pages import PageAllocator
+from infire_jax.engine.paging import Paging
 from infire_jax.engine.scheduler import Limits, Scheduler
 from infire_jax.engine.sequence import Sequence
 
@@ -43,16 +44,22 @@ def run(scheduler, sequences, cancels=(), slots=None):
                     assert step.decode and chunk.sequence in in_flight[0][1]
                     feeds = True
                 for position in chunk.positions:
-                    slots[chunk.sequence.pages[position // PAGE], position % PAGE] = texts[chunk.sequence][
-                        : position + 1
-                    ]
+                    for table, pages in enumerate(chunk.sequence.pages):
+                        slots[pages[position // PAGE], position % PAGE] = (
+                            table,
+                            texts[chunk.sequence][: position + 1],
+                        )
             tokens = {}
             for chunk in step.chunks:
                 text = texts[chunk.sequence]
-                for position in range(chunk.positions.stop):
-                    assert (
-                        slots[chunk.sequence.pages[position // PAGE], position % PAGE] == text[: position + 1]
-                    )
+                for table, pages in enumerate(chunk.sequence.pages):
+                    size = scheduler.tables.paging.chunks[table] or 1000
+                    assert sum(map(bool, pages)) <= size // PAGE + 2 * bool(size % PAGE)
+                    for position in range(chunk.positions.start // size * size, chunk.positions.stop):
+                        assert slots[pages[position // PAGE], position % PAGE] == (
+                            table,
+                            text[: position + 1],
+                        )
                 if chunk.final:
                     text.append(tokens.setdefault(chunk.sequence, next_token(text)))
         if not step or feeds or len(in_flight) >= scheduler.limits.in_flight:
@@ -70,7 +77,7 @@ def run(scheduler, sequences, cancels=(), slots=None):
     return steps
 
 
-@settings(max_examples=300)
+@settings(max_examples=500)
 @given(
     requests=st.lists(
         st.tuples(
@@ -82,12 +89,17 @@ def run(scheduler, sequences, cancels=(), slots=None):
         max_size=8,
     ),
     limits=st.builds(Limits, st.integers(1, 6), st.integers(1, 24), st.integers(1, 3), st.integers(1, 3)),
-    pages=st.integers(8, 16),
+    spare_pages=st.integers(0, 8),
+    chunk=st.sampled_from([None, None, 3, 4, 8, 10]),
     cancels=st.lists(st.tuples(st.integers(1, 20), st.integers(0, 7)), max_size=2),
 )
-def test_every_request_ends_on_its_own_context_and_no_page_leaks(requests, limits, pages, cancels):
+def test_every_request_ends_on_its_own_context_and_no_page_leaks(
+    requests, limits, spare_pages, chunk, cancels
+):
+    paging = Paging.of(PAGE, [chunk, chunk, None])
+    pages = paging.pages_for(32) + spare_pages
     scheduler, sequences = (
-        Scheduler(limits, PageAllocator(pages, PAGE)),
+        Scheduler(limits, PageAllocator(pages, PAGE), paging),
         [sequence_of(*each) for each in requests],
     )
     steps = run(scheduler, sequences, cancels)
@@ -139,3 +151,15 @@ def test_the_least_recently_used_prefix_is_evicted_first_and_from_its_end():
         return sequence.cached_tokens
 
     assert [cached(token) for token in (1, 2, 1, 3, 1, 2)] == [0, 0, 8, 0, 8, 4]
+
+
+def test_a_prefix_is_reused_as_far_as_the_chunked_layers_still_have_its_last_chunk():
+    paging = Paging.of(PAGE, [8, None])
+    scheduler, slots = Scheduler(Limits(1, 64), PageAllocator(paging.pages_for(32), PAGE), paging), {}
+
+    def cached(length):
+        run(scheduler, [sequence := sequence_of([1] * length + [2], 1)], slots=slots)
+        return sequence.cached_tokens
+
+    # The pool is so small that the first chunks' pages are taken again, while the global layer keeps its own.
+    assert [cached(length) for length in (28, 28, 12)] == [0, 28, 8]
