@@ -22,7 +22,7 @@ class Flight:
         self.pipeline, self.step = pipeline, step
         self.finals = [chunk for chunk in step.chunks if chunk.final]
         self._scored: list[tuple[Sequence, ...]] = []
-        ids, batch = forward_inputs(pipeline.buckets, step, oldest.finals if oldest else ())
+        ids, batches = forward_inputs(pipeline.buckets, step, oldest.finals if oldest else ())
         self.feeds_on_oldest, feeds_on = bool((ids < 0).any()), None
         if oldest and self.feeds_on_oldest:
             if pipeline.feeds_itself:
@@ -30,7 +30,7 @@ class Flight:
             else:
                 assert oldest.outcome.tokens is not None
                 ids[ids < 0] = np.maximum(oldest.outcome.tokens[~ids[ids < 0]], 0)
-        pipeline.launch(Forward(step.number, ids, batch, feeds_on))
+        pipeline.launch(Forward(step.number, ids, batches, feeds_on))
 
     def sample(self, penalties: Penalties, masks: Masks) -> None:
         """Launch the sampler, once the earlier tokens of this step's sequences have been read."""

@@ -77,6 +77,8 @@ class Loop:
             scheduler.preemptions,
             progress=self._turns,
             stalled_seconds=0.0 if began is None else time.monotonic() - began,
+            prefix_cache_queries=scheduler.prefix_queries,
+            prefix_cache_hits=scheduler.prefix_hits,
         )
 
     def abort(self, error: Exception) -> None:

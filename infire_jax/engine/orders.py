@@ -22,7 +22,7 @@ class Forward:
 
     step: int
     ids: np.ndarray
-    batch: Batch
+    batches: list[Batch]  # one for each page table
     feeds_on: int | None = None
 
 

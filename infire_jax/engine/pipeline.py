@@ -19,6 +19,7 @@ from jaxtyping import Array
 from infire_jax.engine.contract import Span
 from infire_jax.engine.inputs import Buckets
 from infire_jax.engine.orders import Finish, Forward, Outcome
+from infire_jax.engine.penalties import blank_adjustments
 from infire_jax.engine.programs import Name
 from infire_jax.engine.stage import Stage
 from infire_jax.engine.timeline import Timeline
@@ -53,6 +54,7 @@ class Pipeline:
         self._last = len(ranks) - 1
         self._tokens: deque[tuple[int, Array]] = deque(maxlen=len(ranks) + 1)
         self._unfinished: tuple[Forward, float, Any, Array] | None = None
+        self._all_allowed: dict[int, Array] = {}
         no_tokens = np.zeros(buckets.sequences, np.int32)
         self._no_tokens = stages[0].receive(no_tokens) if 0 in stages else None
 
@@ -120,7 +122,7 @@ class Pipeline:
         return ((stage, stage.programs.pools[array]) for stage in stages for _, array in stage.programs.seats)
 
     def _forward(self, order: Forward) -> None:
-        name: Name = "decode" if order.batch[0].decode else "prefill"
+        name: Name = "decode" if order.batches[0].decode else "prefill"
         x: Any = order.ids
         for index, stage in self.stages.items():
             stage.compiled(name, len(order.ids))  # first, so that it does not count as work
@@ -135,7 +137,7 @@ class Pipeline:
             launched, given = time.perf_counter(), x if index else tokens
             # The pools are donated: the old arrays are dead once this returns.
             x, stage.pools = stage.run(
-                name, len(order.ids), stage.weights, stage.pools, x, order.batch, tokens
+                name, len(order.ids), stage.weights, stage.pools, x, order.batches, tokens
             )
             if index == self._last:
                 self._unfinished = order, launched, given, x
@@ -159,9 +161,8 @@ class Pipeline:
         prompt_scores = [score(head(rows), targets) for rows, targets in finish.scored]
         tokens = scores = None
         if finish.rows:
-            adjusted = logits = output if order.batch[0].decode else head(finish.rows)
-            for changes in finish.adjustments:
-                adjusted = last.run("adjust", len(logits), adjusted, changes)
+            logits = output if order.batches[0].decode else head(finish.rows)
+            adjusted = self._adjust(last, logits, finish)
             if finish.draws.temperature.any():
                 tokens = last.run("sample", len(logits), adjusted, finish.draws)
             else:
@@ -173,16 +174,28 @@ class Pipeline:
             launched, given, (output, results), functools.partial(self._done, self._last, order, results)
         )
 
+    def _adjust(self, last: Stage, logits: Array, finish: Finish) -> Array:
+        rows = len(logits)
+        if finish.allowed is not None:
+            allowed, calls = last.receive(finish.allowed), finish.adjustments or [blank_adjustments()]
+        elif calls := finish.adjustments:
+            if rows not in self._all_allowed:  # kept, so that penalties alone send no mask
+                self._all_allowed[rows] = last.receive(last.programs.all_allowed(rows))
+            allowed = self._all_allowed[rows]
+        for changes in calls:
+            logits = last.run("adjust", rows, logits, changes, allowed)
+        return logits
+
     def _done(self, index: int, order: Forward, results: Any, start: float, seconds: float) -> None:
         """On the stage's thread. The first of its hosts speaks for it."""
         hosts = self.hosts
         if hosts.rank != self.ranks[index][0]:
             return
-        program = "decode" if order.batch[0].decode else "prefill"
+        program = "decode" if order.batches[0].decode else "prefill"
         hosts.send(
             0,
             "span",
-            Span(self.role, index, order.step, program, int(order.batch[0].starts[-1]), start, seconds),
+            Span(self.role, index, order.step, program, int(order.batches[0].starts[-1]), start, seconds),
         )
         if index == self._last:
             hosts.send(0, "outcome", Outcome(*jax.tree.map(np.asarray, results)))

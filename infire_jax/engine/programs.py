@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array
 
 from infire_jax.engine import sampler
-from infire_jax.engine.inputs import Buckets, blank_forward, draws_of
+from infire_jax.engine.inputs import Adjustments, Buckets, blank_forward, draws_of
 from infire_jax.engine.paging import Paging
 from infire_jax.engine.penalties import blank_adjustments
 from infire_jax.handover import blocks
@@ -122,10 +122,8 @@ class Programs:
                 )
                 return self._lower(name, self._head, (self._weights, hidden, rows), self._by_vocab)
             case "adjust":
-                changes = self._whole(blank_adjustments())
-                return self._lower(
-                    name, lambda *given: sampler.adjust(vocab, *given), (logits, changes), self._by_vocab
-                )
+                changes = self._whole((blank_adjustments(), self.all_allowed(size)))
+                return self._lower(name, self._adjust, (logits, *changes), self._by_vocab)
             case "greedy":
                 return self._lower(
                     name, lambda logits: self._pad(sampler.greedy(vocab, logits)), (logits,), whole
@@ -144,6 +142,9 @@ class Programs:
                 block = blocks.shape(self._attention, self._kv_heads.groups, self.pools[0])
                 given = self._whole((self._buckets.block(), [block] * len(self.seats)))
                 return self._lower(name, self._insert, (self.pools, *given), BY_HEAD, donate=(0,))
+
+    def all_allowed(self, rows: int) -> np.ndarray:
+        return np.full((rows, -(-self._vocab.size // 8)), 0xFF, np.uint8)
 
     def allocate_pools(self) -> list[Array]:
         pool = self.pools[0]
@@ -169,6 +170,10 @@ class Programs:
 
     def _head(self, weights: list[Array], hidden: Array, rows: Array) -> Array:
         return jax.tree.unflatten(self._structure, weights).logits(hidden[rows])
+
+    def _adjust(self, logits: Array, changes: Adjustments, allowed: Array) -> Array:
+        """Masks share this program with the penalties, since each further one lengthens the start."""
+        return sampler.restrict(self._vocab, sampler.adjust(self._vocab, logits, changes), allowed)
 
     def _extract(self, pools: list[Array], pages: Array, tokens: Array) -> list[Array]:
         return [

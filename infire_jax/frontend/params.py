@@ -149,7 +149,7 @@ def _choices(name: str, value: Any) -> tuple[str, ...]:
     if not values.is_list(value) or not value:
         values.refuse(name, "a list of one or more strings", value)
     values.at_most(name, len(value), MAX_CHOICES, "strings")
-    return tuple(values.text("a choice", choice, MAX_CHOICE_LENGTH) for choice in value)
+    return tuple(values.text(f"one of the {name}", choice, MAX_CHOICE_LENGTH) for choice in value)
 
 
 # The bounds keep every logit finite in float32.

@@ -26,7 +26,7 @@ def folder():
 
 @pytest.fixture(scope="module")
 def llm(folder):
-    with LLM(folder, max_model_len=64) as llm:
+    with LLM(folder, max_model_len=64, max_num_seqs=8, max_num_batched_tokens=16) as llm:
         yield llm
 
 
@@ -53,7 +53,7 @@ def test_any_id_of_a_published_list_ends_the_reply(folder, tmp_path):
         if file.name != "generation_config.json":
             (tmp_path / file.name).symlink_to(file)
     write_json(tmp_path / "generation_config.json", {"eos_token_id": [0, 2, COMMA]})
-    with LLM(tmp_path, max_model_len=64) as llm:
+    with LLM(tmp_path, max_model_len=64, max_num_seqs=1) as llm:
         stopped = llm.generate(COUNTING, greedy(max_tokens=20))
         assert (stopped.text, stopped.token_ids[-1], stopped.finish_reason) == (" 5", COMMA, "stop")
         assert len(llm.generate(COUNTING, greedy(max_tokens=20, ignore_eos=True)).token_ids) == 20
@@ -64,9 +64,40 @@ def test_a_prompt_that_fills_the_context_can_be_scored(llm):
     assert (result.token_ids, len(result.prompt_logprobs)) == ([], 64)
 
 
-def test_the_first_id_past_the_vocabulary_is_refused(llm):
-    with pytest.raises(InvalidRequest, match="49152"):
-        llm.generate(COUNTING, SamplingParams(stop_token_ids=[49152], min_tokens=1))
+def test_max_tokens_0_scores_and_unset_fills_the_context_and_minus_1_is_refused(llm):
+    prompt = "Your answer: Yes"
+    scored = llm.generate(prompt, SamplingParams(max_tokens=0, prompt_logprobs=1, logprobs=1))
+    assert (scored.text, scored.token_ids, scored.logprobs, scored.finish_reason) == ("", [], [], "length")
+    continued = llm.generate(scored.prompt_token_ids[:-1], greedy(max_tokens=1, logprobs=0, choices=[" Yes"]))
+    assert scored.prompt_logprobs[0] is None and scored.prompt_logprobs[-1:] == continued.logprobs
+    assert len(llm.generate([COMMA] * 60, greedy(ignore_eos=True)).token_ids) == 4
+    with pytest.raises(InvalidRequest, match="max_tokens must be"):
+        SamplingParams(max_tokens=-1)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "params", "message"),
+    [
+        ("", {}, "the prompt is empty"),
+        ([], {}, "the prompt is empty"),
+        (COUNTING, {"stop_token_ids": [49152], "min_tokens": 1}, "49152 in stop_token_ids"),
+        (COUNTING, {"logit_bias": {49152: 1}}, "49152 in logit_bias"),
+        ([49152], {}, "49152 in the prompt"),
+        ([-1], {}, "not -1"),
+    ],
+)
+def test_an_empty_prompt_or_an_id_outside_the_vocabulary_is_refused(llm, prompt, params, message):
+    with pytest.raises(InvalidRequest, match=message):
+        llm.generate(prompt, SamplingParams(**params))
+    assert llm.generate(COUNTING, greedy(max_tokens=2)).text == " 5"
+
+
+def test_a_seed_gives_the_same_tokens_beside_an_unseeded_request_and_in_each_slot_of_eight(llm):
+    prompt, seeded = "The capital of France is", SamplingParams(seed=42, temperature=0.8, max_tokens=16)
+    unseeded = SamplingParams(temperature=0.8, max_tokens=16, ignore_eos=True)
+    alone = llm.generate(prompt, seeded).token_ids
+    assert llm.generate([prompt] * 2, [unseeded, seeded])[1].token_ids == alone
+    assert [result.token_ids for result in llm.generate([prompt] * 8, seeded)] == [alone] * 8
 
 
 @pytest.mark.transformers

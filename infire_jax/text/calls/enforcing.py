@@ -1,6 +1,7 @@
 """The grammar of a reply with calls."""
 
 import itertools
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ from infire_jax.text.calls.formats import CallFormat, parts
 from infire_jax.text.grammar import rules
 
 _FIELDS = {"{id}": "/[A-Za-z0-9]{9}/", "{number}": "/[0-9]{1,4}/"}
+_JSON_TOKEN = re.compile(r'"[^"]*"|[,:] |.')
 _TEXT = "/(?s:.*)/"
 
 
@@ -26,13 +28,17 @@ def calls_grammar(
     any text, also before the calls.
     """
 
+    def text(whole: str) -> str:
+        """The lexer never goes back, so a call that begins as a reply in JSON may is cut where JSON is."""
+        pieces = [whole] if call_format.trigger else _JSON_TOKEN.findall(whole)
+        return " ".join(map(rules.literal, pieces))
+
     def expression(sequence: Iterable[str], arguments: str = "") -> str:
         others = {marker: f"<[{token}]>" for marker, token in special.items()}
         others |= {**_FIELDS, "{arguments}": arguments}
         runs = itertools.groupby(sequence, key=others.__contains__)
         return " ".join(
-            " ".join(map(others.__getitem__, run)) if other else rules.literal("".join(run))
-            for other, run in runs
+            " ".join(map(others.__getitem__, run)) if other else text("".join(run)) for other, run in runs
         )
 
     def any_call(before: str, skip: int = 0) -> str:

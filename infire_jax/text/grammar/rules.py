@@ -27,7 +27,8 @@ def json_schema(schema: Mapping[str, Any]) -> str:
 def regex(pattern: str) -> str:
     if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
         raise InvalidRequest("the regex ends with a lone backslash")
-    return f"/{llguidance.regex_to_lark(pattern)}/" if pattern else '""'
+    escaped = llguidance.regex_to_lark(pattern, "d")  # or \d would allow the digits of every script
+    return f"/{escaped}/" if pattern else '""'
 
 
 def choices(texts: Iterable[str]) -> str:

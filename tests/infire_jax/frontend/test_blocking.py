@@ -154,7 +154,15 @@ def test_a_dropped_stream_is_cancelled(door, falls_idle):
 
 
 @pytest.mark.parametrize(
-    "extreme", [{"temperature": 1e-45}, {"temperature": 2e-6}, {"top_p": 1e-300}, {"top_k": 1}, {"min_p": 1}]
+    "extreme",
+    [
+        {"temperature": 1e-45},
+        {"temperature": 1e-40},
+        {"temperature": 2e-6},
+        {"top_p": 1e-300},
+        {"top_k": 1},
+        {"min_p": 1},
+    ],
 )
 def test_extreme_values_that_leave_one_choice_are_greedy(served_llm, extreme):
     greedy = served_llm.generate("the", seeded(temperature=0))
@@ -165,6 +173,7 @@ def test_extreme_values_that_leave_one_choice_are_greedy(served_llm, extreme):
     "extreme",
     [
         {"temperature": 1e30, "top_k": 2**31 - 1},
+        {"temperature": 1e38, "min_tokens": 12, "stop_token_ids": range(300)},
         {"temperature": 1e-6, "repetition_penalty": 1e-6},
         {"repetition_penalty": 1e6, "logit_bias": dict.fromkeys(range(320), -100)},
         {"min_tokens": 12, "stop_token_ids": range(319), "top_p": 0.5},

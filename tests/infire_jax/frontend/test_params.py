@@ -26,15 +26,21 @@ OUT_OF_RANGE = {
     "logit_bias": [{-1: 1}, {"5": 1}, {5: 101}, {5: math.nan}, {5: -math.inf}, dict.fromkeys(range(1025), 1)],
     "logprobs": [-1, 21],
     "prompt_logprobs": [-1, 21],
+    "json_schema": ["[]", "true", {1: 2}, {"a": {1}}, " " * 2**21],
+    "json_object": [1, "true"],
+    "regex": ["a" * 8193, "\ud83c"],
+    "choices": [[], "ab", ["a"] * 1025, ["a" * 1025]],
 }
 
 
 @pytest.mark.parametrize("name", FIELDS)
 def test_a_bad_value_is_refused_by_name(name):
     never_valid = [math.nan, math.inf, -math.inf, np.float32("nan"), 10**5000, 1j, b"1", object(), [None]]
-    for value in [*OUT_OF_RANGE[name], *never_valid, *([] if name == "ignore_eos" else [True, np.True_])]:
-        with pytest.raises(InvalidRequest, match=name):
+    flags = [] if name in ("ignore_eos", "json_object") else [True, np.True_]
+    for value in [*OUT_OF_RANGE[name], *never_valid, *flags]:
+        with pytest.raises(InvalidRequest, match=name) as refusal:
             SamplingParams(**{name: value})
+        assert refusal.value.param == name
 
 
 def test_min_tokens_may_not_exceed_max_tokens():

@@ -99,8 +99,18 @@ def test_each_unseeded_request_gets_its_own_seed(publishing):
     ids=lambda value: str(value)[:30],
 )
 def test_a_request_that_cannot_be_served_is_refused(publishing, prompt, params, message):
-    with pytest.raises(InvalidRequest, match=message):
+    with pytest.raises(InvalidRequest, match=message) as refusal:
         sampling(publishing(), prompt, **params)
+    assert refusal.value.param in {*params, "prompt", "messages", "max_tokens"}
+
+
+def test_a_text_far_too_long_is_refused_before_all_of_it_is_tokenized(publishing):
+    """Its length alone proves nothing: the longest token has nine characters."""
+    validator, text = dataclasses.replace(publishing(), max_model_len=20_000), "x" * 170_000
+    for prompt in (text, read_chat([{"role": "user", "content": text}])):
+        with pytest.raises(InvalidRequest, match="it has 170000 characters"):
+            sampling(validator, prompt)
+    assert sampling(validator, "<|begin|>" * 19_999).max_tokens == 1
 
 
 @pytest.mark.parametrize("request_id", ["x" * 129, "two\nlines"])

@@ -1,0 +1,248 @@
+"""Each family's calls, without a model: found in its template, shown, enforced and read."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from infire_jax import InvalidRequest, SamplingParams
+from infire_jax.frontend.model_defaults import read_model_defaults
+from infire_jax.frontend.prompts import read_chat
+from infire_jax.frontend.validator import Validator
+from infire_jax.text.calls.formats import FORMATS
+from infire_jax.text.detokenizer import Detokenizer
+from infire_jax.text.tokenizer import Tokenizer
+from tests.checkpoints import EOS_ID, edit_json, write_checkpoint
+from tests.tool_templates import CITY, FAMILIES, NAME, TOOLS, WEATHER, template, with_tools
+
+HELLO = [{"role": "user", "content": "Hello"}]
+STRICT = [{"type": "function", "function": tool["function"] | {"strict": True}} for tool in TOOLS]
+
+
+class Model:
+    def __init__(self, folder, family="qwen"):
+        self.family, self.reply, self.tokenizer = family, FAMILIES[family].reply, Tokenizer(folder)
+        self.validator = Validator(self.tokenizer, read_model_defaults(folder), 320, 4096)
+        self.calls = [("weather", CITY), ("now", "{}")][: 1 if family == "llama3" else 2]
+        self.marked = not family.startswith("llama")
+
+    def job(self, messages=HELLO, tools=TOOLS, params=None, **options):
+        return self.validator.validate(read_chat(messages, tools, **options), params or SamplingParams())
+
+    def ids(self, text):
+        return self.tokenizer.encode(text)[1:]
+
+    def shown(self, messages, **options):
+        return self.tokenizer._inner.decode(self.job(messages, **options).request.prompt_ids, False)
+
+    def read(self, reply):
+        """The text as it is streamed, the rest of it, and the calls."""
+        parser, detokenizer = self.job().calling.parser(), Detokenizer(self.tokenizer)
+        ids = self.ids(reply) if isinstance(reply, str) else reply
+        streamed = "".join(parser.push(detokenizer.push(token) + parser.sign(token)) for token in ids)
+        return streamed, *parser.finish()
+
+    def allows(self, reply, **options):
+        matcher = self.job(**options).request.grammar.start()
+        try:
+            matcher.advance(self.ids(reply))
+        except InvalidRequest:
+            return False
+        return bool(matcher.allowed[EOS_ID // 8] >> EOS_ID % 8 & 1)
+
+
+def model_of(tmp_path_factory, family):
+    folder = write_checkpoint(tmp_path_factory.mktemp("calls"), num_hidden_layers=0)
+    return Model(with_tools(folder, family), family)
+
+
+@pytest.fixture(scope="module", params=[each.name for each in FORMATS])
+def model(request, tmp_path_factory):
+    return model_of(tmp_path_factory, request.param)
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return model_of(tmp_path_factory, "qwen")
+
+
+def test_the_format_is_found_in_the_template(model):
+    assert model.job().calling.format.name == model.family
+
+
+def test_the_prompt_shows_the_tools_unless_none_may_be_called(model):
+    system = [{"role": "system", "content": "Be brief."}, *HELLO]
+    assert json.dumps(TOOLS[0]["function"], ensure_ascii=False) in model.shown(system)
+    assert model.shown(system).count("Be brief.") == 1
+    assert model.shown(system, tool_choice="none") == model.shown(system, tools=None)
+
+
+def test_earlier_calls_are_shown_as_the_model_writes_them(model):
+    calls = [
+        {"id": f"call_{name}", "type": "function", "function": {"name": name, "arguments": arguments}}
+        for name, arguments in model.calls
+    ]
+    answer = {"role": "tool", "tool_call_id": "call_weather", "content": [{"type": "text", "text": "Rain"}]}
+    shown = model.shown([*HELLO, {"role": "assistant", "content": None, "tool_calls": calls}, answer])
+    turn = shown.split("assistant\n")[1].split("<|end|>")[0]
+    assert model.read(turn) == ("", "", model.calls)
+    answered = shown.split("tool\n")[-1].split("Rain")[0]
+    if model.family in ("kimi", "mistral", "mistral-ids"):
+        assert answered in turn and answered != "call_weather"
+    if not model.family.startswith("mistral"):
+        assert turn == model.reply
+
+
+def test_calls_are_taken_out_of_the_text(model):
+    assert model.read(model.reply) == ("", "", model.calls)
+    if model.marked:
+        assert model.read(f"I will look.\n\n{model.reply}\n") == ("I will look.", "", model.calls)
+        assert model.read(f"{model.reply} Done.") == ("", " Done.", model.calls)
+
+
+def test_a_reply_cut_anywhere_streams_nothing_of_a_call_and_loses_nothing(model):
+    ids = model.ids(model.reply)
+    for end in range(len(ids)):
+        streamed, rest, calls = model.read(ids[:end])
+        assert streamed == "" and calls == model.calls[: len(calls)]
+        assert calls or rest == "".join(map(Detokenizer(model.tokenizer).push, ids[:end]))
+
+
+def test_what_is_no_call_stays_text(model):
+    for reply in (
+        model.reply.replace("weather", "other").replace("now", "then"),
+        model.reply.replace('"Köln"', "NaN").replace("{}", "[]"),
+        ' {"name": "weather", "age": 3}',
+        "a < b [TOOL <tool_ \n",
+    ):
+        streamed, rest, calls = model.read(reply)
+        assert (streamed + rest, calls) == (model.tokenizer._inner.decode(model.ids(reply)), [])
+
+
+def test_a_required_call_has_the_family_s_form_and_fits_its_function(model):
+    assert model.allows(model.reply, tool_choice="required")
+    for wrong in ("Hello", model.reply.replace("Köln", "Bonn"), model.reply.replace("weather", "other")):
+        assert not model.allows(wrong, tool_choice="required")
+    one_call = len(model.calls) == 1
+    assert model.allows(model.reply, tool_choice="required", parallel_tool_calls=False) == one_call
+    assert not model.allows(model.reply, tool_choice={"type": "function", "function": {"name": "now"}})
+
+
+def test_a_free_choice_is_constrained_only_as_far_as_asked(model):
+    assert model.job().request.grammar is None
+    before = "I will look < up. " if model.marked else ""
+    wrong = before + model.reply.replace("Köln", "Bonn")
+    assert model.allows("Hello {}", tools=STRICT) and model.allows(before + model.reply, tools=STRICT)
+    assert not model.allows(wrong, tools=STRICT)
+    assert model.allows(wrong, tools=[TOOLS[0], STRICT[1]])
+    assert model.allows(wrong, parallel_tool_calls=False) == (len(model.calls) == 1)
+    for params, answer in (
+        ({"choices": ["yes"]}, "yes"),
+        ({"json_object": True}, '{"name": "weather", "a": 1}'),
+    ):
+        replies = (answer, model.reply, "no")
+        assert [model.allows(reply, params=SamplingParams(**params)) for reply in replies] == [
+            True,
+            True,
+            False,
+        ]
+
+
+def test_a_special_marker_cannot_be_spelled_in_plain_text(tmp_path_factory):
+    model = model_of(tmp_path_factory, "mistral")
+    assert model.read(list(model.reply.encode())) == (model.reply, "", [])
+
+
+def test_text_and_calls_are_the_same_however_the_reply_is_split(qwen):
+    call, calling = f"<tool_call>{WEATHER}</tool_call>", qwen.job().calling
+    pieces = st.sampled_from([call, "<tool_call>", "<tool", "</tool_call>", " ", "\n", "é", "{", "<"])
+
+    def read(parts):
+        parser = calling.parser()
+        streamed = "".join(map(parser.push, parts))
+        rest, calls = parser.finish()
+        return streamed + rest, calls
+
+    @settings(max_examples=60)
+    @given(st.lists(pieces, max_size=6), st.integers(1, 12))
+    def check(chosen, size):
+        reply = "".join(chosen)
+        text, calls = read([reply[start : start + size] for start in range(0, len(reply), size)])
+        assert (text, calls) == read([reply])
+        assert calls == [("weather", CITY)] * chosen.count(call)
+        assert "".join(text.split()) == "".join(reply.replace(call, "").split())
+
+    check()
+
+
+@pytest.mark.parametrize(
+    "arguments", ['{"a": "</tool_call>"}', '{"a":1e999,"b":"\\ud800"}', f'{{"a": {"9" * 5000}}}'], ids=len
+)
+def test_arguments_are_handed_on_as_they_were_written(qwen, arguments):
+    reply = f'<tool_call> {{"arguments": {arguments}, "name": "now"}} </tool_call>'
+    assert qwen.read(reply) == ("", "", [("now", arguments)])
+
+
+def test_arguments_too_deep_to_read_stay_text(qwen):
+    reply = '<tool_call>{"name": "now", "arguments": ' + "[" * 20000
+    assert qwen.read(reply) == ("", reply, [])
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (template(listing=""), "its chat template has none"),
+        (template(f"<invoke {NAME}>"), "a format that is not known"),
+        (
+            template(f"<tool_call><function={NAME}>{{{{ call.function.arguments }}}}"),
+            "a format that is not known",
+        ),
+    ],
+)
+def test_tools_are_refused_where_the_template_has_no_known_format(folder, source, message):
+    edit_json(folder / "tokenizer_config.json", chat_template=source)
+    with pytest.raises(InvalidRequest, match=f"^tools are not supported .* {message}") as refusal:
+        Model(folder).job()
+    assert refusal.value.param == "tools"
+    assert Model(folder).job(tool_choice="none").calling is None
+
+
+def function(**fields):
+    return [{"type": "function", "function": {"name": "f", **fields}}]
+
+
+def called(**fields):
+    return [{"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f", **fields}}]}]
+
+
+@pytest.mark.parametrize(
+    ("param", "message", "options"),
+    [
+        ("tools", "must be a list", {"tools": TOOLS[0]}),
+        ("tools", "tool 0 must be", {"tools": [{"type": "web_search"}]}),
+        ("tools", "the name of tool 0", {"tools": function(name='a"b')}),
+        ("tools", "two tools have the name f", {"tools": function() * 2}),
+        ("tools", "the limit is 128", {"tools": function() * 129}),
+        ("tools", "too large", {"tools": function(description="x" * 2**18)}),
+        ("tools", "the parameters of tool 0", {"tools": function(parameters="{}")}),
+        ("tools", '"not"', {"tools": function(parameters={"not": {}}), "tool_choice": "required"}),
+        ("tools", "parameters of f", {"tools": function(parameters={"type": "array"}, strict=True)}),
+        ("json_schema", '"not"', {"params": SamplingParams(json_schema={"not": {}})}),
+        ("tool_choice", "not 'any'", {"tool_choice": "any"}),
+        ("tool_choice", "no tools", {"tools": [], "tool_choice": "required"}),
+        ("tool_choice", "one of the tools", {"tool_choice": function()[0]}),
+        ("parallel_tool_calls", "True or False", {"parallel_tool_calls": 1}),
+        ("chat_template_kwargs", "cannot set messages", {"chat_template_kwargs": {"messages": []}}),
+        ("messages", "not valid JSON", {"messages": called(arguments="{")}),
+        ("messages", "a JSON object", {"messages": called(arguments="[1]")}),
+        ("messages", "the key 'tool_calls'", {"messages": [called()[0] | HELLO[0]]}),
+        ("messages", "each part", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}),
+        ("messages", "the limit is 16384", {"messages": HELLO * 16385}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_mistake_names_its_field(qwen, param, message, options):
+    with pytest.raises(InvalidRequest, match=message) as refusal:
+        qwen.job(**options)
+    assert refusal.value.param == param
