@@ -9,7 +9,14 @@ from typing import Any, TypeAlias
 import jax
 
 import unweight
-from infire_jax.checks import KernelFault, abridge, check_attention, check_lookup, check_matmul
+from infire_jax.checks import (
+    KernelFault,
+    abridge,
+    check_attention,
+    check_grouped_matmul,
+    check_lookup,
+    check_matmul,
+)
 from infire_jax.checks.launch import workers_for
 from infire_jax.engine import usage
 from infire_jax.engine.config import EngineConfig
@@ -72,6 +79,7 @@ def settle_matmul(config: EngineConfig, matmul: Backend, devices: Devices, whole
 
     def fault_of(backend: Backend) -> str | None:
         jobs = [(check_matmul, use) for use in uses] + [(check_lookup, use) for use in lookups]
+        jobs += [(check_grouped_matmul, use) for use in usage.grouped_matmuls(config, whole)]
         sized = [(check, *(abridge(backend, use) if on_cpu else (backend, use))) for check, use in jobs]
         return first_fault(sized, backend, devices)
 
@@ -84,7 +92,7 @@ def settle_matmul(config: EngineConfig, matmul: Backend, devices: Devices, whole
     if not (fault := fault_of(matmul)):
         return matmul
     give_up(config, fault, "on the slow path, which keeps weights compressed and rebuilds them in plain XLA")
-    reference = Backend(coded=matmul.coded)
+    reference = Backend(coded=matmul.coded, int4=matmul.int4)
     # A GPU's kernels share their encoder and their lookup with the slow path.
     if fault := first_fault([(check_lookup, reference, use) for use in lookups], reference, devices):
         raise ConfigError(f"the slow path fails too: {fault}; try --weights dense")
