@@ -14,6 +14,7 @@ NAMES = (
     "config.json",
     "generation_config.json",
     "special_tokens_map.json",
+    "tiktoken.model",
     "tokenizer.json",
     "tokenizer_config.json",
 )

@@ -7,7 +7,8 @@ from aiohttp import hdrs, web
 from infire_jax.errors import InvalidRequest
 from infire_jax.rpc.wire import SESSION_KEY
 from serve.openai import fields
-from serve.openai.api import Call, OpenAiApi, encode
+from serve.openai.api import Call, OpenAiApi
+from serve.openai.bodies import encode
 from serve.openai.errors import describe
 
 REQUEST_ID = "X-Request-Id"

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
-import json
+import functools
 import secrets
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
@@ -14,14 +14,10 @@ from infire_jax.frontend import values
 from infire_jax.frontend.text_engine import TextEngine
 from infire_jax.frontend.validator import Job, Validator
 from serve.openai import fan_out, requests
+from serve.openai.bodies import Body, encode, parse
 from serve.openai.errors import UnknownModel, describe
-from serve.openai.replies import Body, Reply
+from serve.openai.replies import Reply
 from serve.openai.requests import Ask
-
-
-def encode(body: Any) -> bytes:
-    """In ASCII, since some readers of a stream or a file also end a line at U+2028 or U+0085."""
-    return json.dumps(body, separators=(",", ":")).encode()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,16 +40,16 @@ class Call:
         scores_prompt = self.ask.params.prompt_logprobs is not None  # such a chunk is as long as the prompt
         async with contextlib.aclosing(fan_out.results(self._text_engine, self._jobs, True)) as arrivals:
             async for arrival in arrivals:
-                if scores_prompt:
-                    yield encode(await asyncio.to_thread(self._reply.chunk, *arrival))
-                else:
-                    yield encode(self._reply.chunk(*arrival))
+                write = functools.partial(self._reply.chunks, *arrival)
+                for chunk in await asyncio.to_thread(write) if scores_prompt else write():
+                    yield encode(chunk)
         if self.ask.final_usage:
             yield encode(self._reply.usage_chunk())
 
 
 class OpenAiApi:
-    """
+    """Completions, chat and the list of models, for one engine.
+
     Args:
         ready: Gives the engine, or raises `Unavailable`.
         names: What requests may call the model. Default: the name that it was loaded by.
@@ -93,7 +89,7 @@ class OpenAiApi:
             return status, encode(body)
 
     def _prepare(self, text_engine: TextEngine, url: str, data: bytes, request_id: str, session: str) -> Call:
-        body, validator = requests.parse(data), text_engine.validator
+        body, validator = parse(data), text_engine.validator
         request_id = request_id or body.get("request_id") or secrets.token_hex(8)
         try:
             ask = requests.read_ask(url, body)

@@ -42,7 +42,6 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
 
 
 def error_body(status: int, code: str, message: str, param: str | None = None) -> dict[str, Any]:
-    kind = (
-        "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-    )
+    of_caller = "rate_limit_error" if status == 429 else "invalid_request_error"
+    kind = "server_error" if status >= 500 else of_caller
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}

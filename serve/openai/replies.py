@@ -2,15 +2,13 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any, TypeAlias
 
 from infire_jax.frontend.results import Output, Result
 from infire_jax.text.detokenizer import Detokenizer
 from infire_jax.text.tokenizer import Tokenizer
 from serve.openai import logprobs
+from serve.openai.bodies import Body
 from serve.openai.requests import Ask
-
-Body: TypeAlias = dict[str, Any]
 
 
 class Reply:
@@ -38,12 +36,17 @@ class Reply:
         about_prompt = self._about_prompt(results[0]) if self._ask.chat else {}
         return self._head | {"choices": choices, "usage": self._usage()} | about_prompt
 
-    def chunk(self, prompt: int, delta: Result) -> Body:
-        about_prompt = self._about_prompt(delta) if self._ask.chat and delta.prompt_token_ids else {}
-        chunk = self._head | {"choices": self._choices(prompt, delta)} | about_prompt
-        if self._ask.running_usage or self._ask.final_usage:
-            chunk["usage"] = self._usage() if self._ask.running_usage else None
-        return chunk
+    def chunks(self, prompt: int, delta: Result) -> list[Body]:
+        chunks: list[Body] = []
+        if self._ask.chat and delta.index not in self._begun:
+            # The role goes alone: OpenAI's client counts the logprobs of a choice's first chunk twice.
+            role = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+            about_prompt = self._about_prompt(delta) if delta.prompt_token_ids else {}
+            chunks.append({"choices": [{"index": delta.index, **role}], **about_prompt})
+        chunks.append({"choices": self._choices(prompt, delta)})
+        usage = {"usage": self._usage() if self._ask.running_usage else None}
+        counted = self._ask.running_usage or self._ask.final_usage
+        return [self._head | chunk | (usage if counted else {}) for chunk in chunks]
 
     def usage_chunk(self) -> Body:
         return self._head | {"choices": [], "usage": self._usage()}
@@ -56,19 +59,18 @@ class Reply:
         for output in result.outputs:
             self._completion_tokens += len(output.token_ids)
             index = prompt * (self._ask.params.n or 1) + output.index
-            said = self._turn(index, output) if self._ask.chat else self._text(prompt, index, output)
+            said = self._turn(output) if self._ask.chat else self._text(prompt, index, output)
             ids = {"token_ids": output.token_ids} if self._ask.token_ids else {}
             choices.append({"index": index, **said, "finish_reason": output.finish_reason, **ids})
             self._begun.add(index)
         return choices
 
-    def _turn(self, index: int, output: Output) -> Body:
+    def _turn(self, output: Output) -> Body:
         scores = None if output.logprobs is None else self._shapes.chat(logprobs.of_output(output))
         if not self._ask.stream:
             content = None if output.tool_calls and not output.text else output.text
             return {"message": output.message | {"content": content, "refusal": None}, "logprobs": scores}
-        delta: Body = {} if index in self._begun else {"role": "assistant"}
-        delta["content"] = output.text
+        delta: Body = {"content": output.text}
         if output.tool_calls:
             delta["tool_calls"] = [{"index": call.index, **call.to_dict()} for call in output.tool_calls]
         return {"delta": delta, "logprobs": scores}

@@ -1,7 +1,6 @@
 """A request's body as prompts and `SamplingParams`, with all the checks that need no model."""
 
 import dataclasses
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -35,18 +34,6 @@ class Ask:
     tokens_as_ids: bool
 
 
-def parse(data: bytes) -> dict[str, Any]:
-    try:
-        body = json.loads(data)
-    except RecursionError:
-        raise InvalidRequest("the body is nested too deeply") from None
-    except ValueError as error:
-        raise InvalidRequest(f"the body is not valid JSON: {error}") from None
-    if not isinstance(body, dict):
-        values.refuse("the body", "a JSON object", body)
-    return body
-
-
 def read_ask(url: str, sent: Mapping[str, Any]) -> Ask:
     if url not in fields.FIELDS:
         raise UnknownUrl(f"the url {url[:128]!r} is not served; use {' or '.join(fields.FIELDS)}", "url")
@@ -60,9 +47,7 @@ def read_ask(url: str, sent: Mapping[str, Any]) -> Ask:
         params = dataclasses.replace(params, prompt_logprobs=max(params.logprobs, prompt_logprobs or 0))
     fields.refuse_unless("best_of", body.get("best_of"), params.n or 1, 1)
     with values.blaming("prompt"):
-        values.at_most(
-            "the request", len(prompts) * (params.n or 1), MAX_CHOICES, "choices (prompts times n)"
-        )
+        values.at_most("the request", len(prompts) * (params.n or 1), MAX_CHOICES, "samples in all")
     options = body.get("stream_options", {})
     if not isinstance(options, Mapping):
         with values.blaming("stream_options"):

@@ -1,0 +1,8 @@
+"""`infire batch`, as a script: python scripts/batch.py -i IN -o OUT."""
+
+import sys
+
+from serve.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["batch", *sys.argv[1:]]))

@@ -1,0 +1,61 @@
+"""Tells which kind of file an input is, and gives its rows one by one."""
+
+import itertools
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from infire_jax.errors import ConfigError
+from serve.batch.lines import read_lines, undecodable
+from serve.batch.rows import Row, RowMaker
+from serve.batch.tables import find_header, table_rows
+
+logger = logging.getLogger("infire_jax")
+
+_BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
+_HEAD_LINES = 50  # within which a table's header must stand
+
+
+def read_rows(path: str, kind: str | None, encoding: str, maker: RowMaker) -> Iterator[Row]:
+    with read_lines(path, encoding) as rest:
+        head = list(itertools.islice(rest, _HEAD_LINES))
+        lines = itertools.chain(head, rest)
+        kind = kind or _BY_SUFFIX.get(Path(path).suffix.lower()) or _by_content(head, maker.prompt_name)
+        logger.info("reading %s as %s", path, kind)
+        if kind == "csv":
+            if not (header := find_header(head, maker.prompt_name)):
+                raise ConfigError(
+                    f"{path} has no header with a column {maker.prompt_name}; name the column with "
+                    "--prompt-column, or read a prompt from each line with --format text"
+                )
+            yield from table_rows(path, itertools.islice(lines, header.line, None), header, maker)
+            return
+        if kind == "jsonl" and _is_one_document("".join(line[:100] for line in head)):
+            raise ConfigError(
+                f"{path} holds a JSON array or indented JSON, not an object on each line; "
+                "`jq -c '.[]'` converts the first, and `jq -c .` the second"
+            )
+        for number, line in enumerate(lines, 1):
+            if problem := undecodable(line):
+                yield Row(number, problem=problem)
+            elif not line.strip():
+                continue
+            elif kind == "jsonl":
+                yield maker.from_json(number, line.strip())
+            else:
+                yield maker.from_record(number, {maker.prompt_name: line.removesuffix("\n")})
+
+
+def _by_content(head: Sequence[str], prompt_name: str) -> str:
+    """A pipe has no suffix, and Excel calls its tab-separated UTF-16 files .txt."""
+    filled = [(number, line) for number, line in enumerate(head, 1) if line.strip()]
+    key = re.compile(rf'"(?:{re.escape(prompt_name)}|messages|body)"\s*:')
+    if filled and filled[0][1].lstrip()[0] in "{[" and any(key.search(line) for line in head):
+        return "jsonl"
+    header = find_header(head, prompt_name)
+    return "csv" if header and (header.line == filled[0][0] or header.delimiter == "\t") else "text"
+
+
+def _is_one_document(start: str) -> bool:
+    return bool(re.match(r'\s*(?:\[\s*\{|\{[ \t]*\n\s*")', start))

@@ -1,0 +1,66 @@
+"""An input file as lines of text. It is read once from front to back, so it may be a pipe."""
+
+import codecs
+import contextlib
+import io
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from infire_jax.errors import ConfigError
+
+_MARKS = {  # UTF-32's little-endian mark begins with UTF-16's
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
+    (codecs.BOM_UTF8,): "utf-8",
+}
+_NOT_TEXT = {
+    b"PK\x03\x04": "a spreadsheet or a zip archive; save it as CSV",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet; save it as CSV",
+    b"\x1f\x8b": "compressed; unpack it, or pipe it to `-i -`",
+    b"PAR1\x15": "a Parquet file; export it as JSONL",
+}
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+@contextlib.contextmanager
+def read_lines(path: str, encoding: str) -> Iterator[Iterator[str]]:
+    """Each line ends in "\\n", whatever the file has. Bytes that do not decode stay, for `undecodable`."""
+    try:
+        with io.BufferedReader(sys.stdin.buffer.raw) if path == "-" else Path(path).open("rb") as file:  # type: ignore[attr-defined]
+            text = io.TextIOWrapper(file, _encoding(path, file.peek(8), encoding), "surrogateescape")
+            yield (line.removeprefix("\ufeff") for line in text)  # files that were joined have several marks
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError as error:
+        raise ConfigError(f"cannot read {path}: {error}; --encoding names its encoding") from None
+
+
+def undecodable(text: str) -> str | None:
+    """What is wrong with the text of a row, if anything."""
+    if not (found := _UNDECODED.search(text)):
+        return None
+    return (
+        f"the byte 0x{ord(found[0]) & 0xFF:X} is not valid in the file's encoding; save the file as UTF-8, "
+        "or give its --encoding, such as cp1252 for Windows"
+    )
+
+
+def _encoding(path: str, start: bytes, given: str) -> str:
+    for signature, kind in _NOT_TEXT.items():
+        if start.startswith(signature):
+            raise ConfigError(f"{path} is {kind}")
+    for marks, marked in _MARKS.items():
+        if start.startswith(marks):
+            return marked
+    try:
+        wide = len("\n".encode(given)) > 1 and codecs.lookup(given).name != "utf-8-sig"
+    except LookupError:
+        raise ConfigError(f"--encoding {given} is unknown; try utf-8, cp1252 or utf-16-le") from None
+    if not wide and 0 in start.partition(b"\n")[0]:
+        raise ConfigError(
+            f"{path} begins with zero bytes in its text; if it is UTF-16 with no byte-order mark, "
+            "give --encoding utf-16-le or utf-16-be"
+        )
+    return given

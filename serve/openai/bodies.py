@@ -1,0 +1,26 @@
+"""Between a body and its bytes."""
+
+import json
+from typing import Any, TypeAlias
+
+from infire_jax.errors import InvalidRequest
+from infire_jax.frontend import values
+
+Body: TypeAlias = dict[str, Any]
+
+
+def parse(data: bytes) -> Body:
+    try:
+        body = json.loads(data)
+    except RecursionError:
+        raise InvalidRequest("the body is nested too deeply") from None
+    except ValueError as error:
+        raise InvalidRequest(f"the body is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        values.refuse("the body", "a JSON object", body)
+    return body
+
+
+def encode(body: Body) -> bytes:
+    """In ASCII, since some readers of a stream or a file also end a line at U+2028 or U+0085."""
+    return json.dumps(body, separators=(",", ":")).encode()

@@ -1,0 +1,64 @@
+"""A job in a process of its own: killed, and measured."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from infire_jax import SamplingParams
+from tests.workers import eventually
+
+pytestmark = pytest.mark.slow
+
+SCRIPT = str(Path(__file__).parents[2] / "scripts" / "batch.py")
+# Not getrusage, whose peak begins at the parent's size.
+MEASURED = """
+import sys
+from serve.cli import main
+assert main(sys.argv[1:]) == 0
+print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
+"""
+
+
+def test_a_job_killed_three_times_ends_with_each_row_exactly_once(tmp_path, served_llm, served_address):
+    prompts, output = [f"row {number}" for number in range(200)], tmp_path / "out.jsonl"
+    flags = ["--server", served_address, "--max-tokens=4", "--seed=1", "--concurrency=4"]
+    command = [sys.executable, SCRIPT, "-i", "-", "-o", output, *flags]
+    (tmp_path / "in").write_text("\n".join(prompts))
+    output.touch()
+    kept = b""
+    for _ in range(3):
+        with (tmp_path / "in").open() as rows, subprocess.Popen(command, stdin=rows) as child:
+            eventually(lambda kept=kept: output.stat().st_size > len(kept) + 2000 or child.poll() is not None)
+            child.kill()
+        assert child.returncode == -9 and output.read_bytes().startswith(kept)
+        kept = output.read_bytes().rpartition(b"\n")[0]
+    assert kept.count(b"\n") < len(prompts) - 1
+    subprocess.run(command, input="\n".join(prompts), text=True, check=True)
+    assert output.read_bytes().startswith(kept)
+    lines = [json.loads(line) for line in output.read_bytes().splitlines()]
+    texts = sorted((int(line["custom_id"]), line["response"]["body"]["choices"][0]["text"]) for line in lines)
+    expected = served_llm.generate(prompts, SamplingParams(max_tokens=4, seed=1))
+    assert texts == [(line, result.text) for line, result in enumerate(expected, 1)]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_ten_times_the_rows_take_about_the_same_memory_also_when_resumed(tmp_path, served_address):
+    def peak_mib(rows):
+        # Ids of 80 kB, so that to keep as little as each row's id would show.
+        records = ({"custom_id": f"{number:080000}", "prompt": "x"} for number in range(rows))
+        (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, records)))
+        flags = ["--server", served_address, "--max-tokens=1", "--concurrency=8"]
+        command = [sys.executable, "-c", MEASURED, "batch", "-i", tmp_path / "in.jsonl", "-o", output, *flags]
+        peak = int(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout) / 1024
+        assert output.read_bytes().count(b'"status_code":200') == rows
+        return peak
+
+    output = tmp_path / "out.jsonl"
+    few = peak_mib(40)
+    output.unlink()
+    many, resumed = peak_mib(400), peak_mib(410)
+    print(f"peak MiB: {few:.1f} at 40 rows, {many:.1f} at 400, {resumed:.1f} resumed after 400")
+    assert max(many, resumed) < few + 6
