@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int, Shaped
 from unweight.api import DTYPES, as_operand, decode
 from unweight.backend import Backend
 from unweight.choice import backend_for
-from unweight.layouts.plain import as_bits, as_floats
+from unweight.layouts.plain import as_floats
 from unweight.packed import Arrays, Shape, Stack
 from unweight.quantized import GROUP, WORD, Quantized, QuantizedLayout
 
@@ -94,7 +94,7 @@ def encode_as(members: Members, planned: Stack, device: jax.Device) -> Stack:
     backend, wanted = planned.backend, (planned.shape, planned.dtype, planned.quantized)
     with jax.default_device(device):
         arrays = {
-            name: jax.device_put(_allocate(backend, array.shape, array.dtype.itemsize), device)
+            name: jax.device_put(_allocate(backend, array.shape, _while_filling(array.dtype, device)), device)
             for name, array in planned.arrays.items()
         }
     for index, member in enumerate(members):
@@ -103,30 +103,28 @@ def encode_as(members: Members, planned: Stack, device: jax.Device) -> Stack:
         encoded = backend.encode(jax.device_put(member, device), planned.layout)
         # Waiting keeps the members that are on their way from piling up on the device.
         arrays = jax.block_until_ready(_insert(arrays, encoded, index))
-    arrays = {name: _retype(array, planned.arrays[name].dtype) for name, array in arrays.items()}
+    for name, array in planned.arrays.items():
+        if arrays[name].dtype != array.dtype:
+            arrays[name] = as_floats(arrays[name], array.dtype)
     return dataclasses.replace(planned, arrays=arrays)
 
 
+def _while_filling(dtype: np.dtype, device: jax.Device) -> np.dtype:
+    """To update a bfloat16 array, XLA's CPU back end copies all of it, and rewrites its NaNs."""
+    return np.dtype(np.uint16) if dtype == jnp.bfloat16 and device.platform == "cpu" else dtype
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _allocate(backend: Backend, shape: tuple[int, ...], itemsize: int) -> Array:
-    return backend.allocate(shape, np.dtype(f"uint{8 * itemsize}"))
+def _allocate(backend: Backend, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    return backend.allocate(shape, dtype)
 
 
 @functools.partial(jax.jit, donate_argnums=0)
 def _insert(arrays: Arrays, member: Arrays, index: int) -> Arrays:
-    """As integers: for bfloat16, XLA's CPU back end would copy the whole stack."""
-    return jax.tree.map(
-        lambda whole, part: jax.lax.dynamic_update_index_in_dim(whole, as_bits(part), index, 0),
-        arrays,
-        member,
-    )
-
-
-def _retype(bits: Array, dtype: np.dtype) -> Array:
-    return bits if bits.dtype == dtype else _reinterpret(bits, dtype)
-
-
-_reinterpret = jax.jit(as_floats, static_argnums=1, donate_argnums=0)
+    return {
+        name: jax.lax.dynamic_update_index_in_dim(whole, member[name].view(whole.dtype), index, 0)
+        for name, whole in arrays.items()
+    }
 
 
 def decode_member(stack: Stack, index: int) -> Shaped[Array, "out in"] | Quantized:

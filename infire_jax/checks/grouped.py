@@ -38,10 +38,9 @@ def check_grouped_matmul(backend: Backend, use: StackUse, devices: Sequence[jax.
                 x[ends[-1] :] = np.nan
                 product = multiply(*jax.device_put((x, stack, sizes), replicated(devices)))
                 for device, sums in results(product):
-                    wrong = np.count_nonzero(sums[ends[-1] :]) + sum(
-                        problem.count_wrong(sums[end - size : end], end - size, shift)
-                        for size, end, shift in zip(sizes, ends, shifts, strict=True)
-                    )
+                    wrong = int(np.count_nonzero(sums[ends[-1] :]))
+                    for size, end, shift in zip(sizes, ends, shifts, strict=True):
+                        wrong += problem.count_wrong(sums[end - size : end], end - size, int(shift))
                     if wrong:
                         raise KernelFault(
                             f"{kernel} got {wrong} of {sums.size} sums wrong on {device}, with {rows} rows"

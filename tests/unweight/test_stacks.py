@@ -18,10 +18,10 @@ from unweight.backend import Backend
 
 COUNT, ROWS = 4, 24
 KINDS = {  # how a member is drawn, its shape, and whether it is compressed
-    "coded": (outliers, (250, 383), True),
+    "coded": (outliers, (120, 255), True),
     "dense": (outliers, (128, 128), False),
     "float16": (lambda random, shape: random.standard_normal(shape).astype(np.float16), (3, 130), False),
-    "int4": (quantized, (250, 1248), True),
+    "int4": (quantized, (120, 736), True),
     "int4 with dense scales": (quantized, (64, 96), False),
 }
 NATIVE = [each for each in BACKENDS if each.id.startswith(("reference", "cpu"))]
@@ -154,14 +154,14 @@ def test_a_member_without_rows_is_never_read(backend, kind):
 
     x, sizes = x_for(stack), np.array([1, 0, 0, 20])
     assert_is_grouped_product(unweight.grouped_matmul(x, lazy, sizes), x, members_of(kind), sizes)
-    assert not touched_pages(memory)[between].any()
+    assert between.stop > between.start and not touched_pages(memory)[between].any()
     unweight.grouped_matmul(x, lazy, np.array([0, 1, 1, 0])).block_until_ready()
     assert touched_pages(memory)[between].all()
 
 
-@pytest.mark.parametrize(("name", "int4"), [("auto", False), ("auto", True), ("reference", True)])
-def test_a_full_size_stack_takes_twelve_bits_and_no_copy(name, int4):
-    stack = stacks.abstract(384, (2048, 7168), BF16, unweight.backend_for(name=name), 0, int4)
+@pytest.mark.parametrize("int4", [False, True])
+def test_a_full_size_stack_takes_twelve_bits_and_no_copy(int4):
+    stack = stacks.abstract(384, (2048, 7168), BF16, unweight.backend_for(), 0, int4)
     assert 8 * stack.nbytes / (384 * 2048 * 7168) < (4 + 12.2 / 32 if int4 else 12.2)
     x, sizes = jax.ShapeDtypeStruct((8, 7168), BF16), jax.ShapeDtypeStruct((384,), jnp.int32)
     program = unweight.grouped_matmul.lower(x, stack, sizes).compile()

@@ -18,11 +18,13 @@ from infire_jax.errors import ConfigError
 from infire_jax.layers.attention import cpu as cpu_attention
 from infire_jax.tuning import cache
 from tests.checkpoints import write_checkpoint
+from tests.mixtures import write_mixture
 from tests.wrong_kernels import (
     DoesNotCompile,
     ForgetsEscapes,
     LooksUpTheNextRow,
     WrongWithOneChoice,
+    WrongWithStacks,
     on_this_cpu,
 )
 from unweight.layouts.fragments import Fragments
@@ -89,6 +91,13 @@ def test_kernels_that_were_named_are_not_replaced(tiny_model):
     wrong = on_this_cpu(ForgetsEscapes)
     with pytest.raises(ConfigError, match=r"start-up check failed.*--kernels auto"):
         started(tiny_model, wrong, kernels=wrong.name)
+
+
+def test_the_stacks_of_a_model_are_checked(tmp_path):
+    model = write_mixture(tmp_path, "granitemoe", num_hidden_layers=1, intermediate_size=128, vocab_size=256)
+    wrong = on_this_cpu(WrongWithStacks, fault="takes the next member")
+    with pytest.raises(ConfigError, match=r"start-up check failed.*grouped matmul of 8x"):
+        started(model, wrong, kernels=wrong.name)
 
 
 def test_a_wrong_tuned_choice_gives_way_to_the_default(tiny_model, warnings, monkeypatch, tmp_path):
