@@ -5,7 +5,8 @@
     python scripts/bench_disaggregation.py wire     # real KV through the codec
 
 Every setup has the same two cores. "workers" pins a prefill worker to one and a decode worker to the other;
-the router and this script run on both. "colocated-N" is one server on both, with chunks of N tokens.
+the router and this script run on both. With "workers-direct" the KV does not pass through the router.
+"colocated-N" is one server on both, with chunks of N tokens.
 """
 
 import argparse
@@ -32,7 +33,7 @@ from infire_jax import Client, SamplingParams, Unavailable
 from infire_jax.checkpoint import locate
 from infire_jax.text.tokenizer import Tokenizer
 
-SETUPS = ("workers", "colocated-512", "colocated-128", "colocated-64")
+SETUPS = ("workers", "workers-direct", "colocated-512", "colocated-128", "colocated-64")
 STREAM_PROMPT_TOKENS = 32
 REPLY_TOKENS = 16  # to a long prompt
 
@@ -57,7 +58,7 @@ class Prose:
 def process(cores: list[int], *arguments: object) -> Iterator[Callable[[], str]]:
     """Starts `infire`, and gives a function that waits for its address."""
     command = ["taskset", "--cpu-list", ",".join(map(str, cores)), sys.executable, "-m", "serve.cli"]
-    command += [*map(str, arguments), "--grpc-port=0"]
+    command += [*map(str, arguments), "--grpc-port=0", "--http-port=0"]
     with tempfile.NamedTemporaryFile("w") as log, subprocess.Popen(command, stderr=log) as child:
 
         def address() -> str:
@@ -81,13 +82,12 @@ def service(setup: str, options: argparse.Namespace) -> Iterator[str]:
     serve = ["serve", f"--model={options.model}", f"--max-num-seqs={2 * options.streams}"]
     serve += [f"--max-model-len={max(options.prompt_tokens, options.stream_tokens) + 64}"]
     with contextlib.ExitStack() as stack:
-        if setup == "workers":
-            pins = {"prefill": cores[0], "decode": cores[-1]}
-            workers = {
-                role: stack.enter_context(process([core], *serve, f"--role={role}", "--cpu-threads=1"))
-                for role, core in pins.items()
-            }
-            front = process(cores, "route", *(f"--{role}={address()}" for role, address in workers.items()))
+        if setup.startswith("workers"):
+            serve += ["--cpu-threads=1", f"--max-num-batched-tokens={options.worker_chunk}"]
+            prefill = stack.enter_context(process(cores[:1], *serve, "--role=prefill"))
+            source = [f"--prefill={prefill()}"] if setup == "workers-direct" else []
+            decode = stack.enter_context(process(cores[-1:], *serve, "--role=decode", *source))
+            front = process(cores, "route", f"--prefill={prefill()}", f"--decode={decode()}")
         else:
             front = process(cores, *serve, f"--max-num-batched-tokens={setup.split('-')[1]}")
         yield stack.enter_context(front)()
@@ -230,6 +230,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=SETUPS)
     parser.add_argument("--prompt-tokens", type=int, default=2000)
+    parser.add_argument("--worker-chunk", type=int, default=512, help="tokens in a worker's prefill step")
     parser.add_argument("--streams", type=int, default=4)
     parser.add_argument("--stream-tokens", type=int, default=8000, help="after which a stream begins again")
     parser.add_argument("--interval", type=float, default=6, help="seconds between long prompts")

@@ -148,7 +148,7 @@ class Server:
         if self._worker:
             worker_pb2_grpc.add_WorkerServicer_to_server(self._worker, self._grpc.server)
             names.append(WORKER_NAME)
-        http = HttpDoor(routes(api), options.api_key, self._check_health, self._scrape)
+        self._http = http = HttpDoor(routes(api), options.api_key, self._check_health, self._scrape)
 
         async def close() -> None:
             await asyncio.gather(self._grpc.server.stop(GRACE_SECONDS), http.stop())

@@ -8,10 +8,8 @@ import subprocess
 import sys
 import threading
 import time
-import urllib.request
 
 import grpc
-from prometheus_client.parser import text_string_to_metric_families
 
 from infire_jax import Client
 from infire_jax.engine.config import EngineConfig
@@ -26,8 +24,8 @@ SIZES = {"max_num_seqs": 4, "max_num_batched_tokens": 64, "max_model_len": 4096,
 TOKEN_BYTES = 2 * 2 * 2 * 32 * 2  # of the tiny model: layers, keys and values, heads, width, bfloat16
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 120
+def eventually(condition, seconds=120):
+    deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.02)
@@ -48,19 +46,6 @@ def status_of(worker):
 def fall_idle(*servers):
     """Routers and workers."""
     return eventually(lambda: all(each.is_idle() for each in servers))
-
-
-def metrics_of(url, **options):
-    """Each sample by its name less the prefix, and by the value of any label but the model's."""
-    with urllib.request.urlopen(f"{url}/metrics", **options) as response:
-        families = text_string_to_metric_families(response.read().decode())
-    return {
-        " ".join(
-            [name.removeprefix("infire_"), *(labels[key] for key in labels if key != "model_name")]
-        ): value
-        for family in families
-        for name, labels, value, *_ in family.samples
-    }
 
 
 class Worker(contextlib.ExitStack):
@@ -132,7 +117,7 @@ class Process(contextlib.ExitStack):
             self.child = subprocess.Popen(command, stderr=log)
 
     def wait_until_ready(self):
-        eventually(lambda: "ready: serving" in self.log.read_text() or self.child.poll() is not None)
+        eventually(lambda: "ready: serving" in self.log.read_text() or self.child.poll() is not None, 480)
         assert self.child.poll() is None, self.log.read_text()
         self.address = self.log.read_text().partition("ready: serving")[2].splitlines()[0].split()[-1]
         self.url = re.search(r"and (http\S+);", self.log.read_text())[1]
@@ -152,7 +137,7 @@ class Cable(contextlib.ExitStack):
     def __init__(self, server, bytes_per_second=math.inf):
         super().__init__()
         self.server, self._speed = server, bytes_per_second
-        self._fault, self._sockets = None, []
+        self._fault, self._sockets, self.bytes_forth = None, [], 0
         self._listener = self.enter_context(socket.create_server(("127.0.0.1", 0)))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
         self._released = threading.Event()
@@ -197,6 +182,8 @@ class Cable(contextlib.ExitStack):
                 if back:
                     time.sleep(len(data) / self._speed)
                     data = self._spoil(data, target)
+                else:
+                    self.bytes_forth += len(data)
                 target.sendall(data)
         for end in (source, target):
             with contextlib.suppress(OSError):

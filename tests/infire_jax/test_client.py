@@ -21,6 +21,16 @@ print(len(result.token_ids), "jax" in sys.modules)
     assert (done.returncode, done.stdout) == (0, "3 False\n")
 
 
+def test_a_stream_that_is_open_at_exit_ends_quietly(served_address, falls_idle):
+    program = f"""
+from infire_jax import Client, SamplingParams
+stream = Client({served_address!r}).stream("x", SamplingParams(**{ENDLESS}))
+next(stream)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stderr) == (0, "") and falls_idle()
+
+
 def test_a_server_that_is_not_there_is_named():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

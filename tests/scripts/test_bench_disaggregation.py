@@ -8,7 +8,15 @@ import pytest
 @pytest.mark.slow
 def test_the_benchmark_runs_on_workers(tiny_model):
     command = [sys.executable, "-m", "scripts.bench_disaggregation", "load", "prefix", "wire"]
-    command += ["--model", tiny_model, "--setups", "workers", "--streams=1", "--rounds=1"]
+    command += [
+        "--model",
+        tiny_model,
+        "--setups",
+        "workers",
+        "--streams=1",
+        "--rounds=1",
+        "--worker-chunk=16",
+    ]
     command += ["--prompt-tokens=160", "--stream-tokens=200", "--seconds=1", "--interval=0.5"]
     output = subprocess.check_output(command, text=True)
     assert re.search(r"workers: gap p50 .* of 2 prompts", output)

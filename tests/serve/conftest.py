@@ -34,6 +34,12 @@ def decodes(fleet_model):
         yield first, second
 
 
+@pytest.fixture(scope="session")
+def small_decode(fleet_model):
+    with Worker(fleet_model, "decode", max_model_len=256, kv_cache_tokens=256) as worker:
+        yield worker
+
+
 @pytest.fixture
 def fresh_prompt(request):
     """Prompts that no worker has cached."""

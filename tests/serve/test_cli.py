@@ -8,11 +8,13 @@ import sys
 
 import pytest
 
-from infire_jax import Client, SamplingParams
+from infire_jax import SamplingParams
 from infire_jax.engine.config import EngineConfig
 from serve.cli import build_parser, main
 from serve.engine_flags import engine_options, flag
-from tests.front_doors import SIZES
+from serve.options import server_options
+from tests.front_doors import SIZES, local_server
+from tests.probes import write_certificates
 
 INFIRE = [sys.executable, "-m", "serve.cli"]
 SEEDED = ["--max-tokens", "8", "--seed", "3", "--temperature", "0.7"]
@@ -81,6 +83,15 @@ def test_generate_takes_a_raw_prompt_from_its_input_to_a_server(
         (["serve", "--grpc-port", "70000"], "70000"),
         (["serve", "--role", "decode", "--coordinator", "localhost:1"], "cannot go with --coordinator"),
         (["serve", "--kv-compression", "on"], "needs --role prefill"),
+        (["serve", "--prefill", "localhost:1"], "needs --role decode"),
+        (["serve", "--role", "decode", "--prefill", "localhost"], "HOST:PORT"),
+        (["serve", "--tls-ca", "ca.pem"], "no effect without --prefill"),
+        (["serve", "--tls-cert", "cert.pem"], "both --tls-cert and --tls-key"),
+        (["serve", "--api-key", ""], "not empty"),
+        (["serve", "--drain-seconds", "nan"], "--drain-seconds"),
+        (["serve", "--stall-seconds", "0"], "--stall-seconds"),
+        (["generate", "x", "--tls"], "--tls has no effect without --server"),
+        (["generate", "x", "--json-schema", "no/such.json"], "cannot read the schema in no/such.json"),
         (["route", "--prefill", "localhost:1"], "required: --decode"),
         (["route", "--prefill", "localhost", "--decode", "localhost:1"], "HOST:PORT"),
         (["route", "--prefill", "localhost:1", "--decode", "localhost:1"], "named twice"),
@@ -93,6 +104,28 @@ def test_a_mistake_gets_one_message_and_a_failing_status(infire, arguments, mess
     [line] = [line for line in errors.splitlines() if " INFO " not in line]
     assert (status in (1, 2), output) == (True, "")
     assert message in line
+
+
+def test_generate_takes_a_key_tls_and_a_structure(infire, served_llm, tmp_path):
+    ca, cert, key = write_certificates(tmp_path)
+    (tmp_path / "schema.json").write_text('{"const": [1]}', encoding="utf-16")
+    with local_server(api_key="k", tls_cert=cert, tls_key=key) as server:
+        server.serve(served_llm._text_engine)
+        command = ["generate", "x", "--server", server.address, "--tls-ca", ca]
+        assert infire(*command, "--api-key=k", "--choice=yes")[:2] == (0, "yes\n")
+        assert json.loads(infire(*command, "--api-key=k", "--json-schema", tmp_path / "schema.json")[1]) == [
+            1
+        ]
+        status, _, errors = infire(*command)
+    assert status == 1 and "needs an API key" in errors
+
+
+def test_a_server_takes_its_key_from_the_environment_unless_that_is_empty(infire, monkeypatch):
+    monkeypatch.setenv("INFIRE_API_KEY", "k")
+    commands = (["serve"], ["serve", "--api-key=other"])
+    assert [server_options(build_parser().parse_args(each)).api_key for each in commands] == ["k", "other"]
+    monkeypatch.setenv("INFIRE_API_KEY", "")
+    assert "$INFIRE_API_KEY must be" in infire("serve")[2]
 
 
 def test_route_names_a_server_that_is_no_worker(infire, served_address, prefills):
@@ -131,17 +164,12 @@ def test_a_closed_pipe_ends_generate_quietly(served_address):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("number", "moment"), [(signal.SIGTERM, "ready:"), (signal.SIGINT, "listening on")])
-def test_serve_answers_once_ready_and_stops_cleanly_on_a_signal(tiny_model, number, moment):
-    sizes = ["--max-num-seqs", "1", "--max-model-len", "32"]
-    command = [*INFIRE, "serve", "--model", tiny_model, "--grpc-port", "0", "--http-port", "0", *sizes]
+def test_serve_stops_cleanly_on_a_signal_while_it_loads(tiny_model):
+    command = [*INFIRE, "serve", "--model", tiny_model, "--grpc-port", "0", "--http-port", "0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
-            line = next(line for line in process.stderr if moment in line)
-            if moment == "ready:":
-                with Client(line.split()[-1]) as client:
-                    assert len(client.generate("x", SamplingParams(max_tokens=1)).token_ids) == 1
-            process.send_signal(number)
+            next(line for line in process.stderr if "listening on" in line)
+            process.send_signal(signal.SIGINT)
             output, errors = process.communicate(timeout=120)
         finally:
             process.kill()

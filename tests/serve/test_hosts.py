@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 
 import grpc
@@ -23,7 +22,7 @@ from serve.engine_flags import flag
 from tests.checkpoints import write_checkpoint
 from tests.reference import random_prompts
 
-SIZES = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "kv_cache_tokens": 65536}
+SIZES = {"max_num_seqs": 1, "max_num_batched_tokens": 16, "kv_cache_tokens": 65536}
 PROMPTS = random_prompts(3, 40, 17)
 PARAMS = SamplingParams(max_tokens=12, seed=1, logprobs=2, prompt_logprobs=0, repetition_penalty=1.2)
 ENDLESS = SamplingParams(max_tokens=60000, ignore_eos=True)
@@ -86,35 +85,30 @@ def cluster(tmp_path):
         )
 
 
-def assert_serves_as_one_process_would(hosts, options):
+def answers(door):
+    return [(each.outputs, each.prompt_logprobs) for each in door.generate(PROMPTS, PARAMS)]
+
+
+@pytest.fixture(scope="module")
+def on_two_devices(model):
+    """The answers of one process. A pipeline cut changes no bit of them."""
+    with LLM(model, tensor_parallel_size=2, **SIZES) as llm:
+        return answers(llm)
+
+
+def assert_serves(hosts, expected):
     hosts.wait_until_ready()
     assert hosts.listening() == {"127.0.0.1"}
-    watchdog = threading.Timer(180, hosts.close)  # a collective that hangs must fail the test, not stall it
-    watchdog.start()
-    with contextlib.ExitStack() as stack:
-        stack.callback(watchdog.cancel)
-        client, llm = stack.enter_context(Client(hosts.address)), stack.enter_context(LLM(**options, **SIZES))
-        for ours, expected in zip(
-            client.generate(PROMPTS, PARAMS), llm.generate(PROMPTS, PARAMS), strict=True
-        ):
-            assert (ours.outputs, ours.prompt_logprobs) == (expected.outputs, expected.prompt_logprobs)
+    with Client(hosts.address, timeout=180) as client:  # a collective that hangs must fail the test
+        assert answers(client) == expected
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("parallel", "ending"),
-    [("pipeline", signal.SIGKILL), ("tensor", signal.SIGKILL), ("tensor", signal.SIGSTOP)],
-    ids=["pipeline, killed", "tensor, killed", "tensor, frozen"],
-)
-def test_two_hosts_serve_one_model_and_nothing_hangs_when_one_is_lost(cluster, model, parallel, ending):
-    options = {"model": model, f"{parallel}_parallel_size": 2}
-    hosts = cluster(options, options)
-    assert_serves_as_one_process_would(hosts, options)
+def assert_nothing_hangs_when_one_is_lost(hosts, ending):
     with Client(hosts.address) as client, grpc.insecure_channel(hosts.address) as channel:
         statuses = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(), timeout=30)
         assert next(statuses).status == health_pb2.HealthCheckResponse.SERVING
         next(stream := client.stream("x", ENDLESS))
-        hosts.processes[1].send_signal(ending)
+        hosts.processes[-1].send_signal(ending)
         assert next(statuses).status == health_pb2.HealthCheckResponse.NOT_SERVING
         with pytest.raises(Unavailable, match="the engine failed"):
             list(stream)
@@ -125,14 +119,34 @@ def test_two_hosts_serve_one_model_and_nothing_hangs_when_one_is_lost(cluster, m
 
 
 @pytest.mark.slow
-def test_stages_may_lie_across_hosts_in_any_order_and_all_stop_with_rank_0(cluster, model, tmp_path):
+def test_two_hosts_make_a_pipeline_and_a_signal_to_either_drains_and_stops_both(cluster, model):
+    options = {"model": model, "pipeline_parallel_size": 2, "max_num_seqs": 2, "api_key": "k"}
+    hosts = cluster(options, options)
+    with LLM(model, **SIZES) as llm:
+        expected = answers(llm)
+    hosts.wait_until_ready()
+    with Client(hosts.address, api_key="k", timeout=180) as client:
+        assert answers(client) == expected
+        next(stream := client.stream("x", SamplingParams(max_tokens=200, ignore_eos=True)))
+        hosts.processes[1].terminate()
+        assert len(list(stream)) == 199
+    assert [process.wait(30) for process in hosts.processes] == [0, 0]
+
+
+@pytest.mark.slow
+def test_two_hosts_share_each_layer_and_one_is_killed(cluster, model, on_two_devices):
+    options = {"model": model, "tensor_parallel_size": 2}
+    assert_serves(hosts := cluster(options, options), on_two_devices)
+    assert_nothing_hangs_when_one_is_lost(hosts, signal.SIGKILL)
+
+
+@pytest.mark.slow
+def test_stages_lie_across_hosts_in_any_order_and_one_freezes(cluster, model, on_two_devices, tmp_path):
     (tmp_path / "sharding.toml").write_text("[mesh]\npipeline = 2\ntensor = 2\ndevices = [2, 4, 5, 0]")
     options = {"model": model, "sharding": tmp_path / "sharding.toml"}
-    hosts = cluster(options, options, options, devices=2)
-    assert_serves_as_one_process_would(hosts, options)
+    assert_serves(hosts := cluster(options, options, options, devices=2), on_two_devices)
     assert "cpu:5@host2 cpu:0@host0" in hosts.logs[0].read_text()
-    hosts.processes[0].terminate()
-    assert [process.wait(30) for process in hosts.processes] == [0, 0, 0]
+    assert_nothing_hangs_when_one_is_lost(hosts, signal.SIGSTOP)
 
 
 @pytest.mark.slow

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from infire_jax import ConfigError, Unavailable
-from infire_jax.hosts import meeting
+from infire_jax.hosts import greeting, meeting
 
 
 def meet(*hosts):
-    """Each host is its count and its rank."""
+    """Each host is its count, its rank and perhaps its key."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
     with ThreadPoolExecutor(len(hosts)) as pool:
@@ -19,7 +19,7 @@ def meet(*hosts):
 
 
 def test_every_pair_is_linked_and_all_learn_why_one_left():
-    group = [future.result()[0] for future in meet((3, 2), (3, 1), (3, 0))][::-1]
+    group = [future.result()[0] for future in meet((3, 2, "k"), (3, 1, "k"), (3, 0, "k"))][::-1]
     for hosts in group:
         hosts.broadcast("test", {"from": np.full((2, 3), hosts.rank, np.float32)})
     for hosts in group:
@@ -29,6 +29,30 @@ def test_every_pair_is_linked_and_all_learn_why_one_left():
     for hosts in group[:2]:
         with pytest.raises(Unavailable, match="host 2 stopped: its disk is full"):
             hosts.receive(1 - hosts.rank, "test")
+
+
+@pytest.mark.parametrize("key", [None, "another"])
+def test_a_host_with_another_key_is_turned_away_and_the_meeting_goes_on(key):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(meeting.meet, coordinator, 2, 0, "k")
+        with pytest.raises(ConfigError, match="differ in their API key"):
+            meeting.meet(coordinator, 2, 1, key)
+        second, _ = meeting.meet(coordinator, 2, 1, "k")
+    second.send(0, "test", 7)
+    assert first.result()[0].receive(1, "test") == 7
+    second.close()
+
+
+def test_a_host_does_not_follow_a_coordinator_that_only_echoes_its_proof():
+    with socket.create_server(("127.0.0.1", 0)) as door, ThreadPoolExecutor() as pool:
+        attending = pool.submit(meeting.meet, f"127.0.0.1:{door.getsockname()[1]}", 2, 1, "k")
+        with door.accept()[0] as link:
+            greeting.say(link, {"challenge": "0"})
+            greeting.say(link, greeting.hear(link, 60))
+            with pytest.raises(ConfigError, match="differ in their API key"):
+                attending.result()
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,15 @@
 """Links that break or damage their bytes, and workers that do not belong together."""
 
+import itertools
 import shutil
+import threading
 
-import grpc
 import pytest
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from infire_jax import ConfigError, InvalidRequest, SamplingParams, Unavailable
+from infire_jax import ConfigError, InvalidRequest, Overloaded, SamplingParams, Unavailable
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.front_doors import local_server
+from tests.probes import health_of, metrics_of, stuck
 from tests.workers import TOKEN_BYTES, Cable, Front, Worker, eventually, fall_idle, status_of
 
 PARAMS = SamplingParams(max_tokens=12, seed=1, logprobs=1, prompt_logprobs=0, ignore_eos=True)
@@ -17,12 +18,6 @@ IN_THE_SECOND_BLOCK = 144 * TOKEN_BYTES  # and in the middle of a piece
 
 def content(result):
     return result.outputs, result.prompt_logprobs
-
-
-def is_serving(front):
-    with grpc.insecure_channel(front.address) as channel:
-        reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
-    return reply.status == reply.SERVING
 
 
 @pytest.mark.parametrize("which", [0, 1], ids=["plain", "compressed"])
@@ -89,6 +84,51 @@ def test_a_decode_worker_whose_engine_stops_hands_its_streams_on(fleet_model, pr
     assert deltas[-1].usage.completion_tokens == 1000 and status_of(decodes[0]).kv_bytes > before
 
 
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_a_worker_whose_engine_is_stuck_gives_its_request_back(
+    prefills, decodes, colocated, fresh_prompt, role
+):
+    prompt, pools = fresh_prompt(40), {"prefill": list(prefills), "decode": list(decodes)}
+    with Worker(pools[role][0], serving={"stall_seconds": 1}) as worker:
+        pools[role][0] = worker
+        with Front(*pools.values()) as front, stuck(worker.text_engine):
+            assert content(front.client.generate(prompt, PARAMS)) == content(
+                colocated.generate(prompt, PARAMS)
+            )
+            eventually(lambda: front.members[worker.address].problem)
+        assert fall_idle(*prefills, *decodes)
+
+
+def test_a_router_gives_up_on_a_worker_that_answers_only_pings(
+    prefills, decodes, colocated, fresh_prompt, monkeypatch, caplog
+):
+    monkeypatch.setattr("serve.router.fleet.ANSWER_SECONDS", 2)
+    prompt, released = fresh_prompt(40), threading.Event()
+    with Worker(decodes[0]) as worker, Front(prefills, [worker, decodes[1]], patience=1) as front:
+        worker.server._loop.call_soon_threadsafe(released.wait)
+        try:
+            assert content(front.client.generate(prompt, PARAMS)) == content(
+                colocated.generate(prompt, PARAMS)
+            )
+        finally:
+            released.set()
+    assert f"{worker.address} has not answered for" in caplog.text
+
+
+def test_a_full_decode_worker_is_overloaded_and_a_draining_one_keeps_its_stream(prefills, decodes):
+    serving = {"max_open_requests": 1, "drain_seconds": 0}
+    with Worker(decodes[0], serving=serving) as worker, Front(prefills, [worker]) as front:
+        next(stream := front.client.stream("x", SamplingParams(max_tokens=4000, ignore_eos=True)))
+        with stuck(worker.text_engine):
+            with pytest.raises(Overloaded, match=f"{worker.address} is full"):
+                front.client.generate("x")
+            worker.server.drain()
+            eventually(lambda: health_of(front) is False)
+            made = metrics_of(worker)["generation_tokens_total"]
+        assert len(list(itertools.islice(stream, int(made) + 5))) == made + 5
+        stream.close()
+
+
 @pytest.fixture(scope="module")
 def stranger(tmp_path_factory):
     """Another model of the same shape."""
@@ -120,23 +160,23 @@ def test_a_worker_is_taken_back_only_if_it_still_belongs(prefills, decodes, stra
     with Cable(decodes[0]) as cable, Front(prefills, [cable]) as front:
         cable.server = stranger
         cable.cut()
-        eventually(lambda: "differ" in str(front.router.failure) and not is_serving(front))
+        eventually(lambda: "differ" in str(front.router.failure) and health_of(front) is False)
         with pytest.raises(Unavailable, match=r"no decode worker is in service.*config or weights"):
             front.client.generate("x", PARAMS)
         cable.server = decodes[0]
         cable.cut()
-        eventually(lambda: is_serving(front))
+        eventually(lambda: health_of(front))
         assert len(front.client.generate("x", PARAMS).token_ids) == 12
 
 
-def test_the_shortest_worker_in_service_sets_the_limit(fleet_model, prefills, decodes, fresh_prompt):
+def test_the_shortest_worker_in_service_sets_the_limit(fleet_model, prefills, small_decode, fresh_prompt):
     prompt = fresh_prompt(100)
     short = Worker(fleet_model, "prefill", max_model_len=64)
-    with short, Cable(short) as cable, Front([cable], decodes) as front:
+    with short, Cable(short) as cable, Front([cable], [small_decode]) as front:
         with pytest.raises(InvalidRequest, match="100 tokens, and max_model_len is 64"):
             front.client.generate(prompt, PARAMS)
-        assert fall_idle(short, *decodes)
+        assert fall_idle(short, small_decode)
         cable.server = prefills[0]
         cable.cut()
-        eventually(lambda: front.router.info.max_model_len == 4096)
+        eventually(lambda: front.router.info.max_model_len == 256)
         assert len(front.client.generate(prompt, PARAMS).token_ids) == 12

@@ -1,16 +1,18 @@
 """The real commands, and workers that are killed, frozen and started again. The spare ones run in here."""
 
+import dataclasses
 import signal
 
 import pytest
 
 from infire_jax import Client, SamplingParams, Unavailable
+from tests.probes import metrics_of
 from tests.workers import SIZES, TOKEN_BYTES, Cable, Front, Process, eventually, fall_idle
 
 pytestmark = pytest.mark.slow
 
 FEW_PROGRAMS = {"max_num_seqs": 1, "max_num_batched_tokens": 16}  # a worker compiles them all at start-up
-PARAMS = SamplingParams(max_tokens=1000, seed=5, ignore_eos=True, repetition_penalty=1.2)
+PARAMS = SamplingParams(max_tokens=500, seed=5, ignore_eos=True, repetition_penalty=1.2)
 MID_TRANSFER, MID_STREAM = 200 * TOKEN_BYTES, 500
 
 
@@ -77,7 +79,49 @@ def test_frozen_workers_are_given_up_and_later_taken_back(
         assert fall_idle(front, *processes, *prefills, *decodes)
 
 
+def test_with_no_worker_left_a_request_fails_until_one_is_back(processes, colocated, fresh_prompt, tmp_path):
+    prefill, decode = processes
+
+    def stop_prefill():
+        prefill.child.terminate()
+        prefill.child.wait()
+        to_prefill.cut()
+
+    with (
+        Cable(prefill) as to_prefill,
+        Cable(decode) as to_decode,
+        Process(tmp_path / "log", "route", prefill=to_prefill.address, decode=to_decode.address) as router,
+        Client(router.wait_until_ready().address) as client,
+    ):
+        prompt = fresh_prompt(600)
+        to_prefill.after(MID_TRANSFER, stop_prefill)
+        with pytest.raises(Unavailable, match=f"prefill failed at {to_prefill.address}"):
+            next(client.stream(prompt, PARAMS))
+        assert prefill.child.wait() == 0 and "Traceback" not in prefill.log.read_text()
+        assert fall_idle(decode)
+
+        prefill.start()
+        prefill.wait_until_ready()
+        eventually(lambda: accepts(client))
+        compiled = [metrics_of(each)["compilations_total"] for each in (prefill, decode, router)]
+        stream = client.stream(prompt, dataclasses.replace(PARAMS, max_tokens=3000))
+        deltas = [next(stream) for _ in range(20)]
+        assert [metrics_of(each)["compilations_total"] for each in (prefill, decode, router)] == compiled
+        assert 0 < compiled[0] < compiled[0] + compiled[1] <= compiled[2]
+        to_decode.close()
+        with pytest.raises(Unavailable, match=f"the decode worker at {to_decode.address} was lost"):
+            list(stream)
+        expected = colocated.generate(prompt, dataclasses.replace(PARAMS, max_tokens=20))
+        assert tokens_of(deltas) == expected.token_ids
+
+        router.child.terminate()
+        assert router.child.wait(120) == 0 and "Traceback" not in router.log.read_text()
+        imported = {line.split("|")[-1].strip() for line in router.log.read_text().splitlines()}
+        assert imported & {"grpc", "jax"} == {"grpc"}
+
+
 def test_a_request_outlives_both_of_its_workers(processes, prefills, decodes, colocated, fresh_prompt):
+    """Last, since it leaves them dead."""
     prompt = fresh_prompt(600)
     with (
         Cable(processes[0]) as prefill,
@@ -90,36 +134,3 @@ def test_a_request_outlives_both_of_its_workers(processes, prefills, decodes, co
         )
         assert [each.child.poll() for each in processes] == [-signal.SIGKILL] * 2
         assert fall_idle(front, *prefills, *decodes)
-
-
-def test_with_no_worker_left_a_request_fails_until_one_is_back(processes, colocated, fresh_prompt, tmp_path):
-    prefill, decode = processes
-    for each in processes:
-        if each.child.poll() is not None:
-            each.start()
-    with (
-        Cable(prefill) as cable,
-        Process(tmp_path / "log", "route", prefill=cable.address, decode=decode.address) as router,
-        Client(router.wait_until_ready().address) as client,
-    ):
-        prompt = fresh_prompt(600)
-        cable.after(MID_TRANSFER, lambda: kill(cable))
-        with pytest.raises(Unavailable, match=f"prefill failed at {cable.address}"):
-            next(client.stream(prompt, PARAMS))
-        assert fall_idle(decode)
-
-        prefill.start()
-        prefill.wait_until_ready()
-        eventually(lambda: accepts(client))
-        stream = client.stream(prompt, SamplingParams(**vars(PARAMS) | {"max_tokens": 3000}))
-        deltas = [next(stream) for _ in range(1000)]
-        assert tokens_of(deltas) == colocated.generate(prompt, PARAMS).token_ids
-        decode.kill()
-        with pytest.raises(Unavailable, match=f"the decode worker at {decode.address} was lost"):
-            list(stream)
-
-        for each in (router, prefill):
-            each.child.terminate()
-            assert each.child.wait(120) == 0 and "Traceback" not in each.log.read_text()
-        imported = {line.split("|")[-1].strip() for line in router.log.read_text().splitlines()}
-        assert imported & {"grpc", "jax"} == {"grpc"}

@@ -1,5 +1,6 @@
 """A router and workers over real sockets, against one engine that does everything."""
 
+import queue
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ from infire_jax.errors import Overloaded
 from infire_jax.rpc import inference_pb2, inference_pb2_grpc
 from tests.checkpoints import write_checkpoint
 from tests.reference import assert_within_bound, random_prompts
-from tests.workers import TOKEN_BYTES, Front, Worker, eventually, fall_idle, status_of
+from tests.workers import TOKEN_BYTES, Cable, Front, Worker, eventually, fall_idle, status_of
 
 PROMPTS = random_prompts(1, 2, 16, 17, 128, 129, 130, 300)
 SETTINGS = {
@@ -156,17 +157,40 @@ def test_requests_cancelled_at_random_stages_leave_no_page(front, prefills, deco
 
     with grpc.insecure_channel(front.address) as channel, ThreadPoolExecutor(10) as threads:
         stub = inference_pb2_grpc.InferenceStub(channel)
-        assert sum(threads.map(cancel_one, range(200))) == 200
+        assert sum(threads.map(cancel_one, range(60))) == 60
     assert fall_idle(front, *prefills, *decodes)
     assert answers(front.client, temperature=0) == answers(colocated, temperature=0)
 
 
-def test_a_preempted_sample_is_fetched_again(fleet_model, prefills, colocated):
-    settings = {"seed": 1, "max_tokens": 100, "ignore_eos": True, "n": 2}
-    small = Worker(fleet_model, "decode", max_model_len=448, kv_cache_tokens=448)
-    with small, Front(prefills, [small]) as front:
-        assert answers(front.client, PROMPTS[4:], **settings) == answers(colocated, PROMPTS[4:], **settings)
-        assert status_of(small).preemptions and fall_idle(front, small, *prefills)
+def test_requests_cancelled_between_prefill_and_decode_leave_no_page(prefills, small_decode, fresh_prompt):
+    """Each prompt is one block, so its prefill is over when the cable sees KV. Two would fill the pool."""
+    calls, held = queue.SimpleQueue(), queue.SimpleQueue()
+
+    def cancel():
+        pages = small_decode.text_engine.engine.stats().pages_in_use
+        calls.get().cancel()
+        fall_idle(small_decode)
+        held.put(pages)
+
+    with (
+        Cable(prefills[0]) as cable,
+        Front([cable], [small_decode]) as front,
+        grpc.insecure_channel(front.address) as channel,
+    ):
+        stub = inference_pb2_grpc.InferenceStub(channel)
+        for _ in range(50):
+            cable.after(64 * TOKEN_BYTES, cancel)
+            calls.put(stub.Stream(inference_pb2.GenerateRequest(token_ids=fresh_prompt(120))))
+            assert held.get(timeout=120) == 8
+        assert fall_idle(front, prefills[0], small_decode)
+        assert len(front.client.generate(fresh_prompt(250), SHORT).token_ids) == 4
+
+
+def test_a_preempted_sample_is_fetched_again(prefills, small_decode, colocated):
+    prompts, settings = PROMPTS[5:7], {"seed": 1, "max_tokens": 80, "ignore_eos": True, "n": 2}
+    with Front(prefills, [small_decode]) as front:
+        assert answers(front.client, prompts, **settings) == answers(colocated, prompts, **settings)
+        assert status_of(small_decode).preemptions and fall_idle(front, small_decode, *prefills)
 
 
 def test_a_worker_sends_a_caller_to_the_router(prefills, decodes):

@@ -1,3 +1,5 @@
+import socket
+
 import grpc
 import jax
 import numpy as np
@@ -10,24 +12,18 @@ from safetensors.numpy import load_file, save_file
 from infire_jax import LLM, CheckpointError, Client, ConfigError, SamplingParams, Unavailable
 from tests.checkpoints import write_checkpoint
 from tests.front_doors import CONTEXT, ENDLESS, SIZES, local_server
+from tests.probes import fetch, health_of
 
 SERVING, NOT_SERVING = health_pb2.HealthCheckResponse.SERVING, health_pb2.HealthCheckResponse.NOT_SERVING
 
 
-def health_of(address):
-    with grpc.insecure_channel(address) as channel:
-        check = health_pb2_grpc.HealthStub(channel).Check
-        requests = [health_pb2.HealthCheckRequest(service=name) for name in ("", "infire.v1.Inference")]
-        return {check(request).status for request in requests}
-
-
 def test_a_server_is_unhealthy_and_unavailable_until_it_has_a_model(served_llm):
     with local_server() as server, Client(server.address) as client:
-        assert health_of(server.address) == {NOT_SERVING}
+        assert (health_of(server), fetch(f"{server.url}/v1/models")[0]) == (False, 503)
         with pytest.raises(Unavailable, match="still loading"):
             client.generate("x")
         server.serve(served_llm._text_engine)
-        assert health_of(server.address) == {SERVING}
+        assert health_of(server) is True
         assert len(client.generate("x", SamplingParams(max_tokens=1)).token_ids) == 1
 
 
@@ -57,14 +53,14 @@ def test_damaged_weights_fail_a_request_with_the_same_error_at_both_ends(tmp_pat
                 door.generate("x")
 
 
-def test_stopping_ends_the_streams_that_outlast_the_grace(served_llm, falls_idle, monkeypatch, capfd):
-    monkeypatch.setattr("serve.server.GRACE_SECONDS", 0.01)
-    with local_server() as server:
+def test_stopping_ends_the_streams_that_outlast_the_drain(served_llm, falls_idle, capfd):
+    with local_server(drain_seconds=0.1) as server:
         server.serve(served_llm._text_engine)
         client = Client(server.address)
         stream = client.stream("x", SamplingParams(**ENDLESS))
         next(stream)
-    with client, pytest.raises(Unavailable):
+        server.drain()
+    with client, pytest.raises(Unavailable, match="shut down before the request had finished"):
         list(stream)
     assert "Traceback" not in capfd.readouterr().err
     assert falls_idle()
@@ -83,10 +79,17 @@ def test_reflection_alone_is_enough_to_make_a_call(served_address):
         assert call(request(prompt="x", sampling={"max_tokens": 1})).usage.completion_tokens == 1
 
 
-def test_a_second_server_cannot_share_a_port(served_address):
-    host, port = served_address.split(":")
-    with (
-        pytest.raises(ConfigError, match=f"{served_address}: Address already in use"),
-        local_server(host=host, grpc_port=int(port)),
-    ):
+@pytest.mark.parametrize("door", ["grpc_port", "http_port"])
+def test_a_port_that_was_asked_for_must_be_free(served, door):
+    port = int((served.address if door == "grpc_port" else served.url).rpartition(":")[2])
+    with pytest.raises(ConfigError, match=f"{port}: Address already in use$"), local_server(**{door: port}):
         pass
+
+
+def test_the_default_http_port_goes_to_the_first_server_and_the_next_says_so(monkeypatch, caplog):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    monkeypatch.setattr("serve.options.DEFAULT_HTTP_PORT", port)
+    with local_server(http_port=None) as first, local_server(http_port=None) as second:
+        assert (first.url, second.url) == (f"http://127.0.0.1:{port}", None)
+    assert f"serving gRPC only, with no HTTP or metrics: cannot listen on 127.0.0.1:{port}" in caplog.text

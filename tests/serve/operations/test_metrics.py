@@ -1,0 +1,89 @@
+import json
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from infire_jax import Client, SamplingParams
+from tests.front_doors import ENDLESS, local_server
+from tests.probes import fetch, metrics_of
+from tests.workers import TOKEN_BYTES, Front, Worker, eventually, fall_idle
+
+KINDS = {
+    "gauge": "num_requests_running num_requests_waiting kv_cache_usage_perc weight_bytes",
+    "histogram": "time_to_first_token_seconds inter_token_latency_seconds e2e_request_latency_seconds",
+    "counter": "prompt_tokens generation_tokens prefix_cache_queries prefix_cache_hits num_preemptions "
+    "compilations kv_transfer_bytes",
+}
+FIVE = {"max_tokens": 5, "ignore_eos": True}
+
+
+def assert_has_every_metric(server, model):
+    families = {each.name: each for each in text_string_to_metric_families(fetch(f"{server.url}/metrics")[1])}
+    for kind, names in KINDS.items():
+        for name in names.split():
+            family = families[f"infire_{name}"]
+            assert (family.type, {each.labels["model_name"] for each in family.samples}) == (kind, {model})
+
+
+def test_both_doors_count_into_the_same_metrics(serving, served_llm, fresh_prompt):
+    server, prompt = serving(served_model_name=["mine", "alias"]), fresh_prompt(40)
+    before = metrics_of(server)
+    with Client(server.address) as client:
+        client.generate(prompt, SamplingParams(**FIVE))
+        stopped = client.generate([1], SamplingParams(**FIVE, logit_bias={ord("a"): 100}, stop=["aa"]))
+    _, text = fetch(f"{server.url}/v1/completions", {"prompt": prompt, **FIVE})
+    assert (len(stopped.token_ids), json.loads(text)["usage"]["completion_tokens"]) == (2, 5)
+
+    after = metrics_of(server)
+    expected = {
+        "prompt_tokens_total": 81,
+        "generation_tokens_total": 12,
+        "prefix_cache_queries_total": 81,
+        "prefix_cache_hits_total": 32,
+        "time_to_first_token_seconds_count": 3,
+        "inter_token_latency_seconds_count": 9,
+        "e2e_request_latency_seconds_count": 3,
+        "request_success_total length": 2,
+        "request_success_total stop": 1,
+    }
+    assert {name: after[name] - before[name] for name in expected} == expected
+    first, gaps, whole = (after[f"{name}_sum"] for name in KINDS["histogram"].split())
+    assert 0 < first < first + gaps < whole
+    assert after["weight_bytes"] == served_llm.memory().weight_bytes
+    assert_has_every_metric(server, "mine")
+
+
+def test_gauges_follow_the_engine(served, served_client):
+    def gauges():
+        return [metrics_of(served)[name] for name in KINDS["gauge"].split()[:3]]
+
+    stream = served_client.stream("x", SamplingParams(**ENDLESS | {"n": 5}))
+    next(stream)
+    eventually(lambda: gauges()[:2] == [4, 1])
+    assert 0 < gauges()[2] < 1
+    stream.close()
+    eventually(lambda: gauges() == [0, 0, 0])
+
+
+def test_a_server_that_loads_shows_only_its_process():
+    with local_server() as server:
+        names = metrics_of(server)
+    assert "process_resident_memory_bytes" in names and "num_requests_running" not in names
+
+
+def test_workers_and_the_router_each_count_their_part(prefills, decodes, fleet_model, fresh_prompt):
+    prompt = fresh_prompt(40)
+    with Worker(prefills[0]) as prefill, Worker(decodes[0]) as decode, Front([prefill], [decode]) as front:
+        for _ in range(2):
+            front.client.generate(prompt, SamplingParams(**FIVE))
+        assert fall_idle(front, prefill, decode)
+        for server, new_tokens in ((prefill, 0), (decode, 10), (front, 10)):
+            assert_has_every_metric(server, str(fleet_model))
+            metrics = metrics_of(server)
+            assert metrics["kv_transfer_bytes_total"] == (39 + 7) * TOKEN_BYTES  # two pages were there
+            assert (metrics["prompt_tokens_total"], metrics["generation_tokens_total"]) == (80, new_tokens)
+            assert (metrics["request_success_total length"], metrics["kv_cache_usage_perc"]) == (2, 0)
+        assert (metrics["prefix_cache_queries_total"], metrics["prefix_cache_hits_total"]) == (80, 32)
+        stream = front.client.stream("x", SamplingParams(max_tokens=4000, ignore_eos=True))
+        next(stream)
+        assert metrics_of(front)["kv_cache_usage_perc"] > 0
+        stream.close()
