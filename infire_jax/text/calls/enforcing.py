@@ -59,11 +59,13 @@ def calls_grammar(
         lines += [f"start: structure | {calls()}", f"structure: {structure}"]
     elif trigger is None:
         lines.append(rf"start: /\s*[^\s{{](?s:.*)/ | {calls()}")
-    elif trigger in special:
-        lines += [f"start: TEXT | TEXT {calls()}", f"TEXT: {_TEXT}"]
-    else:  # the text must end at the first trigger, or it would take the calls in
-        lines += [f"start: TEXT | text {calls(skip=1)}", f"TEXT: {_TEXT}"]
-        lines.append(f"text[lazy]: TEXT {rules.literal(trigger)}")
+    else:
+        options = ["TEXT", f"TEXT {calls()}"] if trigger in special else ["TEXT"]
+        spellings = [each for each in (trigger, call_format.alias) if each and each not in special]
+        if spellings:  # the text must end at the first of them, or it would take the calls in
+            options.append(f"text {calls(skip=1)}")
+            lines.append(f"text[lazy]: TEXT ({rules.choices(spellings)})")
+        lines += [f"start: {' | '.join(options)}", f"TEXT: {_TEXT}"]
     lines += [
         f"arguments_{index}: {rules.json_schema(schema)}" for index, schema in enumerate(schemas.values())
     ]

@@ -32,6 +32,7 @@ class CallFormat:
     closing: str = ""
     key: str = "arguments"
     parallel: bool = True
+    alias: str | None = None  # plain text that some models write in place of the trigger
     ids: str = "{given}"  # as the template wants a call's id; `{digest}` is nine letters and digits
 
     @property
@@ -66,9 +67,9 @@ class CallFormat:
         return self.opening + self.separator.join(written) + self.closing
 
 
-def _json_list(name: str, sign: str, opening: str, ids: str = "{given}") -> CallFormat:
+def _json_list(name: str, sign: str, opening: str, **more: Any) -> CallFormat:
     return CallFormat(
-        name=name, signs=(sign,), opening=opening, call="{object}", separator=", ", closing="]", ids=ids
+        name=name, signs=(sign,), opening=opening, call="{object}", separator=", ", closing="]", **more
     )
 
 
@@ -103,7 +104,7 @@ FORMATS = (
     ),
     _json_list("mistral-spaced", "[TOOL_CALLS] [", "[TOOL_CALLS] [", ids="{digest}"),
     _json_list("mistral", "[TOOL_CALLS]", "[TOOL_CALLS][", ids="{digest}"),
-    _json_list("granite", "<|tool_call|>", "<|tool_call|>["),
+    _json_list("granite", "<|tool_call|>", "<|tool_call|>[", alias="<tool_call>"),
     CallFormat(
         name="deepseek-v3",
         signs=(_BEGIN, "```json"),

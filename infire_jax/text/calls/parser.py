@@ -25,7 +25,9 @@ class CallParser:
         self._by_token = {token: self._signs[marker] for marker, token in special.items()}
         self._no_signs = dict.fromkeys(map(ord, self._signs.values()))
         trigger = call_format.trigger
-        self._trigger = self._signs.get(trigger, trigger) if trigger else "{"
+        first = self._signs.get(trigger, trigger) if trigger else "{"
+        self._triggers = [first, call_format.alias] if call_format.alias else [first]
+        self._trigger = re.compile("|".join(map(re.escape, self._triggers)))
         self._held = ""
         self._in_calls = self._only_text = False
 
@@ -40,16 +42,13 @@ class CallParser:
         self._held += text
         if self._in_calls:
             return ""
-        held, trigger = self._held, self._trigger
+        held = self._held
         if self._format.trigger is None and held.lstrip()[:1] not in ("", "{"):
             self._only_text, self._held = True, ""
             return held
-        start = held.find(trigger)
-        self._in_calls = start >= 0
-        if not self._in_calls:
-            tails = range(max(0, len(held) - len(trigger)), len(held) + 1)
-            start = next(tail for tail in tails if trigger.startswith(held[tail:]))
-        shown = held[:start].rstrip()
+        found = self._trigger.search(held)
+        self._in_calls = found is not None
+        shown = held[: found.start() if found else self._unfinished_trigger(held)].rstrip()
         self._held = held[len(shown) :]
         return shown.translate(self._no_signs)
 
@@ -57,7 +56,8 @@ class CallParser:
         held, done, search = self._held, 0, 0
         texts: list[str] = []
         calls: list[Call] = []
-        while (start := held.find(self._trigger, search)) >= 0:
+        while trigger := self._trigger.search(held, search):
+            start = trigger.start()
             found, end = self._read_calls(held, start)
             if found:
                 texts.append(held[done:start].rstrip())
@@ -69,6 +69,11 @@ class CallParser:
         rest = held[done:].translate(self._no_signs)
         texts.append("" if calls and rest.isspace() else rest)
         return "".join(texts).translate(self._no_signs), calls
+
+    def _unfinished_trigger(self, text: str) -> int:
+        """Where one may be beginning; the text's end if none is."""
+        tails = range(max(0, len(text) - max(map(len, self._triggers))), len(text) + 1)
+        return next(tail for tail in tails if any(each.startswith(text[tail:]) for each in self._triggers))
 
     def _read_calls(self, text: str, start: int) -> tuple[list[Call], int]:
         """The calls that follow one another from `start` on, and where they end."""
@@ -107,6 +112,8 @@ class CallParser:
                 fields[part] = cursor.value()
             elif part in _FIELDS:
                 fields[part] = cursor.match(_FIELDS[part])
+            elif part == self._format.trigger:
+                cursor.match(self._trigger.pattern)
             else:
                 cursor.skip(self._signs.get(part, part))
         return fields

@@ -122,6 +122,7 @@ def test_what_is_no_call_stays_text(model):
 
 def test_a_required_call_has_the_family_s_form_and_fits_its_function(model):
     assert model.allows(model.reply, tool_choice="required")
+    assert model.allows(model.reply.replace("weather", "now").replace(CITY, "{}"), tool_choice="required")
     for wrong in ("Hello", model.reply.replace("Köln", "Bonn"), model.reply.replace("weather", "other")):
         assert not model.allows(wrong, tool_choice="required")
     one_call = len(model.calls) == 1
@@ -147,6 +148,14 @@ def test_a_free_choice_is_constrained_only_as_far_as_asked(model):
             True,
             False,
         ]
+
+
+def test_granite_may_begin_its_calls_in_plain_text(tmp_path_factory):
+    """As granite-3.1-1b-a400m-instruct does."""
+    model = model_of(tmp_path_factory, "granite")
+    reply = model.reply.replace("<|tool_call|>", "<tool_call>")
+    assert model.read(f"Well. {reply}") == ("Well.", "", model.calls)
+    assert model.allows(reply, tools=STRICT) and not model.allows(reply.replace("Köln", "Bonn"), tools=STRICT)
 
 
 def test_a_special_marker_cannot_be_spelled_in_plain_text(tmp_path_factory):
