@@ -19,11 +19,14 @@ import numpy as np
 import unweight
 from infire_jax.layers.attention.hopper import HopperAttention
 from infire_jax.layers.attention.paged import Batch
-from unweight import api
-from unweight.hopper import Hopper, offline, sass
+from unweight import Stack, api, stacks
+from unweight.hopper import Hopper, choices, offline, sass
 from unweight.layouts.fragments import count_tiles
+from unweight.layouts.int4_fragments import SCALES_PER_ESCAPE
+from unweight.quantized import GROUP
 
-SMOLLM2_ESCAPES_PER_WEIGHT = 6.9e-5  # over all matrices of SmolLM2-1.7B-Instruct; a test counts them again
+SMOLLM2_ESCAPES_PER_WEIGHT = 6.9e-5  # of SmolLM2-1.7B-Instruct; a test counts them again in every 16th row
+INT4_ESCAPES_PER_WEIGHT = 1 / (SCALES_PER_ESCAPE[0] * GROUP)  # as if the smallest list were full
 
 Entry = dict[str, Any]
 
@@ -51,29 +54,72 @@ def matmul(shape: tuple[int, int], tokens: int) -> Iterator[Entry]:
         yield describe(kernel, case) | {"instructions_per_weight": round(count, 2)}
 
 
-def attention(tokens: int, sequences: int) -> Iterator[Entry]:
-    """A layer of Llama-3.1-8B."""
+def experts(
+    count: int, shape: tuple[int, int], rows: int, int4: bool, dense: bool = False
+) -> tuple[Any, Stack, Any]:
+    """The operands of a grouped matmul."""
+    stack = stacks.abstract(count, shape, jnp.bfloat16, Hopper(), None if dense else 0, int4)
+    return (
+        jax.ShapeDtypeStruct((rows, shape[1]), jnp.bfloat16),
+        stack,
+        jax.ShapeDtypeStruct((count,), jnp.int32),
+    )
+
+
+@functools.cache
+def grouped_kernel(*case: Any) -> offline.MachineCode:
+    (kernel,) = offline.machine_code(unweight.grouped_matmul, *experts(*case))
+    return kernel
+
+
+def grouped(*case: Any) -> Iterator[Entry]:
+    (x, stack, _), kernel = experts(*case), grouped_kernel(*case)
+    choice, (rows, columns) = choices.grouped(stack, x.shape[0]), stack.shape
+    entry = describe(kernel, f"{stack.count}x{rows}x{columns}, {x.shape[0]} rows, {choice}")
+    if stack.compressed:
+        rate = INT4_ESCAPES_PER_WEIGHT if stack.quantized else SMOLLM2_ESCAPES_PER_WEIGHT
+        tiles = count_tiles(stack.shape)[1] / choice.splits
+        count = sass.instructions_per_weight(kernel.sass, tiles, rate, choice.strips)
+        entry["instructions_per_weight"] = round(count, 2)
+    yield entry
+
+
+def attention(
+    tokens: int, sequences: int, kv_heads: int = 8, dim: int = 128, rank: int | None = None
+) -> Iterator[Entry]:
+    """A layer of 32 heads: by default Llama-3.1-8B's."""
 
     def integers(*shape: int) -> Any:
         return jax.ShapeDtypeStruct(shape, jnp.int32)
 
-    kernels, dtype = HopperAttention(), np.dtype(jnp.bfloat16)
-    q = jax.ShapeDtypeStruct((tokens, 32, 128), jnp.float32)
-    kv = jax.ShapeDtypeStruct((tokens, 8, 128), dtype)
+    kernels, dtype = HopperAttention(rank=rank), np.dtype(jnp.bfloat16)
+    q = jax.ShapeDtypeStruct((tokens, 32, dim), jnp.float32)
+    k, v = (jax.ShapeDtypeStruct((tokens, kv_heads, width), dtype) for width in (dim, rank or dim))
     tables = integers(sequences, 128)
     batch = Batch(integers(tokens), integers(tokens), integers(sequences + 1), tables, tokens == sequences)
-    step = (q, kv, kv, kernels.pool(1024, 8, 128, dtype), batch, integers(tokens))
-    for kernel in offline.machine_code(functools.partial(kernels, scale=128**-0.5), *step):
-        yield describe(kernel, f"32 heads of 128 in 8 groups, {tokens} tokens of {sequences} sequences")
+    step = (q, k, v, kernels.pool(1024, kv_heads, dim, dtype), batch, integers(tokens))
+    for kernel in offline.machine_code(functools.partial(kernels, scale=dim**-0.5), *step):
+        yield describe(kernel, f"32 heads of {dim} over {kv_heads}, {tokens} tokens of {sequences} sequences")
 
+
+# Gate and up of Llama 4 Scout and Kimi K2.5 at tensor 2, in a decode of 32 and a chunk of 2,048.
+STACKS = [
+    (16, (8192, 5120), 32, False),
+    (16, (8192, 5120), 2048, False),
+    (16, (8192, 5120), 32, False, True),
+    (384, (2048, 7168), 256, True),
+    (384, (2048, 7168), 16384, True),
+]
 
 # The matrix is the smallest of SmolLM2-1.7B, where starting a block weighs most on the count.
 PROGRAMS: list[Callable[[], Iterator[Entry]]] = [
     functools.partial(matmul, (2048, 2048), tokens=1),
     functools.partial(matmul, (2048, 2048), tokens=2048),
     functools.partial(matmul, (2048, 2048), tokens=4096),
+    *(functools.partial(grouped, *case) for case in STACKS),
     functools.partial(attention, tokens=32, sequences=32),
     functools.partial(attention, tokens=2048, sequences=16),
+    functools.partial(attention, tokens=32, sequences=32, kv_heads=1, dim=576, rank=512),  # Kimi at tensor 2
 ]
 
 

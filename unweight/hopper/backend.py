@@ -37,7 +37,7 @@ _KERNELS: dict[type, Callable[..., Array]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Hopper(Backend):
-    """Pallas kernels for compressed weights. Dense ones stay `Plain`; but for stacks, they go to XLA.
+    """Pallas kernels for compressed matrices and for stacks. A dense matrix goes to XLA's matmul.
 
     `interpret` runs the kernels on any device, very slowly, with race detection.
     """

@@ -21,7 +21,7 @@ SMALL_TOKENS = 32  # beyond this, a block that does not share `x` fetches more o
 FUSED_TOKENS = 2048  # beyond this, an expansion costs under a tenth of the matmul that follows it
 SCRATCH_WEIGHTS = 1 << 27  # the most that an expansion writes at a time: 256 MiB
 OCTET = 8  # rows of `x`: wgmma and the swizzle take them in eights
-MOST_SHARDS = 8  # of a layer's experts: a stack may get only this part of the rows
+MOST_SHARDS = 8  # of a layer's experts, so a stack may get only an eighth of the rows
 PARTIAL_BYTES = 16 << 20  # the most that a stack's partial sums take, so that they stay in the L2 cache
 
 
@@ -135,6 +135,7 @@ def grouped(stack: Stack, rows: int) -> Grouped:
     else:
         tiles, step_bytes = 1, TILE * TILE * 2
     stages = _stages(strips * step_bytes + tiles * _bytes(0, tokens), blocks=1)
+    # The schedule picks the splits of each call. Allow those that would fill the card if few were chosen.
     fewest_members = _divide_up(min(_divide_up(rows, MOST_SHARDS), stack.count), 2)
     filling = _divide_up(2 * MULTIPROCESSORS, fewest_members * _divide_up(matrix_strips, strips))
     splits = min(filling, PARTIAL_BYTES // (4 * rows * stack.shape[0]))

@@ -47,7 +47,7 @@ def matmul_grouped(
         x: Ref, arrays: Refs, plan: Schedule, out: Ref, ring: Refs, x_ring: Ref, arrived: Ref, released: Ref
     ) -> None:
         block, own = jax.lax.axis_index("block"), jax.lax.axis_index("warpgroup")
-        tasks, splits = plan.totals[0], plan.totals[1]
+        tasks, splits = plan.totals[0], plan.totals[1] if choice.splits > 1 else 1
 
         def for_each_task(run: Callable[[_Task, Any], Any], state: Any) -> Any:
             def turn(turn: Index, state: Any) -> Any:

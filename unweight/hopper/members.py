@@ -3,6 +3,7 @@
 A step is some tiles of one strip. Each source is made inside the kernel, from refs to a stack's arrays.
 """
 
+import abc
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -18,7 +19,9 @@ from unweight.hopper.tiles import ROW, Chunk, Escapes, Ref, StripReader
 from unweight.layouts import int4_fragments
 from unweight.layouts.fragments import CHUNKS, LINE_WORDS, TILE, TILE_LINES, Fragments
 from unweight.layouts.int4_fragments import SPAN_LINES, SPAN_TILES
+from unweight.layouts.plain import as_floats
 from unweight.packed import Layout
+from unweight.quantized import GROUP
 
 Refs: TypeAlias = dict[str, Ref]
 Index: TypeAlias = Int[Array, ""]
@@ -26,7 +29,7 @@ Index: TypeAlias = Int[Array, ""]
 _NIBBLES, _BIASES = np.uint32(0x000F000F), np.uint32(0x43004300)  # in bfloat16, 0x4300 + n is 128 + n
 
 
-class Source:
+class Source(abc.ABC):
     """One warpgroup's strip of one member. `cursor` is its state, which the kernel carries between steps."""
 
     suffix = ""  # of the kernel's name
@@ -36,16 +39,11 @@ class Source:
         self, stack: Refs, member: Index, strip: Index, step: Index, choice: Grouped, interpret: bool
     ):
         self._tiles, self._interpret = choice.tiles, interpret
-        if "escapes" in stack:
-            self._open({name: ref.at[member] for name, ref in stack.items()}, strip, step)
-
-    def _open(self, matrix: Refs, strip: Index, step: Index) -> None:
-        """Read what the strip has besides its slots."""
 
     @classmethod
+    @abc.abstractmethod
     def slots(cls, choice: Grouped) -> dict[str, Any]:
         """The ring in shared memory, by the name of the array that is copied to it."""
-        raise NotImplementedError
 
     @classmethod
     def window(cls, array: Ref, slot: Ref, member: Index, strip: Index, step: Index) -> Ref:
@@ -53,9 +51,9 @@ class Source:
         strips, lines, _ = slot.shape
         return array.at[member, pl.ds(strip, strips), pl.ds(step * lines, lines)]
 
+    @abc.abstractmethod
     def rebuild(self, ring: Refs, slot: Index, own: Index, step: Index) -> Iterator[Array | Ref]:
         """The step's tiles, from the part `own` of a slot. Each is made only when it is asked for."""
-        raise NotImplementedError
 
 
 class Dense(Source):
@@ -80,8 +78,9 @@ class Dense(Source):
 class Coded(Source):
     """`Fragments`."""
 
-    def _open(self, matrix: Refs, strip: Index, step: Index) -> None:
-        self._reader = StripReader(matrix, strip, self._interpret)
+    def __init__(self, stack: Refs, member: Index, strip: Index, step: Index, *rest: Any) -> None:
+        super().__init__(stack, member, strip, step, *rest)
+        self._reader = StripReader(_matrix(stack, member), strip, self._interpret)
         self.cursor = self._reader.seek(step * self._tiles)
 
     @classmethod
@@ -99,6 +98,11 @@ class Int4(Source):
 
     suffix = "_int4"
 
+    def __init__(self, stack: Refs, member: Index, *rest: Any) -> None:
+        super().__init__(stack, member, *rest)
+        # An instruction takes one constant. Hiding this one in a register makes a mask and an or into one.
+        self._biases = jnp.where(member >= 0, _BIASES, np.uint32(0))
+
     @classmethod
     def slots(cls, choice: Grouped) -> dict[str, Any]:
         return {"codes": _ring(choice, SPAN_LINES, LINE_WORDS), "scales": _ring(choice, SPAN_TILES, TILE)}
@@ -113,16 +117,18 @@ class Int4(Source):
 
     def _dequantize(self, words: Chunk, pair: UInt32[Array, " 64"]) -> BFloat16[Array, "64 64"]:
         """The difference is exact, so the product is rounded once, as the format says."""
-        biased = [(words >> 4 * chunk) & _NIBBLES | _BIASES for chunk in range(CHUNKS)]
-        first, second = (tiles.across(half * np.uint32(0x00010001)) for half in (pair & 0xFFFF, pair >> 16))
+        biased = [(words >> 4 * chunk) & _NIBBLES | self._biases for chunk in range(CHUNKS)]
         levels = tiles.join(biased, jnp.bfloat16, self._interpret) - (128 + 8)
-        return levels * tiles.join([first, first, second, second], jnp.bfloat16, self._interpret)
+        scales = (as_floats(half.astype(jnp.uint16), jnp.bfloat16) for half in (pair, pair >> 16))
+        return levels * jnp.concatenate([tiles.across(scale, GROUP) for scale in scales], axis=1)
 
 
 class CodedInt4(Int4):
     """`Int4Fragments` with coded scales."""
 
-    def _open(self, matrix: Refs, strip: Index, step: Index) -> None:
+    def __init__(self, stack: Refs, member: Index, strip: Index, step: Index, *rest: Any) -> None:
+        super().__init__(stack, member, strip, step, *rest)
+        matrix = _matrix(stack, member)
         self._offsets = int4_fragments.spread(tiles.load(matrix["bases"].at[strip], ROW))
         self._escapes = Escapes(matrix, strip, plgpu.broadcasted_iota(jnp.int32, (TILE,), 0, layout=ROW))
         self.cursor = self._escapes.seek(step)
@@ -148,6 +154,10 @@ def source_for(layout: Layout) -> type[Source]:
     if layout.quantized:
         return CodedInt4 if layout.compressed else Int4
     return Coded if isinstance(layout, Fragments) else Dense
+
+
+def _matrix(stack: Refs, member: Index) -> Refs:
+    return {name: ref.at[member] for name, ref in stack.items()}
 
 
 def _ring(choice: Grouped, lines: int, width: int, dtype: Any = jnp.uint32) -> Any:

@@ -37,11 +37,12 @@ def parse(sass: str) -> list[Instruction]:
     return program[: next((i for i, each in enumerate(program) if each.target == i), len(program))]
 
 
-def instructions_per_weight(sass: str, tiles: float, escapes_per_weight: float) -> float:
+def instructions_per_weight(sass: str, tiles: float, escapes_per_weight: float, strips: int = 1) -> float:
     """What a thread executes from start to exit, over the weights of the `tiles` that its warpgroup rebuilds.
 
     Loops over tiles and escapes count as often as they turn. Everything else counts once: both arms of every
     branch, which is too much, and the polling of a barrier, which on a card repeats while a copy is late.
+    A warpgroup that only copies is charged to the `strips` warpgroups that it serves.
     """
     program = parse(sass)
     # Some versions of ptxas poll barriers after the last exit. The way back from there closes no loop.
@@ -49,12 +50,17 @@ def instructions_per_weight(sass: str, tiles: float, escapes_per_weight: float) 
     branches = [(i, each.target) for i, each in enumerate(program[:end]) if each.target is not None]
     loops = [range(target, i + 1) for i, target in branches if target < i]
 
-    def count(loop: range, opcode: str) -> int:
+    def count(loop: range, opcode: str | tuple[str, ...]) -> int:
         return sum(program[i].opcode.startswith(opcode) for i in loop)
 
+    def innermost(opcode: str, among: list[range]) -> list[range]:
+        found = [loop for loop in among if count(loop, opcode)]
+        return [loop for loop in found if not any(other.start in loop[1:] for other in found)]
+
     # Of the inner loops, only those over escapes read global memory. There is one for each unrolled tile.
-    tile_loops = [loop for loop in loops if count(loop, "HGMMA")]
-    escape_loops = [loop for loop in loops if count(loop, "LDG") and loop not in tile_loops]
+    tile_loops = innermost("HGMMA", loops)
+    copy_loops = innermost("UTMALDG", [loop for loop in loops if not count(loop, "HGMMA")])
+    escape_loops = [loop for loop in loops if count(loop, "LDG") and not count(loop, ("HGMMA", "UTMALDG"))]
     if not escape_loops or len(tile_loops) != ("HGMMA" in sass):
         raise ValueError(
             f"cannot account for {len(tile_loops)} loops over tiles and {len(escape_loops)} over escapes"
@@ -63,6 +69,8 @@ def instructions_per_weight(sass: str, tiles: float, escapes_per_weight: float) 
     turns = [1.0] * len(program)
     for loop in tile_loops:
         turns[loop.start : loop.stop] = [tiles * WGMMAS_PER_TILE / count(loop, "HGMMA")] * len(loop)
+    for loop in copy_loops:
+        turns[loop.start : loop.stop] = [turns[tile_loops[0].start] / strips] * len(loop)
     for loop in escape_loops:
         turns[loop.start : loop.stop] = [0.0] * len(loop)
     # Every thread of the warpgroup executes every escape of the tile.

@@ -94,9 +94,9 @@ def load_chunks(lines: Ref, interpret: bool) -> list[Chunk]:
     return [load(refs.at[i], plgpu.Layout.WGMMA) for i in range(count)]
 
 
-def across(rows: UInt32[Array, " 64"]) -> Chunk:
-    """Each row's word in all of its columns."""
-    return plgpu.layout_cast(jax.lax.broadcast_in_dim(rows, CHUNK_SHAPE, (0,)), plgpu.Layout.WGMMA)
+def across(rows: Shaped[Array, " 64"], columns: int = CHUNK_SHAPE[1]) -> Shaped[Array, "64 columns"]:
+    """Each row's value in all of its columns."""
+    return plgpu.layout_cast(jax.lax.broadcast_in_dim(rows, (TILE, columns), (0,)), plgpu.Layout.WGMMA)
 
 
 def join(chunks: Sequence[Chunk], dtype: Any, interpret: bool) -> Shaped[Array, "64 64"]:

@@ -9,8 +9,6 @@ from unweight.layouts.fragments import Fragments
 from unweight.layouts.int4_fragments import Int4Fragments
 from unweight.layouts.plain import Plain
 
-KINDS = ("coded", "dense", "int4", "int4 with dense scales")
-
 
 def random_codes(random, scales):
     shape = (len(scales), 4 * scales.shape[1])
@@ -36,7 +34,7 @@ def weights_of(member):
 
 
 def stack_with_room(kind, count, shape, backend):
-    """The members, and their stack: coded even where that does not pay, with a list that one of them fills."""
+    """The members, and their stack: coded even where that does not pay, in a list that one fills."""
     random = np.random.default_rng(0)
     members = [(quantized if "int4" in kind else outliers)(random, shape) for _ in range(count)]
     if kind == "coded":

@@ -14,7 +14,7 @@ import unweight
 from scripts import kernel_report
 from tests.unweight.hopper.weights import LLAMA_8B
 from unweight import api
-from unweight.hopper import Expand, Hopper, LargeBatch, SmallBatch, offline, sass, unsupported
+from unweight.hopper import Expand, Hopper, LargeBatch, SmallBatch, choices, offline, sass, unsupported
 from unweight.hopper.small_batch import matmul_small_batch
 
 pytestmark = pytest.mark.h100
@@ -28,7 +28,7 @@ def operands(shape, tokens, choice=None, dtype=jnp.bfloat16):
 
 
 @functools.cache
-def kernel_for(shape, tokens, choice=None):
+def kernel_for(shape, tokens, choice):
     (kernel,) = offline.machine_code(unweight.matmul, *operands(shape, tokens, choice))
     return kernel
 
@@ -50,7 +50,9 @@ def hazards(code):
         registers = [int(number) for number in re.findall(r"\bR(\d+)", step.operands)]
         if step.opcode.startswith("HGMMA"):
             sums = int(re.search(r"64x(\d+)x16", step.opcode)[1]) // 2
-            busy |= {*range(registers[0], registers[0] + sums), *range(registers[1], registers[1] + 4)}
+            busy |= {*range(registers[0], registers[0] + sums)}
+            if step.operands.split(", ")[1].startswith("R"):  # or else the weights are in shared memory
+                busy |= {*range(registers[1], registers[1] + 4)}
         elif step.opcode.startswith("WARPGROUP.DEPBAR") and step.operands.endswith("0x0"):
             busy = frozenset()
         elif busy.intersection(registers):
@@ -93,6 +95,23 @@ def test_kernels_fit_a_multiprocessor_and_order_their_asynchronous_work(
     assert hazards(kernel.sass) == set()
 
 
+@pytest.mark.parametrize("case", [*kernel_report.STACKS, (3, (100, 96), 5, True, True)], ids=str)
+def test_grouped_kernels_fit_a_multiprocessor_and_order_their_asynchronous_work(case):
+    (x, stack, _), kernel = kernel_report.experts(*case), kernel_report.grouped_kernel(*case)
+    threads = 128 * (choices.grouped(stack, x.shape[0]).strips + 1)
+    assert (kernel.spill_bytes, kernel.warnings) == (0, ())
+    assert kernel.shared_bytes + RESERVED_SHARED_BYTES <= MULTIPROCESSOR_SHARED_BYTES
+    assert threads * (-(-kernel.registers // 8) * 8) <= MULTIPROCESSOR_REGISTERS
+    assert hazards(kernel.sass) == set()
+
+
+def test_a_stack_of_over_two_gibibytes_is_neither_copied_nor_expanded():
+    x, stack, sizes = kernel_report.experts(192, (4096, 7168), 16384, int4=True)
+    memory = offline.compile(unweight.grouped_matmul, x, stack, sizes).memory_analysis()
+    assert stack.nbytes > 1 << 31
+    assert memory.temp_size_in_bytes <= 1.1 * memory.output_size_in_bytes
+
+
 def test_a_missing_wait_is_found_in_the_machine_code(monkeypatch):
     monkeypatch.setattr(plgpu, "wgmma_wait", lambda _: None)
     x, packed = operands((64, 512), 8)
@@ -108,7 +127,7 @@ def test_a_missing_wait_is_found_in_the_machine_code(monkeypatch):
 def test_the_small_batch_kernel_takes_at_most_six_instructions_a_weight(shape, tokens):
     tiles = shape[1] / 64 / Hopper().choice(shape, tokens).splits
     rate = kernel_report.SMOLLM2_ESCAPES_PER_WEIGHT
-    assert sass.instructions_per_weight(kernel_for(shape, tokens).sass, tiles, rate) <= 6
+    assert sass.instructions_per_weight(kernel_for(shape, tokens, None).sass, tiles, rate) <= 6
 
 
 def test_the_report_lists_every_kernel(monkeypatch, capsys):
@@ -116,6 +135,10 @@ def test_the_report_lists_every_kernel(monkeypatch, capsys):
     kernel_report.main()
     entries = {entry["name"]: entry for entry in json.loads(capsys.readouterr().out)}
     assert set(entries) >= {"matmul_large_batch", "expand", "attention_decode", "attention_prefill"}
+    assert set(entries) >= {"matmul_grouped_dense", "attention_latent"}
+    # What the card can issue while its memory delivers a weight of 12 bits, and of 4.3.
+    assert entries["matmul_grouped"]["instructions_per_weight"] <= 7
+    assert entries["matmul_grouped_int4"]["instructions_per_weight"] <= 4.5
     for entry in entries.values():
         assert entry["registers"] > 0 and entry["spill_bytes"] == 0 and entry["shared_bytes"] >= 0
     assert entries["matmul_small_batch"]["hgmma"] > 0

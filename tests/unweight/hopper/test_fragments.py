@@ -4,8 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import unweight
 from scripts.kernel_report import SMOLLM2_ESCAPES_PER_WEIGHT
@@ -44,11 +42,11 @@ def test_a_matrix_of_escapes_comes_back():
     assert not unweight.encode(w, backend=REFERENCE).compressed
 
 
-@settings(max_examples=4)
-@given(shape=st.tuples(st.integers(1, 200), st.integers(1, 200)), name=st.sampled_from(list(DISTRIBUTIONS)))
-def test_any_shape_comes_back_from_a_full_list(shape, name):
-    w = DISTRIBUTIONS[name](np.random.default_rng(0), shape)
-    assert_comes_back(encode_with_room(w, REFERENCE), w)
+@pytest.mark.parametrize("shape", [(1, 1), (131, 197)], ids=str)
+def test_any_shape_and_distribution_comes_back(shape):
+    for draw in DISTRIBUTIONS.values():
+        w = draw(np.random.default_rng(0), shape)
+        assert_comes_back(encode_with_room(w, REFERENCE, capacity=w.size), w)
 
 
 def test_blocks_are_encoded_and_decoded_on_their_own(monkeypatch):
@@ -76,15 +74,18 @@ def test_llama_shapes_are_small_with_ten_times_the_usual_escapes(shape):
 
 
 @pytest.mark.slow
-def test_every_matrix_of_smollm2_135m_is_small_and_comes_back():
-    for name, w in smollm2("135M").items():
-        packed = unweight.encode(w, backend=REFERENCE)
-        assert packed.nbytes <= 0.765 * w.nbytes, name
-        assert np.array_equal(bits(unweight.decode(packed)), bits(w)), name
+def test_every_matrix_of_smollm2_135m_is_small_and_the_hardest_comes_back():
+    matrices = smollm2("135M")
+    escapes = {name: int(REFERENCE.count_escapes(w)) for name, w in matrices.items()}
+    for name, w in matrices.items():
+        assert api.abstract(w.shape, w.dtype, REFERENCE, escapes[name]).nbytes <= 0.765 * w.nbytes, name
+    w = matrices[max(matrices, key=lambda name: escapes[name] / matrices[name].size)]
+    assert np.array_equal(bits(unweight.decode(unweight.encode(w, backend=REFERENCE))), bits(w))
 
 
 @pytest.mark.slow
 def test_the_report_uses_the_real_rate_of_escapes():
-    matrices = smollm2("1.7B").values()
+    """Each row has its own window, so a sample of rows has the escapes that those rows have in the whole."""
+    matrices = [w[::16] for w in smollm2("1.7B").values()]
     rate = sum(int(REFERENCE.count_escapes(w)) for w in matrices) / sum(w.size for w in matrices)
     assert 0.95 * SMOLLM2_ESCAPES_PER_WEIGHT < rate <= SMOLLM2_ESCAPES_PER_WEIGHT

@@ -21,10 +21,11 @@ pytestmark = pytest.mark.pallas
 
 HOPPER = Hopper(interpret=True)
 PIPELINES = [SmallBatch(3, 2, 1), LargeBatch(2, 64, 3, 2), Expand(1)]
+ROOM = 256  # with equal shapes and lists, two tests share each pipeline's program
 
 
-def multiply(x, w, choice):
-    packed = encode_with_room(w, HOPPER).with_backend(HOPPER.with_choice(w.shape, len(x), choice))
+def multiply(x, w, choice, capacity=None):
+    packed = encode_with_room(w, HOPPER, capacity).with_backend(HOPPER.with_choice(w.shape, len(x), choice))
     return np.asarray(unweight.matmul(x, packed, jnp.float32))
 
 
@@ -63,17 +64,18 @@ def test_each_weight_reaches_the_product_exactly(choice):
     columns = np.arange(0, 192, 3)
     w[random.integers(0, 100, 120), random.choice(columns, 120)] = 2.0 ** random.uniform(-100, 100, 120)
     w[0, 0] = w[-1, 189] = 0
-    np.testing.assert_array_equal(multiply(np.eye(192, dtype=BF16)[columns], w, choice), w.T[columns])
+    np.testing.assert_array_equal(multiply(np.eye(192, dtype=BF16)[columns], w, choice, ROOM), w.T[columns])
 
 
 @pytest.mark.parametrize("choice", PIPELINES, ids=str)
 def test_slices_of_real_tensors(choice):
     model = smollm2("135M")
     names = ["embed_tokens", "layers.0.self_attn.q_proj", "layers.29.mlp.gate_proj"]
-    w = np.concatenate([model[f"model.{name}.weight"][:64] for name in names])
-    x = np.random.default_rng(0).standard_normal((8, 576)).astype(BF16)
-    assert HOPPER.count_escapes(w) > 0
-    assert_is_product(multiply(x, w, choice), x, w)
+    rows = np.concatenate([model[f"model.{name}.weight"][:64] for name in names]).reshape(-1, 192)
+    w = rows[np.argsort(np.abs(rows).min(axis=1) / np.abs(rows).max(axis=1))[:100]]  # those that escape
+    x = np.random.default_rng(0).standard_normal((64, 192)).astype(BF16)
+    assert 0 < HOPPER.count_escapes(w) <= ROOM
+    assert_is_product(multiply(x, w, choice, ROOM), x, w)
 
 
 def test_the_expansion_keeps_the_bits_of_special_values():

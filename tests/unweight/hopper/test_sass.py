@@ -22,6 +22,14 @@ def test_loops_count_as_often_as_they_turn():
     assert sass.instructions_per_weight(code, 10, 2 / 4096) == (outside + 10 * turn + 20 * escape) / 320
 
 
+def test_a_loop_over_tasks_counts_once_and_a_copying_warpgroup_is_shared():
+    copies = (".L_x_4:", "LDG.E R1, [R2]", ".L_x_5:", "UTMALDG.4D", "@P0 BRA `(.L_x_5)", "@P1 BRA `(.L_x_4)")
+    tiles = (".L_x_0:", *ESCAPES, *["HGMMA.64x8x16 R24, R4"] * 8, "@P1 BRA `(.L_x_0)")
+    code = listing(*copies, ".L_x_6:", "LDG.E R1, [R2]", *tiles, "@P2 BRA `(.L_x_6)", *END)
+    outside, turn, copy = 5, 9, 2
+    assert sass.instructions_per_weight(code, 16, 0, strips=4) == (outside + 8 * turn + 8 * copy / 4) / 512
+
+
 def test_a_kernel_of_another_structure_is_refused():
     with pytest.raises(ValueError, match="0 loops over tiles"):
         sass.instructions_per_weight(listing(*ESCAPES, "HGMMA.64x8x16 R24, R4", *END), 1, 0)

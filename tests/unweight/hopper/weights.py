@@ -19,14 +19,19 @@ LLAMA_8B = {
 
 
 def smollm2(size):
-    """The matrices of a real model by name, mapped from its file."""
-    path = huggingface_hub.hf_hub_download(f"HuggingFaceTB/SmolLM2-{size}-Instruct", "model.safetensors")
+    """The matrices of a real model by name."""
+    return {name: w for name, w in tensors(f"HuggingFaceTB/SmolLM2-{size}-Instruct").items() if w.ndim == 2}
+
+
+def tensors(model):
+    """Mapped from the model's file."""
+    path = huggingface_hub.hf_hub_download(model, "model.safetensors")
     file = np.memmap(path, np.uint8, "r")
     end = 8 + int(file[:8].view("<u8")[0])
     return {
         name: np.asarray(file[end:][slice(*entry["data_offsets"])]).view(BF16).reshape(entry["shape"])
         for name, entry in json.loads(bytes(file[8:end])).items()
-        if len(entry.get("shape", ())) == 2
+        if "shape" in entry
     }
 
 
@@ -34,7 +39,10 @@ def shuffled_patterns():
     return np.random.default_rng(0).permutation(1 << 16).astype(np.uint16).view(BF16).reshape(128, 512)
 
 
-def encode_with_room(w, backend):
-    """Compressed even where that does not pay, in a list that the escapes fill to its last entry."""
-    layout = Fragments(max(int(backend.count_escapes(w)), 1))
+def encode_with_room(w, backend, capacity=None):
+    """Compressed even where that does not pay, in a list that the escapes fill to its last entry.
+
+    Matrices that are given one `capacity` share their compiled programs.
+    """
+    layout = Fragments(capacity or max(int(backend.count_escapes(w)), 1))
     return Packed(backend.encode(w, layout), w.shape, w.dtype, layout, backend)
