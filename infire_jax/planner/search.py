@@ -9,7 +9,7 @@ from infire_jax.planner.hardware import CARDS, CARDS_A_HOST, MOST_CARDS, Hardwar
 from sharding import MeshSpec
 
 LEAST_LENGTH = 4096  # tokens that must fit, where no length is asked for
-AS_GOOD = 0.9  # of the most tokens that any layout holds
+AS_GOOD = 0.75  # of the most tokens that any layout holds
 
 
 def needed_length(subject: Subject) -> int:
@@ -34,11 +34,13 @@ def layouts(subject: Subject, hardware: Hardware) -> list[Estimate]:
 
 
 def best(candidates: Sequence[Estimate]) -> Estimate:
-    """The first that holds nearly the most tokens, since every further stage makes a token wait."""
+    """The first that holds nearly the most tokens, and a whole context if any does: stages add latency."""
     if not (fitting := [each for each in candidates if not lacks(each)]):
         return min(candidates, key=lacks)
     most = max(each.tokens() for each in fitting)
-    return next(each for each in fitting if each.tokens() >= AS_GOOD * most)
+    length = fitting[0].subject.length
+    enough = max(AS_GOOD * most, length if length <= most else 0)
+    return next(each for each in fitting if each.tokens() >= enough)
 
 
 def would_fit(subject: Subject, hardware: Hardware) -> list[Hardware]:

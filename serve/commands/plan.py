@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(json.dumps(result, indent=2))
     else:
-        print(*_paragraphs(result, arguments.output), sep="\n\n")
+        print(*_paragraphs(result, arguments), sep="\n\n")
     if arguments.output:
         _write(arguments.output, result)
 
@@ -63,7 +63,7 @@ def _write(path: Path, plan: dict[str, Any]) -> None:
         raise ConfigError(f"cannot write {path}: {error.strerror}") from None
 
 
-def _paragraphs(plan: dict[str, Any], output: Path | None) -> Iterator[str]:
+def _paragraphs(plan: dict[str, Any], arguments: argparse.Namespace) -> Iterator[str]:
     dense, many = plan["uncompressed"], f"tokens in {plan['max_num_seqs']} sequences"
     yield (
         f"{plan['model']} on {plan['hardware']}, {plan['reserved_fraction']:.0%} of each card reserved.\n"
@@ -81,8 +81,10 @@ def _paragraphs(plan: dict[str, Any], output: Path | None) -> Iterator[str]:
     if plan["lacks_gib"]:
         yield _advice(plan)
     elif plan["fits"]:
-        sizes = [word for name in SIZES if name in plan for word in (flag(name), str(plan[name]))]
-        command = ["infire", "serve", "--model", plan["model"], "--sharding", str(output or "FILE"), *sizes]
+        given = {name: getattr(arguments, name) for name in SIZES if name.startswith("max_")}
+        sizes = [word for name, size in given.items() if size for word in (flag(name), str(size))]
+        file = str(arguments.output or "FILE")
+        command = ["infire", "serve", "--model", plan["model"], "--sharding", file, *sizes]
         yield f"A sequence can have {plan['max_model_len']:,} tokens. The sharding file:"
         yield plan["sharding_file"].rstrip()
         yield f"Serve it with: {shlex.join(command)}"
