@@ -23,7 +23,7 @@ def read_rows(path: str, kind: str | None, encoding: str, maker: RowMaker) -> It
         lines = itertools.chain(head, rest)
         kind = kind or _BY_SUFFIX.get(Path(path).suffix.lower()) or _by_content(head, maker.prompt_name)
         logger.info("reading %s as %s", path, kind)
-        if kind == "csv":
+        if kind == "csv" and head:
             if not (header := find_header(head, maker.prompt_name)):
                 raise ConfigError(
                     f"{path} has no header with a column {maker.prompt_name}; name the column with "
@@ -49,12 +49,12 @@ def read_rows(path: str, kind: str | None, encoding: str, maker: RowMaker) -> It
 
 def _by_content(head: Sequence[str], prompt_name: str) -> str:
     """A pipe has no suffix, and Excel calls its tab-separated UTF-16 files .txt."""
-    filled = [(number, line) for number, line in enumerate(head, 1) if line.strip()]
-    key = re.compile(rf'"(?:{re.escape(prompt_name)}|messages|body)"\s*:')
-    if filled and filled[0][1].lstrip()[0] in "{[" and any(key.search(line) for line in head):
+    filled = {number: line.strip() for number, line in enumerate(head, 1) if line.strip()}
+    keyed = re.compile(rf'(?:\[?\s*\{{.*)?"(?:{re.escape(prompt_name)}|messages|body)"\s*:')
+    if any(map(keyed.match, filled.values())) or all(line.startswith('{"') for line in filled.values()):
         return "jsonl"
     header = find_header(head, prompt_name)
-    return "csv" if header and (header.line == filled[0][0] or header.delimiter == "\t") else "text"
+    return "csv" if header and (header.line == min(filled) or header.delimiter == "\t") else "text"
 
 
 def _is_one_document(start: str) -> bool:

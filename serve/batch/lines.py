@@ -3,8 +3,8 @@
 import codecs
 import contextlib
 import io
+import os
 import re
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -28,7 +28,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 def read_lines(path: str, encoding: str) -> Iterator[Iterator[str]]:
     """Each line ends in "\\n", whatever the file has. Bytes that do not decode stay, for `undecodable`."""
     try:
-        with io.BufferedReader(sys.stdin.buffer.raw) if path == "-" else Path(path).open("rb") as file:  # type: ignore[attr-defined]
+        with os.fdopen(0, "rb", closefd=False) if path == "-" else Path(path).open("rb") as file:
             text = io.TextIOWrapper(file, _encoding(path, file.peek(8), encoding), "surrogateescape")
             yield (line.removeprefix("\ufeff") for line in text)  # files that were joined have several marks
     except OSError as error:
@@ -58,9 +58,9 @@ def _encoding(path: str, start: bytes, given: str) -> str:
         wide = len("\n".encode(given)) > 1 and codecs.lookup(given).name != "utf-8-sig"
     except LookupError:
         raise ConfigError(f"--encoding {given} is unknown; try utf-8, cp1252 or utf-16-le") from None
-    if not wide and 0 in start.partition(b"\n")[0]:
+    if not wide and (start[:8].count(0) > 1 or b"\n\0" in start):
         raise ConfigError(
-            f"{path} begins with zero bytes in its text; if it is UTF-16 with no byte-order mark, "
+            f"{path} has zero bytes in its text; if it is UTF-16 with no byte-order mark, "
             "give --encoding utf-16-le or utf-16-be"
         )
     return given

@@ -37,7 +37,7 @@ class Ask:
 def read_ask(url: str, sent: Mapping[str, Any]) -> Ask:
     if url not in fields.FIELDS:
         raise UnknownUrl(f"the url {url[:128]!r} is not served; use {' or '.join(fields.FIELDS)}", "url")
-    body = {name: value for name, value in sent.items() if value is not None}
+    body = {name: _whole_if_so(value) for name, value in sent.items() if value is not None}
     chat = url == fields.CHAT
     prompts = (_chat(body),) if chat else _prompts(body.get("prompt"))
     fields.FIELDS[url].check(body)
@@ -79,6 +79,11 @@ def spelling(param: str | None, body: Mapping[str, Any]) -> str | None:
         structure = read_structure({name: value for name, value in body.items() if value is not None})
         return structure.spelling if structure else param
     return param
+
+
+def _whole_if_so(value: Any) -> Any:
+    """To JSON, 16.0 is 16, and pandas writes it so where a column has gaps."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def _chat(body: Mapping[str, Any]) -> Prompt:

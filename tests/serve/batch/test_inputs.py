@@ -69,6 +69,11 @@ def test_a_row_without_an_id_goes_by_its_line(read):
     assert prompts(read("a.csv", "prompt\nb", kind="text")) == {"1": "prompt", "2": "b"}
 
 
+def test_json_lines_under_any_name_are_never_taken_for_prompts(read):
+    assert prompts(read("a", 'oops\n{"prompt": "x"}')) == {"1": None, "2": "x"}
+    assert "only ['text']" in read("a", '{"text": "x"}')[0].problem
+
+
 def test_ids_stay_distinct_and_a_chosen_one_is_never_taken_away(read):
     lines = [json.dumps({"custom_id": name, "prompt": "x"}) for name in (1, "a", "a", "line 1")]
     rows = read("a.jsonl", "\n".join(['{"prompt"', *lines]))

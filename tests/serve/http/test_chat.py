@@ -102,7 +102,7 @@ def test_a_refusal_names_the_field(chat, fields, param, message):
     assert refusal.value.param == param
 
 
-@pytest.mark.parametrize("text", ["नमस्ते दुनिया, फिर", "مرحبا\u2028بالعالم\x85!", "👩‍🔬 你好\n\ndata: [DONE]"])
+@pytest.mark.parametrize("text", ["नमस्ते दुनिया, फिर", "שלם\u2028ถนน\x85!", "👩‍🔬 你好\n\ndata: [DONE]"])
 def test_deltas_join_to_the_text_before_a_stop_in_any_script(client, chat, model, text):
     for stop, expected in [(text[-3:], text[:-3]), (text[-3:] + "?", text), (text[2], text[:2])]:
         ask = {"messages": TURN, "stop": stop, "extra_body": {"guided_choice": [text]}}

@@ -80,6 +80,7 @@ def test_fields_that_change_nothing_pass():
         ({"max_tokens": 9, "max_completion_tokens": 0}, {"max_tokens": 0}),
         ({"seed": -2, "n": 2, "best_of": 2}, {"seed": 2**64 - 2, "n": 2}),
         ({"logprobs": True}, {"logprobs": 0}),
+        ({"max_tokens": 5.0, "top_p": 1.0}, {"max_tokens": 5, "top_p": 1}),
     ],
 )
 def test_each_spelling_gives_the_same_params(fields, params):
