@@ -18,21 +18,29 @@ from unweight.backend import Backend
 
 
 def run(backend: Backend, device: jax.Device, scale: Scale) -> Iterator[Record]:
+    """The model's attention, then as many heads over a latent cache: in full, Kimi K2.5's on two cards."""
     heads, kv_heads = scale.model["num_attention_heads"], scale.model["num_key_value_heads"]
-    shape = KVShape(kv_heads, heads // kv_heads, scale.head_dim, np.dtype(jnp.bfloat16))
-    kernel, layers = choose_attention(backend, [shape]), min(scale.model["num_hidden_layers"], 8)
-    for each in dict.fromkeys([kernel, PagedAttention()]):
-        yield attempt(f"attention, {each.name}", check_attention, each, shape, [device])
+    dim, dtype = scale.head_dim, np.dtype(jnp.bfloat16)
+    yield from examine("attention", KVShape(kv_heads, heads // kv_heads, dim, dtype), backend, device, scale)
+    latent = KVShape(1, heads, 4 * dim + 64, dtype, rank=4 * dim)
+    yield from examine("latent attention", latent, backend, device, scale)
+
+
+def examine(
+    name: str, shape: KVShape, backend: Backend, device: jax.Device, scale: Scale
+) -> Iterator[Record]:
+    kernels = choose_attention(backend, [shape]), PagedAttention(rank=shape.rank)
+    layers = min(scale.model["num_hidden_layers"], 8)
+    for each in dict.fromkeys(kernels):
+        yield attempt(f"{name}, {each.name}", check_attention, each, shape, [device])
 
     def measure(*step: int) -> Record:
-        with blaming("attention", [device]):
-            ours, plain = race(
-                [timer(launcher(each, shape, layers, *step)) for each in (kernel, PagedAttention())]
-            )
+        with blaming(name, [device]):
+            ours, plain = race([timer(launcher(each, shape, layers, *step)) for each in kernels])
         return {"kernel_us": round(1e6 * ours / layers, 1), "plain_xla_us": round(1e6 * plain / layers, 1)}
 
     for sequences, context, new in scale.attention:
-        yield attempt(f"attention, {sequences} x {new} tokens of {context}", measure, sequences, context, new)
+        yield attempt(f"{name}, {sequences} x {new} tokens of {context}", measure, sequences, context, new)
 
 
 def launcher(
@@ -55,8 +63,10 @@ def launcher(
     def step(
         pools: list[jax.Array], q: jax.Array, kv: jax.Array, batch: Batch
     ) -> tuple[jax.Array, list[jax.Array]]:
+        v, firsts = kv[..., : shape.rank], 0 * batch.positions
         for layer, pool in enumerate(pools):
-            q, pools[layer] = attention(q, kv, kv, pool, batch, 0 * batch.positions, shape.head_dim**-0.5)
+            out, pools[layer] = attention(q, kv, v, pool, batch, firsts, shape.head_dim**-0.5)
+            q = jnp.concatenate([out, q[..., out.shape[2] :]], axis=2)  # so that the layers run in turn
         return q, pools
 
     program = jax.jit(step, donate_argnums=0)

@@ -44,9 +44,8 @@ def plan_prefill(
     # Each sequence may end in a tile that is all but empty.
     most_tiles = (tokens * group + min(tokens, len(starts) - 1) * (tile_rows - 1)) // tile_rows
     most_splits = at_once // pl.cdiv(tokens * group, tile_rows)
-    most_splits = max(
-        min(most_splits, pl.cdiv(batch.page_tables.shape[1], SMALLEST_SPLIT * step_keys // PAGE_SIZE)), 1
-    )
+    most_steps = pl.cdiv(batch.page_tables.shape[1] * PAGE_SIZE, step_keys)
+    most_splits = max(min(most_splits, pl.cdiv(most_steps, SMALLEST_SPLIT)), 1)
     job = jnp.arange(max(most_tiles, min(most_tiles * most_splits, at_once)))
 
     tile_starts = jnp.cumulative_sum(-(-jnp.diff(starts) * group // tile_rows), include_initial=True)
