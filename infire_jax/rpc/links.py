@@ -63,9 +63,11 @@ def param_of(error: grpc.RpcError) -> str | None:
 
 
 def explain(details: str | None) -> str:
-    """gRPC's words for a connection that failed do not point to TLS."""
+    """gRPC's words for a connection that failed do not point to the likely mistake."""
     signs = ("socket closed", "connection reset", "wrong_version_number", "end of tcp stream")
     text = details or ""
+    if "http1.x server" in text:
+        return "that is an HTTP port; give the gRPC port"
     unsure = "failed to connect" in text and any(sign in text.lower() for sign in signs)
     return f"{text} (does only one end use TLS?)" if unsure else text
 

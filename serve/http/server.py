@@ -4,6 +4,7 @@ import logging
 from collections.abc import Awaitable, Callable, Iterable
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
@@ -19,6 +20,18 @@ logger = logging.getLogger("infire_jax")
 
 OPEN_PATHS = ("/health", "/metrics")  # probes and scrapers have no key
 BACKLOG = 2048
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp takes bytes that are not HTTP, such as gRPC's, for an error with a traceback."""
+    if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError):
+        logger.info("a caller of the HTTP port sent something that is not HTTP/1")
+        return False
+    return True
+
+
+_aiohttp_logger = logger.getChild("http")
+_aiohttp_logger.addFilter(_is_our_fault)
 
 
 class HttpDoor:
@@ -51,7 +64,11 @@ class HttpDoor:
             return None
         # A caller that hangs up cancels its handler, and so its request.
         self._runner = web.AppRunner(
-            self._app, handler_cancellation=True, access_log=None, shutdown_timeout=grace_seconds
+            self._app,
+            handler_cancellation=True,
+            access_log=None,
+            logger=_aiohttp_logger,
+            shutdown_timeout=grace_seconds,
         )
         await self._runner.setup()
         context = certificate.context if certificate else None

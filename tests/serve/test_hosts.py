@@ -1,6 +1,7 @@
 """Real processes on loopback that serve one model."""
 
 import contextlib
+import dataclasses
 import ipaddress
 import os
 import signal
@@ -86,7 +87,8 @@ def cluster(tmp_path):
 
 
 def answers(door):
-    return [(each.outputs, each.prompt_logprobs) for each in door.generate(PROMPTS, PARAMS)]
+    params = [PARAMS, PARAMS, dataclasses.replace(PARAMS, regex="[a-z ]{40}")]
+    return [(each.outputs, each.prompt_logprobs) for each in door.generate(PROMPTS, params)]
 
 
 @pytest.fixture(scope="module")

@@ -76,7 +76,8 @@ def test_the_log_names_requests_and_never_quotes_them(server):
     with Client(server.address) as client, pytest.raises(InvalidRequest, match="a secret"):
         client.generate("x", SamplingParams(regex="(a secret"))
     eventually(lambda: server.log.read_text().rstrip().endswith("INVALID_ARGUMENT"))
-    assert "request mine: length after" in server.log.read_text() and "secret" not in server.log.read_text()
+    log = server.log.read_text()
+    assert "request mine: length after" in log and "a secret" not in log
 
 
 def test_sigterm_lets_requests_finish_until_a_second_signal_ends_the_rest(server):

@@ -79,6 +79,15 @@ def test_reflection_alone_is_enough_to_make_a_call(served_address):
         assert call(request(prompt="x", sampling={"max_tokens": 1})).usage.completion_tokens == 1
 
 
+def test_a_grpc_call_to_the_http_port_is_told_so_and_logs_no_error(served_url, caplog):
+    with (
+        Client(served_url.removeprefix("http://")) as client,
+        pytest.raises(Unavailable, match="an HTTP port"),
+    ):
+        client.generate("x")
+    assert [each for each in caplog.records if each.exc_info] == []
+
+
 @pytest.mark.parametrize("door", ["grpc_port", "http_port"])
 def test_a_port_that_was_asked_for_must_be_free(served, door):
     port = int((served.address if door == "grpc_port" else served.url).rpartition(":")[2])
