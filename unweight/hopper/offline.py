@@ -49,6 +49,8 @@ gpu_device_info {{
 platform_name: "CUDA" device_description_str: "{card.description}"
 """
 
+_ASSUMED_SHARE = 0.8  # of a card's memory, which XLA takes for its limit if it has no allocator to ask
+
 # Where NVIDIA's wheels put their programs, under the namespace package `nvidia`.
 _TOOL_FOLDERS = ("cuda_nvcc/bin", "cu13/bin")
 
@@ -75,14 +77,20 @@ def missing() -> str | None:
 
 
 @functools.cache
-def devices(count: int = 1, card: str = "H100") -> tuple[Any, ...]:
-    """The cards of one host. Meshes of them can be compiled for, but hold no data."""
+def devices(count: int = 1, card: str = "H100", usable_bytes: int | None = None) -> tuple[Any, ...]:
+    """The cards of one host. Meshes of them can be compiled for, but hold no data.
+
+    `usable_bytes` stands for the limit of the allocator, which XLA learns from a real card and plans within.
+    """
     if card not in CARDS or not 1 <= count <= 8:
         raise ValueError(f"a host has 1 to 8 cards of {' or '.join(CARDS)}, not {count} of {card}")
     if reason := missing():
         raise RuntimeError(f"cannot compile for an {card}: {reason}")
     _use_toolkit_of_wheels()
-    target = _TARGET.format(card=CARDS[card])
+    described = CARDS[card]
+    if usable_bytes is not None:
+        described = dataclasses.replace(described, memory_bytes=round(usable_bytes / _ASSUMED_SHARE))
+    target = _TARGET.format(card=described)
     # The platform must be named: the default looks for a TPU.
     host = topologies.get_topology_desc(card, "cuda", target_config=target, topology=f"1x1x{count}")
     return tuple(host.devices)
