@@ -1,4 +1,4 @@
-"""Check and time the GPU kernels and the engine on synthetic weights of Llama-3.1-8B's shapes.
+"""Check and time the GPU kernels and the engine on synthetic weights of real models' shapes.
 
 It ends within 8 minutes, and needs no network, no installation and nothing built. Each part runs in a
 process of its own, so that a kernel that crashes or hangs the card costs only the rest of its part.
@@ -21,7 +21,7 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 # Each part's share of the time. What one does not use goes to the next.
-SHARES = {"attention": 0.15, "matmuls": 0.35, "engine": 0.5}
+SHARES = {"attention": 0.12, "matmuls": 0.28, "experts": 0.18, "engine": 0.42}
 NO_GPU = 3  # a part's exit status
 
 

@@ -27,12 +27,21 @@ LLAMA_8B = {
 
 
 @dataclasses.dataclass(frozen=True)
+class Experts:
+    count: int
+    shape: Shape
+    rows: tuple[int, ...]  # of all experts together
+    int4: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
 class Scale:
     model: dict[str, Any]  # a config.json
     batches: tuple[int, ...]  # of the matmuls
     attention: tuple[tuple[int, int, int], ...]  # sequences, the context of each, and its new tokens
     sequences: tuple[int, ...]  # that the engine decodes at once
     prompt_tokens: int
+    experts: dict[str, Experts]
 
     @property
     def head_dim(self) -> int:
@@ -40,14 +49,16 @@ class Scale:
 
     @property
     def matrices(self) -> dict[str, Shape]:
+        """Each distinct shape, under the last of its names."""
         hidden, mlp = self.model["hidden_size"], self.model["intermediate_size"]
-        return {
+        shapes = {
             "qkv": (hidden + 2 * self.model["num_key_value_heads"] * self.head_dim, hidden),
             "out": (hidden, hidden),
             "gate_up": (2 * mlp, hidden),
             "down": (hidden, mlp),
             "head": (self.model["vocab_size"], hidden),
         }
+        return {name: shape for shape, name in {shape: name for name, shape in shapes.items()}.items()}
 
 
 FULL = Scale(
@@ -56,13 +67,20 @@ FULL = Scale(
     attention=((1, 8192, 1), (32, 2048, 1), (1, 8192, 512)),
     sequences=(1, 8, 16, 32, 64),
     prompt_tokens=512,
+    # One device's at tensor 2, in a decode of 1 and of 32, and in a chunk of 2,048.
+    experts={
+        "Scout gate_up": Experts(16, (8192, 5120), (1, 32, 2048)),
+        "Kimi gate_up": Experts(384, (2048, 7168), (8, 256, 16384), int4=True),
+        "Kimi down": Experts(384, (7168, 1024), (8, 256, 16384), int4=True),
+    },
 )
 SMOKE = Scale(
     LLAMA_8B
-    | {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 256}
+    | {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "vocab_size": 256}
     | {"num_attention_heads": 2, "num_key_value_heads": 1},
     batches=(1, 128),
     attention=((2, 64, 1), (1, 64, 16)),
     sequences=(1,),
     prompt_tokens=16,
+    experts={"gate_up": Experts(4, (64, 256), (8,), int4=True)},
 )

@@ -21,6 +21,8 @@ for name in ("zstandard", "grpc", "tokenizers", "huggingface_hub", "orbax.checkp
 for name in ("unweight.cpu._kernels", "infire_jax.layers.attention.cpu._kernels"):
     sys.modules[name] = None
 """
+# The run is nearly all compilation, and what it times on a CPU means nothing.
+HASTY = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 
 
 def gpu_check(folder, *flags, **environment):
@@ -31,13 +33,14 @@ def gpu_check(folder, *flags, **environment):
 @pytest.mark.slow
 def test_the_smoke_run_passes_with_nothing_built(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(BARE)
-    done = gpu_check(tmp_path, "--smoke", "--json", "results.json", PYTHONPATH=str(tmp_path))
+    done = gpu_check(tmp_path, "--smoke", "--json", "results.json", PYTHONPATH=str(tmp_path), XLA_FLAGS=HASTY)
     assert done.returncode == 0, done.stdout + done.stderr
     records = {record["check"]: record for record in json.loads((tmp_path / "results.json").read_text())}
     assert all(record["ok"] for record in records.values())
     assert records["unweight engine starts"]["kernels"] == "reference"
     assert records["attention, 2 x 1 tokens of 64"]["kernel_us"] > 0
     assert records["head 256x128, batch 128"]["speed_vs_dense"] > 0
+    assert records["gate_up 4x64x256 INT4, 8 rows"]["gb_per_s"] > 0
     assert records["dense decode at 1"]["unweight_vs_dense"] > 0
     assert "on a CPU" in done.stdout.splitlines()[-1]
 
@@ -51,7 +54,7 @@ def test_without_a_gpu_it_says_so_and_fails(tmp_path):
 
 def test_a_part_that_runs_out_of_time_fails_and_the_next_is_tried(tmp_path):
     done = gpu_check(tmp_path, "--smoke", "--seconds", "0")
-    assert done.returncode == 1 and done.stdout.count("ran out of time") == 3
+    assert done.returncode == 1 and done.stdout.count("ran out of time") == 4
 
 
 def test_the_shapes_are_those_of_llama_8b():
