@@ -78,7 +78,8 @@ def settle_matmul(config: EngineConfig, matmul: Backend, devices: Devices, whole
     lookups = [] if on_cpu and type(matmul).lookup is Backend.lookup else usage.lookups(whole)
 
     def fault_of(backend: Backend) -> str | None:
-        jobs = [(check_matmul, use) for use in uses] + [(check_lookup, use) for use in lookups]
+        jobs: list[tuple[Any, Any]] = [(check_matmul, use) for use in uses]
+        jobs += [(check_lookup, use) for use in lookups]
         jobs += [(check_grouped_matmul, use) for use in usage.grouped_matmuls(config, whole)]
         sized = [(check, *(abridge(backend, use) if on_cpu else (backend, use))) for check, use in jobs]
         return first_fault(sized, backend, devices)
