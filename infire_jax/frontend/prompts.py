@@ -106,7 +106,7 @@ def _read_call(name: str, call: Any) -> dict[str, Any]:
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or call.get("type") not in (None, "function"):
         values.refuse(name, '{"id": ..., "function": {"name": ..., "arguments": ...}}', call)
-    given = function.get("arguments") or {}
+    given: Any = function.get("arguments") or {}
     reader = documents.parse if isinstance(given, str) else documents.read
     if not isinstance(arguments := reader(f"the arguments of {name}", given), dict):
         values.refuse(f"the arguments of {name}", "a JSON object", given)

@@ -52,7 +52,8 @@ def _pack_message(message: dict[str, Any]) -> pb.ChatMessage:
         )
         for call in message.get("tool_calls", ())
     ]
-    return pb.ChatMessage(**message | {"tool_calls": calls})
+    fields: dict[str, Any] = message | {"tool_calls": calls}
+    return pb.ChatMessage(**fields)
 
 
 def _unpack_message(message: pb.ChatMessage) -> dict[str, Any]:

@@ -31,7 +31,7 @@ class Dialect:
         self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]]
     ) -> list[dict[str, Any]]:
         """The conversation, such that the template shows every tool and every earlier call."""
-        adapted, ids, count = [], {}, 0
+        adapted, ids, count = [], dict[str, str](), 0
         for message in map(dict, messages):
             if given := message.pop("tool_calls", None):
                 calls = [

@@ -41,6 +41,7 @@ def test_nothing_is_compiled_after_warm_up(tmp_path):
             compiles.clear()
             for more in (
                 {"temperature": 0},
+                {"regex": "[a-z]+"},
                 {"top_k": 5, "logprobs": 3, "prompt_logprobs": 1, "min_tokens": 2},
             ):
                 llm.generate(random_prompts(1, 17, 129), SamplingParams(max_tokens=4, **more))

@@ -84,6 +84,14 @@ def test_a_seed_holds_beside_neighbours_with_other_settings(llm, expected):
             stream.close()
 
 
+def test_a_seed_gives_the_same_tokens_beside_an_unseeded_request_and_in_each_slot_of_eight(llm):
+    prompt, seeded = "The capital of France is", SamplingParams(seed=42, temperature=0.8, max_tokens=16)
+    unseeded = SamplingParams(temperature=0.8, max_tokens=16, ignore_eos=True)
+    alone = llm.generate(prompt, seeded).token_ids
+    assert llm.generate([prompt] * 2, [unseeded, seeded])[1].token_ids == alone
+    assert [result.token_ids for result in llm.generate([prompt] * 8, seeded)] == [alone] * 8
+
+
 def test_samples_and_seeds_differ(llm, expected):
     first, second = llm.generate([PROMPTS[3]], params(n=2, max_tokens=16))[0].outputs
     other = llm.generate([PROMPTS[3]], params(8, max_tokens=16))[0]
