@@ -119,7 +119,7 @@ PROGRAMS: list[Callable[[], Iterator[Entry]]] = [
     *(functools.partial(grouped, *case) for case in STACKS),
     functools.partial(attention, tokens=32, sequences=32),
     functools.partial(attention, tokens=2048, sequences=16),
-    functools.partial(attention, tokens=32, sequences=32, kv_heads=1, dim=576, rank=512),  # Kimi at tensor 2
+    functools.partial(attention, tokens=2048, sequences=16, kv_heads=1, dim=576, rank=512),  # Kimi's
 ]
 
 

@@ -44,7 +44,8 @@ def both_ways(backend: Backend, experts: Experts) -> dict[str, StackUse]:
 def time_stack(
     name: str, backend: Backend, ways: dict[str, StackUse], device: jax.Device
 ) -> Iterator[Record]:
-    use, built = ways["unweight"], {}
+    use = ways["unweight"]
+    built: dict[str, Stack] = {}  # within a measurement, so that a failure is that one's
 
     def measure(rows: int) -> Record:
         chain = ROUTINGS if rows <= MOST_DECODE_ROWS and device.platform != "cpu" else 1

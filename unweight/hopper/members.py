@@ -52,12 +52,12 @@ class Source(abc.ABC):
         return array.at[member, pl.ds(strip, strips), pl.ds(step * lines, lines)]
 
     @abc.abstractmethod
-    def rebuild(self, ring: Refs, slot: Index, own: Index, step: Index) -> Iterator[Array | Ref]:
+    def rebuild(self, ring: Refs, slot: Index, own: Index, step: Index) -> Iterator[Array]:
         """The step's tiles, from the part `own` of a slot. Each is made only when it is asked for."""
 
 
 class Dense(Source):
-    """`Plain` bfloat16, which the tensor cores read from shared memory themselves."""
+    """`Plain` bfloat16. It goes through registers too, at four loads a tile, so that all take one path."""
 
     suffix = "_dense"
 
@@ -70,9 +70,9 @@ class Dense(Source):
         rows, columns = slot.shape
         return array.at[member, pl.ds(strip * TILE, rows), pl.ds(step * columns, columns)]
 
-    def rebuild(self, ring: Refs, slot: Index, own: Index, step: Index) -> Iterator[Ref]:
+    def rebuild(self, ring: Refs, slot: Index, own: Index, step: Index) -> Iterator[Array]:
         for tile in range(self._tiles):
-            yield ring["weights"].at[slot, pl.ds(own * TILE, TILE), pl.ds(tile * TILE, TILE)]
+            yield ring["weights"][slot, pl.ds(own * TILE, TILE), pl.ds(tile * TILE, TILE)]
 
 
 class Coded(Source):

@@ -83,8 +83,8 @@ class Int4Fragments(QuantizedLayout):
             arrays["lows"] = jnp.stack(
                 [pairs[i] & _LOW_BYTES | (pairs[i + 1] & _LOW_BYTES) << 8 for i in (0, 2)], axis=2
             )
-            spread = sum((pair & _DISTANCES) >> 8 - 2 * i for i, pair in enumerate(pairs))
-            arrays["highs"] = spread & 0xFF | spread >> 8
+            halves = jnp.stack([(pair & _DISTANCES) >> 8 - 2 * i for i, pair in enumerate(pairs)]).sum(axis=0)
+            arrays["highs"] = halves & 0xFF | halves >> 8
             listed, arrays["starts"] = escapes.append(escapes.empty(self.capacity), flips, 0, SPAN_PAIRS)
             arrays["escapes"] = listed.entries
         wanted = self.abstract(w.shape, w.scales.dtype)

@@ -50,9 +50,7 @@ def hazards(code):
         registers = [int(number) for number in re.findall(r"\bR(\d+)", step.operands)]
         if step.opcode.startswith("HGMMA"):
             sums = int(re.search(r"64x(\d+)x16", step.opcode)[1]) // 2
-            busy |= {*range(registers[0], registers[0] + sums)}
-            if step.operands.split(", ")[1].startswith("R"):  # or else the weights are in shared memory
-                busy |= {*range(registers[1], registers[1] + 4)}
+            busy |= {*range(registers[0], registers[0] + sums), *range(registers[1], registers[1] + 4)}
         elif step.opcode.startswith("WARPGROUP.DEPBAR") and step.operands.endswith("0x0"):
             busy = frozenset()
         elif busy.intersection(registers):
