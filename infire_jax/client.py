@@ -1,7 +1,8 @@
 """`Client`: a model behind `infire serve` or `infire route`. Importing it needs no JAX."""
 
 import os
-from collections.abc import Callable, Generator
+import weakref
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import grpc
@@ -89,13 +90,18 @@ class Client(BlockingApi[pb.GenerateRequest]):
     def _stream(self, prepared: pb.GenerateRequest) -> Generator[Result, None, None]:
         self._check_open()
         call = self._stub.Stream(prepared, metadata=self._metadata, timeout=self._timeout)
+        cancel = weakref.finalize(self, call.cancel)  # also at exit, while gRPC's modules are still whole
         try:
-            for response in call:
+            while (response := self._next(call)) is not None:
                 yield wire.unpack_result(response, prepared.sampling)
+        finally:  # the interpreter may be ending, so nothing here can use a global
+            cancel()
+
+    def _next(self, call: Iterator[pb.GenerateResponse]) -> pb.GenerateResponse | None:
+        try:
+            return next(call, None)
         except grpc.RpcError as error:
             raise translate(error, self._address) from None
-        finally:
-            call.cancel()
 
     def _check_open(self) -> None:
         if self._closed:

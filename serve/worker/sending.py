@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from infire_jax.engine.contract import Request, Sampling, Sink, TokenEvent
 from infire_jax.engine.engine import Engine
@@ -59,7 +60,8 @@ class Sending:
         try:
             while True:
                 # The thread may never come back from a device that is stuck.
-                await asyncio.wait([ahead, self._failure], return_when=asyncio.FIRST_COMPLETED)
+                either: list[asyncio.Future[Any]] = [ahead, self._failure]
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
                 if self._failure.done():
                     raise self._failure.result()
                 responses, size = ahead.result()

@@ -23,9 +23,11 @@ print(len(result.token_ids), "jax" in sys.modules)
 
 def test_a_stream_that_is_open_at_exit_ends_quietly(served_address, falls_idle):
     program = f"""
+import os, sys, grpc, infire_jax.client
 from infire_jax import Client, SamplingParams
-stream = Client({served_address!r}).stream("x", SamplingParams(**{ENDLESS}))
-next(stream)
+os.stream = Client({served_address!r}).stream("x", SamplingParams(**{ENDLESS}))
+next(os.stream)
+sys.kept = grpc, grpc._channel, infire_jax.client  # so that Python empties these before it drops the stream
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=300)
     assert (done.returncode, done.stderr) == (0, "") and falls_idle()
