@@ -1,24 +1,29 @@
-"""Decode speed of one request, beside llama.cpp on the same BF16 weights and the same cores.
+"""Decode speed of one request, beside llama.cpp or transformers on the same weights and the same cores.
 
     CMAKE_ARGS=-DGGML_NATIVE=ON pip install --no-binary llama-cpp-python llama-cpp-python==0.3.38 gguf
     python scripts/bench_decode.py HuggingFaceTB/SmolLM2-1.7B-Instruct
 
+    pip install -r requirements/reference.txt
+    python scripts/bench_decode.py ibm-granite/granite-3.1-1b-a400m-instruct --peer transformers
+
 The engines take turns in one process. Each decodes greedily after the same prompt, and is timed from its
-first new token to its last. llama.cpp runs with and without flash attention, and the faster one counts.
+first new token to its last. The peer runs in several settings, and the fastest counts: llama.cpp with and
+without flash attention, and transformers in BF16 and float32, with its default experts and its eager ones.
 """
 
 import argparse
 import contextlib
 import ctypes
+import functools
 import importlib
 import json
 import os
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from einops import rearrange
@@ -29,6 +34,8 @@ from infire_jax.text.tokenizer import Tokenizer
 from unweight.cpu import cores
 
 PROMPT = "The history of the printing press begins in the fifteenth century, when"
+
+Decode: TypeAlias = Callable[[list[int], int], Iterator[int]]  # from a prompt, so many tokens
 
 
 def write_gguf(folder: Path, path: Path) -> None:
@@ -99,6 +106,40 @@ class LlamaCpp:
             api.llama_free(context)
 
 
+def llama_cpp_peers(folder: Path, scratch: Path, threads: int) -> dict[str, Decode]:
+    write_gguf(folder, scratch / "model.gguf")
+    os.sync()  # or the disk is written while the engines are timed
+    peer = LlamaCpp(scratch / "model.gguf", threads)
+    return {
+        f"llama.cpp{' flash' * on}": functools.partial(peer.decode, flash_attention=on)
+        for on in (False, True)
+    }
+
+
+def transformers_peers(folder: Path, scratch: Path, threads: int) -> dict[str, Decode]:
+    """A bare loop over the model, so that `generate` is not charged to it."""
+    torch, transformers = map(importlib.import_module, ("torch", "transformers"))
+    torch.set_num_threads(threads)
+
+    def decode(model: Any, experts: str, prompt: list[int], count: int) -> Iterator[int]:
+        model.set_experts_implementation(experts)
+        cache, ids = transformers.DynamicCache(config=model.config), prompt
+        for _ in range(count):
+            with torch.inference_mode():
+                ids = [int(model(torch.tensor([ids]), cache=cache, logits_to_keep=1).logits.argmax())]
+            yield ids[0]
+
+    peers: dict[str, Decode] = {}
+    for dtype in ("bfloat16", "float32"):
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
+        for experts in dict.fromkeys([model.config._experts_implementation, "eager"]):
+            peers[f"transformers {dtype} {experts}"] = functools.partial(decode, model, experts)
+    return peers
+
+
+PEERS = {"llama.cpp": llama_cpp_peers, "transformers": transformers_peers}
+
+
 def ours(llm: LLM, prompt: list[int], count: int) -> Iterator[int]:
     for delta in llm.stream(prompt, SamplingParams(max_tokens=count, temperature=0, ignore_eos=True)):
         yield from delta.token_ids
@@ -112,6 +153,7 @@ def timed(tokens: Iterator[int]) -> tuple[float, list[int]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
+    parser.add_argument("--peer", choices=list(PEERS), default="llama.cpp")
     parser.add_argument("--tokens", type=int, default=48)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=cores())
@@ -121,26 +163,24 @@ def main() -> None:
     prompt = Tokenizer(folder).encode(PROMPT)
 
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-        write_gguf(folder, Path(scratch, "model.gguf"))
-        os.sync()  # or the disk is written while the engines are timed
-        peer = LlamaCpp(Path(scratch, "model.gguf"), arguments.threads)
+        peers = PEERS[arguments.peer](folder, Path(scratch), arguments.threads)
         llms = {
             weights: stack.enter_context(LLM(folder, weights=weights, cpu_threads=arguments.threads))
             for weights in ("unweight", "dense")[: 1 + arguments.dense]
         }
         rounds = [
             {name: timed(ours(llm, prompt, tokens)) for name, llm in llms.items()}
-            | {f"llama.cpp{' flash' * on}": timed(peer.decode(prompt, tokens, on)) for on in (False, True)}
+            | {name: timed(decode(prompt, tokens)) for name, decode in peers.items()}
             for tokens in [2, *[count] * arguments.rounds]
         ][1:]
 
     speeds = {name: statistics.median(each[name][0] for each in rounds) for name in rounds[0]}
-    best = max(("llama.cpp", "llama.cpp flash"), key=speeds.__getitem__)
+    best = max(peers, key=speeds.__getitem__)
     ratios = sorted(each["unweight"][0] / each[best][0] for each in rounds)
     same = [a == b for a, b in zip(rounds[0]["unweight"][1], rounds[0][best][1], strict=True)]
     report = {
         "tokens_per_second": {name: round(speed, 2) for name, speed in speeds.items()},
-        "ratio_to_llama_cpp": round(statistics.median(ratios), 3),
+        f"ratio_to_{arguments.peer.replace('.', '_')}": round(statistics.median(ratios), 3),
         "ratio_range": [round(ratios[0], 3), round(ratios[-1], 3)],
         "equal_leading_tokens": [*same, False].index(False),  # the same model, up to rounding
     }

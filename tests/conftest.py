@@ -35,6 +35,7 @@ NEEDS = {
     "transformers": ("torch and transformers", all(_installed("torch", "transformers"))),
     "pallas": ("JAX 0.12 or later", _jax_version() >= (0, 12)),
     "h100": ("a JAX CUDA plugin", any(_installed("jax_cuda12_plugin", "jax_cuda13_plugin"))),
+    "grpcurl": ("grpcurl on PATH", shutil.which("grpcurl") is not None),
 }
 
 

@@ -85,7 +85,12 @@ WRAPPERS = {
 
 
 def write_mixture(
-    folder: Path, family: str, dtype: str = "bfloat16", published: bool = True, **overrides: Any
+    folder: Path,
+    family: str,
+    dtype: str = "bfloat16",
+    published: bool = True,
+    shards: int = 2,
+    **overrides: Any,
 ) -> Path:
     """Unless `published`, it is the language model alone, with any INT4 unpacked by the plain formula."""
     config = base_config(family, dtype) | FAMILIES[family] | overrides
@@ -104,7 +109,7 @@ def write_mixture(
         tensors = {f"language_model.{name}": value for name, value in tensors.items()}
         tensors[vision] = np.zeros(4, DTYPES[dtype])
         config = {"model_type": kind, "architectures": [architecture], "text_config": config}
-    return write_files(folder, config, tensors, shards=2)
+    return write_files(folder, config, tensors, shards)
 
 
 def quantise(name: str, weight: np.ndarray, packed: bool) -> dict[str, np.ndarray]:

@@ -41,9 +41,9 @@ def logprobs(folder, ids, dtype):
         return logits.log_softmax(-1)[range(len(ids) - 1), ids[1:]].numpy()
 
 
-def prose(topic, tokens):
+def prose(topic, tokens, model=SMOL):
     """Ids of real text: Python's own manual."""
-    ids = Tokenizer(locate(SMOL, weights=False)).encode(" ".join(topics[topic].split()))
+    ids = Tokenizer(locate(model, weights=False)).encode(" ".join(topics[topic].split()))
     assert len(ids) >= tokens
     return ids[:tokens]
 

@@ -43,9 +43,8 @@ def analyse(estimate: Estimate, card: str) -> list[Analysis]:
     subject, spec, shares = estimate.subject, estimate.spec, estimate.shares
     if spec.stage_size > CARDS_A_HOST:
         raise ConfigError(f"--compile needs stages of at most {CARDS_A_HOST} cards, not {spec.stage_size}")
-    (mesh,) = stage_meshes(
-        MeshSpec(tensor=spec.tensor, expert=spec.expert), offline.devices(spec.stage_size, card)
-    )
+    devices = offline.devices(spec.stage_size, card, estimate.card_bytes - budget.OUTSIDE_XLA)
+    (mesh,) = stage_meshes(MeshSpec(tensor=spec.tensor, expert=spec.expert), devices)
     length = min(subject.length, estimate.tokens())
     buckets = Buckets(subject.sequences, subject.batched_tokens, shares.paging, length)
     jobs: list[tuple[int, Programs, Name, int]] = []

@@ -6,6 +6,7 @@ from safetensors.numpy import load_file, save_file
 
 from infire_jax import LLM, CheckpointError, SamplingParams
 from tests.checkpoints import edit_json, write_checkpoint
+from tests.mixtures import write_mixture
 
 UP = "model.layers.1.mlp.up_proj.weight"
 SIZES = {"max_num_seqs": 2, "max_num_batched_tokens": 16}
@@ -73,3 +74,21 @@ def test_weights_that_give_nan_fail_only_the_requests_that_meet_them(tmp_path):
             with pytest.raises(CheckpointError, match="NaN"):
                 llm.generate([[1, 7, 3]], SamplingParams(max_tokens=4, temperature=temperature))
         assert len(llm.generate([[1, 2, 3]], SamplingParams(max_tokens=1))[0].token_ids) == 1
+
+
+EXPERT = "language_model.model.layers.1.mlp.experts.3.up_proj"
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        (f"{EXPERT}.weight_scale", np.zeros((96, 4), np.float16), "weight_scale is F16.*BF16 is"),
+        (f"{EXPERT}.weight_packed", np.zeros((96, 15), np.int32), r"weight_packed has the shape \(96, 15\)"),
+        (f"{EXPERT}.weight_zero_point", np.zeros(1, np.int32), "weight_zero_point belongs to a quantisation"),
+        ("language_model.lm_head.weight_packed", np.zeros(1, np.int32), "lm_head.weight_packed belongs to a"),
+    ],
+)
+def test_a_tensor_of_another_quantisation_is_named(tmp_path, name, value, message):
+    rewrite(write_mixture(tmp_path, "kimi_k2", shards=1), lambda tensors: tensors.update({name: value}))
+    with pytest.raises(CheckpointError, match=message):
+        LLM(tmp_path)

@@ -1,4 +1,4 @@
-"""Accuracy and memory on the SmolLM2 models."""
+"""Accuracy and memory on the real models."""
 
 import json
 import subprocess
@@ -6,11 +6,15 @@ import sys
 
 import pytest
 
-from infire_jax import LLM
+from infire_jax import LLM, MeshSpec, ShardingSpec
+from infire_jax.engine.config import EngineConfig
+from infire_jax.planner.hardware import Hardware
+from infire_jax.planner.plan import plan
 from tests.reference import SMOL, assert_within_bound, prose
 
 pytestmark = pytest.mark.slow
 
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 LOAD = """
 import json, sys, infire_jax
 memory = infire_jax.LLM(sys.argv[1]).memory()
@@ -25,13 +29,30 @@ def test_log_probabilities_are_as_close_to_float32_as_those_of_transformers():
         assert_within_bound(llm, SMOL, [prose("execmodel", 30), prose("compound", 2500)], 96)
 
 
+@pytest.mark.transformers
+def test_a_real_mixture_of_experts_meets_that_bound_at_expert_parallelism_2():
+    sharding, prompt = ShardingSpec(mesh=MeshSpec(expert=2)), prose("execmodel", 200, GRANITE)
+    with LLM(GRANITE, sharding=sharding, max_num_seqs=1, max_num_batched_tokens=128) as llm:
+        assert llm.memory().weight_bytes <= 0.765 * llm.memory().dense_weight_bytes
+        assert_within_bound(llm, GRANITE, [prompt], 96)
+
+
 @pytest.mark.parametrize(
-    ("size", "parameters"), [("135M", 134_515_008), ("360M", 361_821_120), ("1.7B", 1_711_376_384)]
+    ("model", "parameters"),
+    [
+        (SMOL, 134_515_008),
+        ("HuggingFaceTB/SmolLM2-360M-Instruct", 361_821_120),
+        ("HuggingFaceTB/SmolLM2-1.7B-Instruct", 1_711_376_384),
+        (GRANITE, 1_334_628_352),
+    ],
 )
-def test_weights_take_a_quarter_less_and_loading_little_more(size, parameters):
-    command = [sys.executable, "-c", LOAD, f"HuggingFaceTB/SmolLM2-{size}-Instruct"]
+def test_weights_take_a_quarter_less_as_planned_and_loading_little_more(model, parameters):
+    command = [sys.executable, "-c", LOAD, model]
     resident, dense, peak = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    print(f"{size}: {resident / dense:.2%} of BF16, and a peak {(peak - resident) / 1e9:.2f} GB above that")
+    planned = plan(EngineConfig(model), Hardware.parse("H100"))["weight_bytes"]
+    print(f"{model}: {resident / dense:.2%} of BF16, and a peak {(peak - resident) / 1e9:.2f} GB above that;")
+    print(f"the plan is off by {planned / resident - 1:+.2%}")
     assert dense == 2 * parameters
     assert resident <= 0.765 * dense
     assert peak < resident + 1.5e9
+    assert planned == pytest.approx(resident, rel=0.01)

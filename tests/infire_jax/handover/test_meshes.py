@@ -13,7 +13,9 @@ from infire_jax.engine.contract import Request, Sampling
 from infire_jax.handover.contract import Prefilled, PrefillJob
 from infire_jax.handover.exports import BLOCKS_AHEAD
 from tests.checkpoints import write_checkpoint
+from tests.front_doors import is_idle
 from tests.reference import SMOL, assert_within_bound, prose, random_prompts
+from tests.workers import eventually
 
 PROMPTS = random_prompts(1, 2, 16, 17, 128, 129, 130, 300)
 SIZES = {"max_num_seqs": 4, "max_num_batched_tokens": 64, "max_model_len": 4096}
@@ -34,10 +36,7 @@ def answers(llm, **settings):
 
 
 def falls_idle(engine):
-    deadline = time.monotonic() + 60
-    while (stats := engine.stats()).pages_in_use or stats.running or stats.waiting:
-        assert time.monotonic() < deadline, stats
-        time.sleep(0.01)
+    eventually(lambda: is_idle(engine.stats()))
     return True
 
 

@@ -5,6 +5,8 @@ import pytest
 
 from infire_jax import CheckpointError
 from infire_jax.models import read_config
+from tests.full_size import KIMI, SCOUT, changed
+from tests.mixtures import INT4, INT4_WEIGHTS
 
 CONFIG = {
     "model_type": "llama",
@@ -92,3 +94,29 @@ def test_yarn_extends_the_context():
 def test_a_setting_that_is_wrong_or_not_implemented_is_refused_by_name(settings, message):
     with pytest.raises(CheckpointError, match=message):
         read_config(CONFIG | settings)
+
+
+def int4(weights=None, **group):
+    return INT4 | {"config_groups": {"all": {"weights": INT4_WEIGHTS | (weights or {}), **group}}}
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "message"),
+    [
+        (KIMI, {"quantization_config": {"quant_method": "fp8"}}, "quant_method is 'fp8'"),
+        (KIMI, {"quantization_config": INT4 | {"format": "nvfp4-pack-quantized"}}, "format is 'nvfp4"),
+        (KIMI, {"quantization_config": int4({"group_size": 128})}, "group_size is 128"),
+        (KIMI, {"quantization_config": int4({"symmetric": False})}, "symmetric is False"),
+        (KIMI, {"quantization_config": int4({"actorder": "group"})}, "actorder is 'group'"),
+        (KIMI, {"quantization_config": int4(input_activations={"num_bits": 8})}, "input_activations"),
+        (KIMI, {"quantization_config": INT4 | {"ignore": ["lm_head"]}}, "leaves attention quantised"),
+        (KIMI, {"scoring_func": "softmax"}, "text_config.scoring_func is 'softmax'"),
+        (KIMI, {"n_group": 5}, "n_group is 5"),
+        (SCOUT, {"quantization_config": INT4}, "quant_method is 'compressed-tensors'"),
+        (SCOUT, {"num_experts_per_tok": 17}, "at most the 16 experts"),
+        (SCOUT, {"no_rope_layers": [1, 0]}, "an entry for each of the 48 layers"),
+    ],
+)
+def test_so_is_one_of_a_mixture_of_experts(config, settings, message):
+    with pytest.raises(CheckpointError, match=message):
+        read_config(changed(config, **settings))
