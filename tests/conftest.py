@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.util
+import logging
 import os
 import shutil
 import tempfile
@@ -43,6 +44,16 @@ NEEDS = {
 def tiny_model(tmp_path_factory):
     """The folder of a tiny Llama, which no test may change."""
     return write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(autouse=True)
+def logger_as_it_was():
+    """The command line points it at the standard error of the test that called it."""
+    logger = logging.getLogger("infire_jax")
+    handlers, level, propagate = logger.handlers[:], logger.level, logger.propagate
+    yield
+    logger.handlers, logger.propagate = handlers, propagate
+    logger.setLevel(level)
 
 
 def pytest_addoption(parser):
