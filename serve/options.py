@@ -44,7 +44,13 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     add("--host", metavar="H", help=f"the address to listen on (default: {defaults.host})")
     add("--grpc-port", type=int, metavar="P", help=f"0 takes a free one (default: {defaults.grpc_port})")
-    add("--http-port", type=int, metavar="P", help=f"likewise (default: {DEFAULT_HTTP_PORT}, if it is free)")
+    add(
+        "--http-port",
+        "--port",
+        type=int,
+        metavar="P",
+        help=f"likewise (default: {DEFAULT_HTTP_PORT}, if it is free)",
+    )
     add("--served-model-name", nargs="+", metavar="NAME", help="the model's names in HTTP and metrics")
     add("--api-key", metavar="KEY", help=f"callers must send it (default: ${KEY_VARIABLE}, which is safer)")
     add("--tls-cert", "--ssl-certfile", metavar="FILE", help="a PEM certificate chain; both ports use TLS")

@@ -10,6 +10,7 @@ import re
 from typing import TYPE_CHECKING, Any
 
 import infire_jax
+from infire_jax.columns import format_table
 
 if TYPE_CHECKING:
     from infire_jax.bundle import TensorReport
@@ -78,13 +79,7 @@ def _inspect(args: argparse.Namespace) -> None:
         table.append([tensor.name, tensor.dtype, shape, *(f"{tensor.bits(n):.2f}" for n in _sizes(tensor))])
     table.append(["size", "", "", *map(_size, _sizes(total))])
     table.append(["share", "", "", *(f"{n / max(total.nbytes, 1):.2%}" for n in _sizes(total))])
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for row in table:
-        print(
-            "  ".join(
-                f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<>>>>>", widths, strict=True)
-            )
-        )
+    print(format_table(table, numbers_from=2))
 
 
 def _sizes(tensor: TensorReport) -> tuple[float, ...]:

@@ -6,6 +6,7 @@ import argparse
 import json
 from typing import TYPE_CHECKING, Any
 
+from infire_jax.columns import format_table
 from infire_jax.engine.config import EngineConfig
 from serve.engine_flags import add_engine_flags, engine_options
 
@@ -33,9 +34,7 @@ def run(arguments: argparse.Namespace) -> None:
         print(json.dumps(report, indent=2))
         return
     for rows in filter(None, (report["matmuls"], report["end_to_end"])):
-        table = [list(rows[0]), *([str(cell) for cell in row.values()] for row in rows)]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        print(*("  ".join(map(str.ljust, row, widths)).rstrip() for row in table), "", sep="\n")
+        print(format_table([list(rows[0]), *(list(row.values()) for row in rows)]), end="\n\n")
     kept, subject = (
         sum(row["kept"] for row in report["matmuls"]),
         f"{report['kernels']} on {report['device']}",

@@ -6,12 +6,12 @@ from aiohttp import hdrs, web
 
 from infire_jax.errors import InvalidRequest
 from infire_jax.rpc.wire import SESSION_KEY
+from serve.http.errors import ACCEPTED_AS, REQUEST_ID
 from serve.openai import fields
 from serve.openai.api import Call, OpenAiApi
 from serve.openai.bodies import encode
 from serve.openai.errors import describe
 
-REQUEST_ID = "X-Request-Id"
 _STREAM_HEADERS = {
     hdrs.CONTENT_TYPE: "text/event-stream; charset=utf-8",
     hdrs.CACHE_CONTROL: "no-cache",
@@ -23,6 +23,7 @@ def routes(api: OpenAiApi) -> list[web.RouteDef]:
     async def generate(request: web.Request) -> web.StreamResponse:
         labels = (request.headers.get(name, "") for name in (REQUEST_ID, SESSION_KEY))
         call = await api.prepare(request.path, await _body(request), *labels)
+        request[ACCEPTED_AS] = call.request_id
         if call.ask.stream:
             return await _stream(request, call)
         headers = {REQUEST_ID: call.request_id}

@@ -9,16 +9,15 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from infire_jax import addresses
-from infire_jax.errors import ConfigError, InfireError
+from infire_jax.errors import ConfigError
 from infire_jax.rpc.credentials import KEY_HEADER
 from infire_jax.rpc.wire import MAX_REQUEST_BYTES
 from serve import options
-from serve.http.errors import shape_errors
+from serve.http.errors import OPEN_PATHS, log_errors, shape_errors
 from serve.operations.access import Certificate, check_authorization
 
 logger = logging.getLogger("infire_jax")
 
-OPEN_PATHS = ("/health", "/metrics")  # probes and scrapers have no key
 BACKLOG = 2048
 
 
@@ -46,7 +45,7 @@ class HttpDoor:
     ) -> None:
         self._key, self._check_health, self._scrape = api_key, check_health, scrape
         self._app = web.Application(
-            middlewares=[shape_errors, self._guard], client_max_size=MAX_REQUEST_BYTES
+            middlewares=[log_errors, shape_errors, self._guard], client_max_size=MAX_REQUEST_BYTES
         )
         self._app.add_routes([web.get("/health", self._health), web.get("/metrics", self._metrics), *routes])
         self._runner: web.AppRunner | None = None
@@ -83,17 +82,11 @@ class HttpDoor:
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """Both refusals come before the body is read."""
-        if request.path in OPEN_PATHS:
-            return await handler(request)
-        try:
+        if request.path not in OPEN_PATHS:
             check_authorization(request.headers.get(KEY_HEADER), self._key)
             if (size := request.content_length or 0) > MAX_REQUEST_BYTES:
                 raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, size)
-            return await handler(request)
-        except (InfireError, web.HTTPException) as error:
-            # Not its message, which may quote the request.
-            logger.info("an HTTP request from %s got %s", request.remote, type(error).__name__)
-            raise
+        return await handler(request)
 
     async def _health(self, request: web.Request) -> web.Response:
         self._check_health()

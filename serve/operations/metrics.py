@@ -15,6 +15,7 @@ _FIRST_TOKEN = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75
 _FIRST_TOKEN_TAIL = (80, 160, 640, 2560)
 _GAP = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
 _WHOLE = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
+_TOKENS = tuple(digit * 10**power for power in range(7) for digit in (1, 2, 5))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,11 +33,15 @@ class Metrics:
         self._model, self._registry = model, CollectorRegistry()
         self._readings: Readings | None = None
         self._registry.register(self)
-        self.first_token = self._histogram(
-            "time_to_first_token", "From admission to the first token", _FIRST_TOKEN + _FIRST_TOKEN_TAIL
-        )
-        self.gap = self._histogram("inter_token_latency", "Between two tokens of a sample", _GAP)
-        self.whole = self._histogram("e2e_request_latency", "From admission to the last token", _WHOLE)
+        histogram, first_token = self._histogram, _FIRST_TOKEN + _FIRST_TOKEN_TAIL
+        self.first_token = histogram("time_to_first_token_seconds", "From admission on", first_token)
+        self.gap = histogram("inter_token_latency_seconds", "Between two tokens of a sample", _GAP)
+        self.whole = histogram("e2e_request_latency_seconds", "From admission to the last token", _WHOLE)
+        self.decode = histogram("request_decode_time_seconds", "From the first token to the last", _WHOLE)
+        self.mean_gap = histogram("request_time_per_output_token_seconds", "A request's mean gap", _GAP)
+        self.prompt_length = histogram("request_prompt_tokens", "Of a finished request", _TOKENS)
+        self.reply_length = histogram("request_generation_tokens", "Of all its samples", _TOKENS)
+        self.longest = histogram("request_max_num_generation_tokens", "Of its longest sample", _TOKENS)
         self.prompt_tokens = self._counter("prompt_tokens", "Of requests that have begun").labels(model)
         self.generation_tokens = self._counter("generation_tokens", "New tokens").labels(model)
         ended = self._counter("request_success", "Requests that have ended, by how", "finished_reason")
@@ -71,9 +76,7 @@ class Metrics:
         return Counter(PREFIX + name, meaning, [LABEL, *labels], registry=self._registry)
 
     def _histogram(self, name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
-        histogram = Histogram(
-            f"{PREFIX}{name}_seconds", meaning, [LABEL], registry=self._registry, buckets=buckets
-        )
+        histogram = Histogram(PREFIX + name, meaning, [LABEL], registry=self._registry, buckets=buckets)
         return histogram.labels(self._model)
 
 

@@ -23,7 +23,7 @@ class Record:
         self._latest: list[float | None] = [None] * request.sampling.n  # each sample's last token
         self._unfinished = set(range(request.sampling.n))
         self._first: float | None = None
-        self._tokens = self._cached_tokens = 0
+        self._tokens, self._cached_tokens = [0] * request.sampling.n, 0
         self._ticket: Ticket | None = None
         self._ending: str | None = None
         self._lock = threading.Lock()
@@ -67,7 +67,7 @@ class Record:
         seconds = time.monotonic() - self._began
         self._metrics.ended[ending].inc()
         if ending in ("stop", "length"):
-            self._metrics.whole.observe(seconds)
+            self._observe_finished(seconds)
         logger.info(
             "request %s: %s after %.3f s; %d prompt tokens (%d cached), %d new%s",
             self._request.request_id,
@@ -75,7 +75,7 @@ class Record:
             seconds,
             len(self._request.prompt_ids),
             self._cached_tokens,
-            self._tokens,
+            sum(self._tokens),
             "" if self._first is None else f", the first after {self._first:.3f} s",
         )
         self._on_end(self)
@@ -88,11 +88,21 @@ class Record:
             metrics.first_token.observe(self._first)
             metrics.prompt_tokens.inc(len(self._request.prompt_ids))
         if event.token_id is not None:
-            self._tokens += 1
+            self._tokens[event.index] += 1
             metrics.generation_tokens.inc()
             if (latest := self._latest[event.index]) is not None:
                 metrics.gap.observe(now - latest)
             self._latest[event.index] = now
+
+    def _observe_finished(self, seconds: float) -> None:
+        metrics, longest, decoding = self._metrics, max(self._tokens), seconds - (self._first or seconds)
+        metrics.whole.observe(seconds)
+        metrics.decode.observe(decoding)
+        if longest > 1:
+            metrics.mean_gap.observe(decoding / (longest - 1))
+        metrics.prompt_length.observe(len(self._request.prompt_ids))
+        metrics.reply_length.observe(sum(self._tokens))
+        metrics.longest.observe(longest)
 
     def _finish(self, index: int, reason: str) -> None:
         self._unfinished.discard(index)

@@ -65,6 +65,7 @@ def test_served_names_replace_the_models_own(served_llm, model):
         ("POST", "/v1/chat/completions", '{"prompt": "x"}', 400, "list of messages"),
         ("POST", "/v1/embeddings", "{}", 404, "no route POST /v1/embeddings"),
         ("POST", "/chat/completions", "{}", 404, "ends in /v1"),
+        ("POST", "/tokenize", "{}", 404, "there are /health, /metrics, /v1/chat/completions"),
         ("GET", "/v1/completions", None, 405, "takes POST"),
     ],
     ids=lambda value: str(value)[:24],
@@ -75,6 +76,16 @@ def test_every_error_has_openais_shape(served_url, method, path, body, status, m
         error = openai.types.ErrorObject.model_validate(json.load(response)["error"])
     assert (response.status, error.type) == (status, "invalid_request_error")
     assert message in error.message
+
+
+@pytest.mark.parametrize("chosen", ["mine", "", "x" * 129])
+def test_a_refusal_has_an_id_that_the_log_has_too(client, model, caplog, chosen):
+    caplog.set_level("INFO", "infire_jax")
+    with pytest.raises(openai.BadRequestError) as refusal:
+        client.completions.create(model=model, prompt="", extra_headers={"X-Request-Id": chosen})
+    name = refusal.value.request_id
+    assert name == "mine" if chosen == "mine" else len(name) == 16
+    assert f"request {name}: HTTP 400 to 127.0.0.1" in caplog.messages
 
 
 def test_a_stream_is_server_sent_events_under_the_callers_request_id(served_url):

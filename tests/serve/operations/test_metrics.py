@@ -1,5 +1,6 @@
 import json
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from infire_jax import Client, SamplingParams
@@ -42,14 +43,28 @@ def test_both_doors_count_into_the_same_metrics(serving, served_llm, fresh_promp
         "time_to_first_token_seconds_count": 3,
         "inter_token_latency_seconds_count": 9,
         "e2e_request_latency_seconds_count": 3,
+        "request_decode_time_seconds_count": 3,
+        "request_time_per_output_token_seconds_count": 3,
+        "request_prompt_tokens_sum": 81,
+        "request_prompt_tokens_bucket 20.0": 1,
+        "request_generation_tokens_sum": 12,
         "request_success_total length": 2,
         "request_success_total stop": 1,
     }
     assert {name: after[name] - before[name] for name in expected} == expected
     first, gaps, whole = (after[f"{name}_sum"] for name in KINDS["histogram"].split())
     assert 0 < first < first + gaps < whole
+    assert after["request_decode_time_seconds_sum"] == pytest.approx(whole - first)
     assert after["weight_bytes"] == served_llm.memory().weight_bytes
     assert_has_every_metric(server, "mine")
+
+
+def test_a_request_s_time_for_each_token_goes_by_its_longest_sample(serving):
+    with Client((server := serving()).address) as client:
+        client.generate("x", SamplingParams(**FIVE, n=3))
+    sums = {name.removesuffix("_sum"): value for name, value in metrics_of(server).items()}
+    assert (sums["request_generation_tokens"], sums["request_max_num_generation_tokens"]) == (15, 5)
+    assert sums["request_time_per_output_token_seconds"] == sums["request_decode_time_seconds"] / 4
 
 
 def test_gauges_follow_the_engine(served, served_client):
