@@ -64,6 +64,11 @@ class GrammarMatcher:
         self._inner.consume_tokens(list(tokens))  # a failure stays, for `next_tokens` to find
         self.allowed, self.complete = self._grammar.next_tokens(self._inner)
 
+    def fork(self) -> "GrammarMatcher":
+        other = GrammarMatcher(self._grammar, self._inner.deep_copy(), self.allowed)
+        other.complete = self.complete
+        return other
+
 
 def _compile(tokens: llguidance.LLTokenizer, source: str) -> llguidance.LLMatcher:
     with ThreadPoolExecutor(1, "grammar") as thread:
