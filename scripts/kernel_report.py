@@ -17,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import unweight
+from infire_jax.columns import format_table
 from infire_jax.layers.attention.hopper import HopperAttention
 from infire_jax.layers.attention.paged import Batch
 from unweight import Stack, api, stacks
@@ -134,10 +135,7 @@ def main() -> None:
         print(json.dumps(entries, indent=2))
         return
     columns = ("name", "registers", "spill_bytes", "shared_bytes", "instructions_per_weight", "case")
-    rows = [columns, *([str(entry.get(column, "")) for column in columns] for entry in entries)]
-    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print(format_table([columns, *([entry.get(column, "") for column in columns] for entry in entries)]))
 
 
 if __name__ == "__main__":
