@@ -22,10 +22,12 @@ if TYPE_CHECKING:
     from infire_jax.frontend.params import SamplingParams
     from infire_jax.frontend.results import Output, Result, ToolCall, Usage
     from infire_jax.llm import LLM
+    from infire_jax.standalone import Activations, Model, load_model
     from sharding import MeshSpec, ShardingSpec
 
 __all__ = [
     "LLM",
+    "Activations",
     "CheckpointError",
     "Client",
     "ConfigError",
@@ -33,6 +35,7 @@ __all__ = [
     "InvalidRequest",
     "Memory",
     "MeshSpec",
+    "Model",
     "Output",
     "Overloaded",
     "Result",
@@ -47,6 +50,7 @@ __all__ = [
     "compress",
     "export",
     "inspect",
+    "load_model",
     "verify",
 ]
 
@@ -66,6 +70,7 @@ _EXPORTS = {
     ".frontend.params": ("SamplingParams",),
     ".frontend.results": ("Output", "Result", "ToolCall", "Usage"),
     ".llm": ("LLM",),
+    ".standalone": ("Activations", "Model", "load_model"),
     "sharding": ("MeshSpec", "ShardingSpec"),
 }
 

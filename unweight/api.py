@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from unweight.backend import Backend
 from unweight.choice import backend_for
+from unweight.derivatives import product
 from unweight.layouts.plain import as_bits, as_floats
 from unweight.packed import Packed, Shape
 
@@ -87,7 +88,7 @@ def matmul(
     """`x @ w.T`, without expanding `w`.
 
     Neither operand is rounded, and the sums are float32. The result has the dtype that `x @ w.T` would
-    have, unless `out_dtype` says otherwise.
+    have, unless `out_dtype` says otherwise. It can be differentiated with respect to `x`; `w` is a constant.
     """
     rows, columns = packed.shape
     given = jnp.asarray(x)
@@ -95,9 +96,7 @@ def matmul(
     out_dtype = out_dtype or jnp.promote_types(given.dtype, packed.dtype)
     if x.size == 0 or rows == 0:
         return jnp.zeros((*x.shape[:-1], rows), out_dtype)
-    return (
-        packed.backend.matmul(x.reshape(-1, columns), packed).reshape(*x.shape[:-1], rows).astype(out_dtype)
-    )
+    return product(x.reshape(-1, columns), packed, None).reshape(*x.shape[:-1], rows).astype(out_dtype)
 
 
 def as_operand(x: ArrayLike, shape: Shape, dtype: np.dtype) -> Array:

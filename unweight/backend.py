@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -105,6 +106,10 @@ class Backend:
     def decode(self, packed: Packed) -> Shaped[Array, "out in"]:
         return packed.layout.decode_rows(packed, 0, packed.shape[0])
 
+    def decode_rows(self, packed: Packed, start: Int[Array, ""] | int, rows: int) -> Shaped[Array, "rows in"]:
+        """As `Layout.decode_rows`."""
+        return packed.layout.decode_rows(packed, start, rows)
+
     def lookup(self, packed: Packed, ids: Int[Array, " ids"]) -> Shaped[Array, "ids in"]:
         return packed.layout.lookup(packed, ids)
 
@@ -112,11 +117,21 @@ class Backend:
         """`x @ w.T`, summed and returned in float32. `x` is bfloat16 only if `w` is, and else float32."""
         if isinstance(packed.layout, Plain):
             return dot(x, packed.arrays["weights"])
-        # Decoding depends on nothing but the weights, so XLA would expand every matrix of a model before
-        # the first is used. It cannot enter a branch before it has x, nor tell that this one is always taken.
-        never = jnp.abs(x[0, 0]) < -1
-        skipped = jnp.zeros((len(x), packed.shape[0]), jnp.float32)
-        return jax.lax.cond(never, lambda: skipped, lambda: dot_by_blocks(x, packed))
+        return not_before(x, packed.shape[0], lambda: dot_by_blocks(x, packed))
+
+    def matmul_transposed(self, y: Float[Array, "tokens out"], packed: Packed) -> Float[Array, "tokens in"]:
+        """`y @ w`, for gradients, with dtypes as in `matmul`. It expands a block of rows at a time."""
+
+        def add_block(total: Array, start: Array | int, size: int) -> Array:
+            part = jax.lax.dynamic_slice_in_dim(y, start, size, axis=1)
+            return total + dot_transposed(part, self.decode_rows(packed, start, size))
+
+        columns = packed.shape[1]
+        return not_before(
+            y,
+            columns,
+            lambda: over_blocks(packed.shape, add_block, jnp.zeros((len(y), columns), jnp.float32)),
+        )
 
     def grouped_matmul(
         self, x: Float[Array, "rows in"], stack: Stack, sizes: Int[Array, " count"]
@@ -125,22 +140,41 @@ class Backend:
 
         The rows that are left over must be zero, whatever they hold in `x`.
         """
-        block = min(len(x), BLOCK_ROWS)
-        blocks = -(-sizes // block)
-        row_ends, block_ends = jnp.cumsum(sizes), jnp.cumsum(blocks)
+        return by_members(dot_by_blocks, x, stack, sizes, stack.shape[0])
 
-        def add_block(index: Array, out: Array) -> Array:
-            member = (block_ends <= index).sum()
-            first = row_ends[member] - sizes[member] + (index - block_ends[member] + blocks[member]) * block
-            start = jnp.minimum(first, len(x) - block)
-            rows = start + jnp.arange(block)[:, None]
-            products = dot_by_blocks(jax.lax.dynamic_slice_in_dim(x, start, block), stack.member(member))
-            others = jax.lax.dynamic_slice_in_dim(out, start, block)
-            merged = jnp.where((rows >= first) & (rows < row_ends[member]), products, others)
-            return jax.lax.dynamic_update_slice_in_dim(out, merged, start, 0)
+    def grouped_matmul_transposed(
+        self, y: Float[Array, "rows out"], stack: Stack, sizes: Int[Array, " count"]
+    ) -> Float[Array, "rows in"]:
+        """Each group of rows times its member as it stands, for gradients."""
+        return by_members(self.matmul_transposed, y, stack, sizes, stack.shape[1])
 
-        out = jnp.zeros((len(x), stack.shape[0]), jnp.float32)
-        return jax.lax.fori_loop(0, block_ends[-1], add_block, out)
+
+def not_before(x: Array, width: int, multiply: Callable[[], Array]) -> Float[Array, "tokens width"]:
+    """Decoding depends on nothing but the weights, so XLA would expand every matrix of a model before the
+    first is used. It cannot enter a branch before it has `x`, nor tell that this one is always taken."""
+    never = jnp.abs(x[0, 0]) < -1
+    return jax.lax.cond(never, lambda: jnp.zeros((len(x), width), jnp.float32), multiply)
+
+
+def by_members(
+    multiply: Callable[[Array, Packed], Array], x: Array, stack: Stack, sizes: Array, width: int
+) -> Float[Array, "rows width"]:
+    block = min(len(x), BLOCK_ROWS)
+    blocks = -(-sizes // block)
+    row_ends, block_ends = jnp.cumsum(sizes), jnp.cumsum(blocks)
+
+    def add_block(index: Array, out: Array) -> Array:
+        member = (block_ends <= index).sum()
+        first = row_ends[member] - sizes[member] + (index - block_ends[member] + blocks[member]) * block
+        start = jnp.minimum(first, len(x) - block)
+        rows = start + jnp.arange(block)[:, None]
+        products = multiply(jax.lax.dynamic_slice_in_dim(x, start, block), stack.member(member))
+        others = jax.lax.dynamic_slice_in_dim(out, start, block)
+        merged = jnp.where((rows >= first) & (rows < row_ends[member]), products, others)
+        return jax.lax.dynamic_update_slice_in_dim(out, merged, start, 0)
+
+    out = jnp.zeros((len(x), width), jnp.float32)
+    return jax.lax.fori_loop(0, block_ends[-1], add_block, out)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -149,18 +183,29 @@ def _encode(w: Any, layout: Layout) -> Arrays:
 
 
 def dot_by_blocks(x: Float[Array, "tokens in"], packed: Packed) -> Float[Array, "tokens out"]:
-    rows, columns = packed.shape
-    block = min(max(BLOCK_WEIGHTS // columns // 64, 1) * 64, rows)
-    whole, rest = divmod(rows, block)
-
     def add_block(out: Array, start: Array | int, size: int) -> Array:
         return jax.lax.dynamic_update_slice(
             out, dot(x, packed.layout.decode_rows(packed, start, size)), (0, start)
         )
 
-    out = jnp.zeros((len(x), rows), jnp.float32)
+    return over_blocks(packed.shape, add_block, jnp.zeros((len(x), packed.shape[0]), jnp.float32))
+
+
+def over_blocks(shape: Shape, add_block: Callable[[Array, Array | int, int], Array], out: Array) -> Array:
+    """Fold `add_block(out, start, size)` over a matrix's rows."""
+    rows, columns = shape
+    block = min(max(BLOCK_WEIGHTS // columns // 64, 1) * 64, rows)
+    whole, rest = divmod(rows, block)
     out = jax.lax.fori_loop(0, whole, lambda index, out: add_block(out, index * block, block), out)
     return add_block(out, whole * block, rest) if rest else out
+
+
+def dot_transposed(y: Float[Array, "tokens out"], w: Float[Array, "out in"]) -> Float[Array, "tokens in"]:
+    def widened(y: Array, w: Array) -> Array:
+        """The same sums. XLA's CPU back end is many times as fast in float32."""
+        return dot(y.astype(jnp.float32), w.T)
+
+    return jax.lax.platform_dependent(y, w, cpu=widened, default=lambda y, w: dot(y, w.T))
 
 
 def dot(x: Float[Array, "tokens in"], w: Float[Array, "out in"]) -> Float[Array, "tokens out"]:

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int, Shaped
 from unweight.api import DTYPES, as_operand, decode
 from unweight.backend import Backend
 from unweight.choice import backend_for
+from unweight.derivatives import product
 from unweight.layouts.plain import as_floats
 from unweight.packed import Arrays, Shape, Stack
 from unweight.quantized import GROUP, WORD, Quantized, QuantizedLayout
@@ -149,6 +150,7 @@ def grouped_matmul(
 
     The result is float32, and zero in the rows that are left over. Only members that have rows are read.
     Sizes cannot be checked under jit: a negative one counts as 0, and the groups end where `x` does.
+    Like `matmul`, it can be differentiated with respect to `x`.
     """
     x, sizes = as_operand(x, stack.shape, stack.dtype), jnp.asarray(sizes)
     if x.ndim != 2:
@@ -160,7 +162,7 @@ def grouped_matmul(
     if x.size == 0 or stack.shape[0] == 0:
         return jnp.zeros((len(x), stack.shape[0]), jnp.float32)
     ends = jnp.minimum(jnp.cumsum(jnp.clip(sizes.astype(jnp.int32), 0, len(x))), len(x))
-    return stack.backend.grouped_matmul(x, stack, jnp.diff(ends, prepend=0))
+    return product(x, stack, jnp.diff(ends, prepend=0))
 
 
 def describe(member: Member) -> tuple[Shape, np.dtype, bool]:

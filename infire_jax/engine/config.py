@@ -8,6 +8,16 @@ from typing import Any
 from infire_jax.errors import ConfigError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+# Those that hold without an engine too, for `load_model` and `infire finetune`.
+STANDALONE_OPTIONS = (
+    "lora",
+    "weights",
+    "sharding",
+    "tensor_parallel_size",
+    "cpu_threads",
+    "cpu_devices",
+    "kernels",
+)
 
 
 def option(default: Any, description: str, **argument: Any) -> Any:
@@ -42,8 +52,13 @@ class EngineConfig:
         "the kernels to use; auto takes the fastest that the device can run",
         choices=("auto", "reference", "cpu-portable", "cpu-avx2", "cpu-avx512", "cpu-avx512bf16", "hopper"),
     )
+    lora: str | os.PathLike[str] | None = option(
+        None, "a LoRA adapter in PEFT's format, as a folder or a Hugging Face id", metavar="ADAPTER"
+    )
 
     def __post_init__(self) -> None:
+        if not isinstance(self.lora, str | os.PathLike | None) or self.lora == "":
+            raise ConfigError(f"lora must be a Hugging Face id or a folder's path, not {self.lora!r}")
         if not isinstance(self.model, str | os.PathLike):
             raise ConfigError(f"model must be a Hugging Face id or a folder's path, not {self.model!r}")
         for field in dataclasses.fields(self):

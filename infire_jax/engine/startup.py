@@ -27,6 +27,8 @@ from infire_jax.handover.contract import KVLayout, Role
 from infire_jax.hosts.group import Hosts
 from infire_jax.layers.attention.paged import PagedAttention
 from infire_jax.loading import bytes_of
+from infire_jax.lora.fitting import adapted
+from infire_jax.lora.peft import read_adapter
 from infire_jax.models import Decoder, ModelConfig, read_config
 from infire_jax.progress import progress
 from sharding import MeshSpec, Partition, ShardingError, stage_meshes
@@ -93,12 +95,15 @@ def _start(
     settings = read_json(locate(os.fspath(config.model), weights=False) / "config.json")
     model = read_config(settings)
     placement.check_model(config, specs.values(), model)
+    if adapter := None if config.lora is None else read_adapter(config.lora):
+        settings |= {"lora": adapter.digest()}  # for the fingerprint
 
     folder = locate(os.fspath(config.model))
     with contextlib.closing(loading.TextTensors(open_tensors(folder))) as tensors:
         model = loading.resolve_tying(model, tensors)
         whole = Decoder(model, Partition())
         dense_bytes = loading.check_tensors(whole, tensors)
+        model, source = adapted(adapter, os.fspath(config.model), model, tensors)
         plans = [
             plan(
                 config,
@@ -107,7 +112,7 @@ def _start(
                 meshes[name],
                 Partition(each.stage_size, spec.rules, each.expert),
                 model,
-                tensors,
+                source,
                 matmul,
                 hosts,
             )
@@ -127,7 +132,7 @@ def _start(
         )
         if spanning:
             hosts.require_same(identity.kernels_of(plans[0].matmul, plans[0].attention))
-        loaded = [load(config, each, model, tensors, hosts) for each in plans]
+        loaded = [load(config, each, model, source, hosts) for each in plans]
     sides = [
         allocate(config, each, model, parts, hosts if each is plans[0] else Hosts())
         for each, parts in zip(plans, loaded, strict=True)

@@ -12,6 +12,7 @@ import numpy as np
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.inputs import Buckets
 from infire_jax.layers.linear import Stacked
+from infire_jax.layers.low_rank import LowRank
 from infire_jax.models import Decoder
 from unweight import Packed, Stack
 from unweight.backend import Backend
@@ -101,7 +102,8 @@ def lookups(whole: Decoder) -> list[Use]:
 
 
 def matrices(part: Any) -> list[Packed | Stack]:
-    return instances(Packed | Stack, part)
+    """The model's own, and not an adapter's."""
+    return [each for each in instances(Packed | Stack | LowRank, part) if not isinstance(each, LowRank)]
 
 
 def instances(kind: Any, tree: Any) -> list[Any]:

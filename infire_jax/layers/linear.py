@@ -9,8 +9,13 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 import unweight
+from infire_jax.layers.low_rank import LowRank
 from infire_jax.layers.stored import Stored, StoredStack
 from sharding import Axis
+
+
+class Frozen(nnx.Variable[Any]):
+    """A resident matrix or stack. It is no `nnx.Param`, so that `nnx.grad` and optimizers pass it by."""
 
 
 def rounded(x: Float[Array, "*shape"], weights: np.dtype) -> Float[Array, "*shape"]:
@@ -27,21 +32,30 @@ class Linear(nnx.Module):
 
     def __init__(self, outputs: Mapping[str, Axis], inputs: Axis, bias: bool = False) -> None:
         self.inputs, self.outputs = inputs, tuple(outputs.values())
-        self.weight: nnx.Param[Any] = nnx.Param(
-            Stored(tuple(f"{name}.weight" for name in outputs), self.outputs, inputs)
-        )
+        self.weight = Frozen(Stored(tuple(f"{name}.weight" for name in outputs), self.outputs, inputs))
         self.bias: nnx.Param[Any] | None = (
             nnx.Param(Stored(tuple(f"{name}.bias" for name in outputs), self.outputs)) if bias else None
         )
+        self.updates: dict[int, LowRank] = nnx.data({})  # an adapter's, by the place of their output
 
     @property
     def dtype(self) -> np.dtype:
         return self.weight.get_value().dtype
 
     def __call__(self, x: Float[Array, "tokens in"]) -> list[Float[Array, "tokens _"]]:
-        y = self.inputs.sum(project(self.inputs.mask(x, 0), self.weight.get_value()))
+        x = self.inputs.mask(x, 0)
+        y = project(x, self.weight.get_value())
+        if self.updates:
+            parts = self._split(y)
+            for place, update in self.updates.items():
+                parts[place] += update(x, self.inputs, self.outputs[place])
+            y = jnp.concatenate(parts, axis=-1)
+        y = self.inputs.sum(y)
         if self.bias is not None:
             y += self.bias.get_value().astype(jnp.float32)
+        return self._split(y)
+
+    def _split(self, y: Float[Array, "tokens out"]) -> list[Float[Array, "tokens _"]]:
         return jnp.split(y, np.cumsum([axis.local for axis in self.outputs[:-1]], dtype=int), axis=-1)
 
     def exactly(self, x: Float[Array, "tokens in"]) -> Float[Array, "tokens out"]:
@@ -54,7 +68,7 @@ class Stacked(nnx.Module):
 
     def __init__(self, stored: StoredStack, rows_a_token: int) -> None:
         self.inputs, self.rows_a_token = stored.columns, rows_a_token
-        self.weight: nnx.Param[Any] = nnx.Param(stored)
+        self.weight = Frozen(stored)
 
     @property
     def dtype(self) -> np.dtype:
@@ -70,7 +84,7 @@ class Vocabulary(nnx.Module):
 
     def __init__(self, name: str, vocab: Axis, hidden: Axis) -> None:
         self.vocab = vocab
-        self.weight: nnx.Param[Any] = nnx.Param(Stored((f"{name}.weight",), (vocab,), hidden))
+        self.weight = Frozen(Stored((f"{name}.weight",), (vocab,), hidden))
 
     def embed(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
         local = ids - self.vocab.shard() * self.vocab.local

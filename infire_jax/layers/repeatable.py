@@ -18,9 +18,16 @@ def scaled(x: Float[Array, "*shape"], gain: float) -> Float[Array, "*shape"]:
     return x if gain == 1 else settled(x * gain)
 
 
+@jax.custom_jvp
 def total(x: Float[Array, "*batch n"]) -> Float[Array, "*batch 1"]:
     """The sum of values that are not negative. Only the CPU promises the same bits, so only it pays."""
     return jax.lax.platform_dependent(x, cpu=_total_in_integers, default=lambda x: x.sum(-1, keepdims=True))
+
+
+@total.defjvp
+def _total_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Digits have no derivative, but the sum that they stand for does."""
+    return total(*primals), tangents[0].sum(-1, keepdims=True)
 
 
 def _total_in_integers(x: Float[Array, "*batch n"]) -> Float[Array, "*batch 1"]:

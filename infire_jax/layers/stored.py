@@ -8,6 +8,7 @@ from sharding import Axis
 CODES, SCALES, UNPACKED_SHAPE = ".weight_packed", ".weight_scale", ".weight_shape"
 CODES_A_WORD = 8
 INT4_GROUP = 32  # weights to a scale
+LORA_A, LORA_B = ".lora_A.weight", ".lora_B.weight"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,6 +17,7 @@ from infire_jax.layers.mlp import SwiGLU
 from infire_jax.layers.norm import RMSNorm
 from infire_jax.layers.repeatable import scaled
 from infire_jax.layers.rope import Rope, Rotation
+from infire_jax.models.projections import projections
 from infire_jax.models.rope_settings import read_rope
 from infire_jax.models.settings import Settings
 from sharding import Axis, Partition
@@ -55,6 +56,7 @@ class ModelConfig(abc.ABC):
     embedding_gain: float = 1.0
     residual_gain: float = 1.0
     logits_gain: float = 1.0
+    low_rank: tuple[tuple[str, int, float], ...] = ()  # the projections that have LoRA, with rank and scale
 
     @property
     def hidden(self) -> Axis:
@@ -98,6 +100,15 @@ class Decoder(nnx.Module):
         self.blocks = nnx.List([Block(config, layer, partition) for layer in layers])
         self.norm = RMSNorm("model.norm", config.hidden_size, config.norm_epsilon) if self.last else None
         self.head = Vocabulary(config.head_name, self.vocab, hidden) if self.last and not shared else None
+        own = projections(self) if config.low_rank else {}
+        for name, rank, scale in config.low_rank:
+            if name in own:
+                own[name].declare(name, rank, scale)
+
+    @property
+    def output(self) -> Vocabulary | None:
+        """The head, or the embedding where it serves as both."""
+        return self.embedding if self.head is None else self.head
 
     def __call__(
         self,
@@ -114,9 +125,8 @@ class Decoder(nnx.Module):
         return x
 
     def logits(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens local_vocab"]:
-        head = self.embedding if self.head is None else self.head
-        assert self.norm is not None and head is not None, "only the last stage has logits"
-        return scaled(head.logits(self.norm(x)), self.logits_gain)
+        assert self.norm is not None and self.output is not None, "only the last stage has logits"
+        return scaled(self.output.logits(self.norm(x)), self.logits_gain)
 
 
 @jax.jit

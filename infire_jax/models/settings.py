@@ -10,15 +10,15 @@ from infire_jax.errors import CheckpointError
 class Settings:
     """A key that is null counts as absent. A default of None makes a key required."""
 
-    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
-        self.values, self.prefix = values, prefix
+    def __init__(self, values: Mapping[str, Any], prefix: str = "", file: str = "config.json") -> None:
+        self.values, self.prefix, self.file = values, prefix, file
 
     def get(self, key: str, default: Any = None) -> Any:
         return default if self.values.get(key) is None else self.values[key]
 
     def over(self, defaults: Mapping[str, Any]) -> "Settings":
         """With defaults for the keys that are not there at all. A null one stays null."""
-        return Settings({**defaults, **self.values}, self.prefix)
+        return Settings({**defaults, **self.values}, self.prefix, self.file)
 
     def count(self, key: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(key, default)
@@ -40,7 +40,7 @@ class Settings:
     def table(self, key: str) -> "Settings":
         if not isinstance(self.get(key, {}), dict):
             raise self.invalid(key, "an object")
-        return Settings(self.get(key, {}), f"{self.prefix}{key}.")
+        return Settings(self.get(key, {}), f"{self.prefix}{key}.", self.file)
 
     def only(self, key: str, *implemented: Any) -> Any:
         """The value, which must be an implemented one. The first is the default."""
@@ -65,9 +65,9 @@ class Settings:
 
     def invalid(self, key: str, expected: str) -> CheckpointError:
         found = "is missing" if self.get(key) is None else f"is {self.values[key]!r:.80}"
-        return CheckpointError(f"config.json: {self.prefix}{key} {found}; it must be {expected}")
+        return CheckpointError(f"{self.file}: {self.prefix}{key} {found}; it must be {expected}")
 
     def unimplemented(self, key: str, advice: str) -> CheckpointError:
         return CheckpointError(
-            f"config.json: {self.prefix}{key} is {self.get(key)!r:.80}, which is not implemented; {advice}"
+            f"{self.file}: {self.prefix}{key} is {self.get(key)!r:.80}, which is not implemented; {advice}"
         )

@@ -81,6 +81,19 @@ class Cpu(Backend):
             return super().decode(packed)
         return self.call_on("unweight_decode", jax.ShapeDtypeStruct(packed.shape, packed.dtype), packed)
 
+    def decode_rows(self, packed: Packed, start: Int[Array, ""] | int, rows: int) -> Shaped[Array, "rows in"]:
+        if not isinstance(packed.layout, CodedPanels):
+            return super().decode_rows(packed, start, rows)
+        # Some panels are a matrix of their own, since `starts` points into the whole list of escapes.
+        panels = -(-rows // ROWS)
+        cut = {
+            name: jax.lax.dynamic_slice_in_dim(packed.arrays[name], start // ROWS, size)
+            for name, size in (("lines", panels), ("starts", panels + 1))
+        }
+        return self.decode(
+            dataclasses.replace(packed, arrays=packed.arrays | cut, shape=(rows, packed.shape[1]))
+        )
+
     def matmul(self, x: Float[Array, "tokens in"], packed: Packed) -> Float[Array, "tokens out"]:
         return self.multiply("unweight_matmul", self.choice(packed.shape, len(x)), packed, x)
 

@@ -16,7 +16,7 @@ from unweight.backend import Backend
 from unweight.choice import warn_once
 from unweight.hopper import choices
 from unweight.hopper.choices import OCTET, Choice, Expand, LargeBatch, SmallBatch
-from unweight.hopper.expand import expand, matmul_expanded
+from unweight.hopper.expand import expand, matmul_expanded, matmul_transposed
 from unweight.hopper.grouped import matmul_grouped
 from unweight.hopper.large_batch import matmul_large_batch
 from unweight.hopper.small_batch import matmul_small_batch
@@ -80,6 +80,16 @@ class Hopper(Backend):
             einops.rearrange(split(x), "part token column -> (part token) column"), packed
         )
         return einops.reduce(products, "(part token) row -> token row", "sum", token=x.shape[0])
+
+    def matmul_transposed(self, y: Float[Array, "tokens out"], packed: Packed) -> Float[Array, "tokens in"]:
+        if not isinstance(packed.layout, Fragments):
+            return super().matmul_transposed(y, packed)
+        rows, columns = packed.shape
+        parts = y if y.dtype == jnp.bfloat16 else split(y).reshape(-1, rows)
+        products = matmul_transposed(parts, packed.arrays, choices.transposed(packed.shape), self.interpret)
+        return einops.reduce(
+            products[:, :columns], "(part token) column -> token column", "sum", token=len(y)
+        )
 
     def grouped_matmul(
         self, x: Float[Array, "rows in"], stack: Stack, sizes: Int[Array, " count"]

@@ -198,6 +198,11 @@ def _large_batch(shape: Shape, tokens: int, strips: int, batch: int) -> LargeBat
     return LargeBatch(strips, batch, _stages(_bytes(strips, batch), resident), splits)
 
 
+def transposed(shape: Shape) -> Expand:
+    """For gradients, which have no fused kernel."""
+    return _expand(shape, SCRATCH_WEIGHTS)
+
+
 def _expand(shape: Shape, weights: int) -> Expand:
     strips, tiles = count_tiles(shape)
     return Expand(_divide_up(strips, _divide_up(strips * tiles * TILE * TILE, weights)))

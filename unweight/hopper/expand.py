@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16, Float32, Shaped
 
-from unweight.backend import dot
+from unweight.backend import dot, dot_transposed
 from unweight.hopper import launch
 from unweight.hopper.choices import Expand
 from unweight.hopper.tiles import Ref, StripReader
@@ -63,3 +63,19 @@ def matmul_expanded(
         # XLA merges matmuls that share an operand, and would then need all of their weights at once.
         products.append(dot(*jax.lax.optimization_barrier((x, weights))))
     return jnp.concatenate(products[1:], axis=1)[None]
+
+
+@functools.partial(jax.jit, static_argnames=("choice", "interpret"))
+def matmul_transposed(
+    y: BFloat16[Array, "tokens out"], arrays: Arrays, choice: Expand, interpret: bool
+) -> Float32[Array, "tokens in"]:
+    """`y @ w`, padded to whole tiles. Each expansion waits for `y` or the sum so far."""
+    strips, total = arrays["starts"].shape[0], None
+    for first in range(0, strips, choice.strips):
+        block = range(first, min(first + choice.strips, strips))
+        weights = expand(arrays, block, jnp.bfloat16, interpret, after=(y if total is None else total,))
+        part = y[:, block.start * TILE : block.stop * TILE]
+        product = dot_transposed(part, weights[: part.shape[1]])
+        total = product if total is None else total + product
+    assert total is not None
+    return total

@@ -1,0 +1,65 @@
+"""Attention over whole sequences, with no cache. It is plain JAX, so it can be differentiated."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from einops import rearrange
+from jaxtyping import Array, Bool, Float, Int
+
+QUERIES_AT_ONCE = 512  # so that the scores in memory grow with the length, and not with its square
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Uncached:
+    """Stands where a layer expects its `Cache`. The layer sees the rows of the batch end to end."""
+
+    sequences: Int[Array, "batch tokens"]  # numbered from 1 within each row; padding is 0
+    positions: Int[Array, "batch tokens"]
+
+    @classmethod
+    def of(cls, mask: Int[Array, "batch tokens"]) -> "Uncached":
+        """0 marks padding, wherever it stands. A new sequence begins where any other value changes."""
+        live, places = mask != 0, jnp.arange(mask.shape[1])
+        latest = jnp.take_along_axis(mask, jax.lax.cummax(jnp.where(live, places, 0), axis=1), axis=1)
+        begins = live & (mask != jnp.pad(latest[:, :-1], ((0, 0), (1, 0))))
+        counts = live.cumsum(1, jnp.int32)
+        positions = counts - jax.lax.cummax(jnp.where(begins, counts, 0), axis=1)
+        return cls(begins.cumsum(1, jnp.int32) * live, positions * live)
+
+    @property
+    def live(self) -> Bool[Array, " tokens"]:
+        return self.sequences.ravel() > 0
+
+    def attend(
+        self,
+        q: Float[Array, "tokens heads dim"],
+        k: Float[Array, "tokens kv_heads dim"],
+        v: Float[Array, "tokens kv_heads dim"],
+        scale: float,
+        behind: Int[Array, " tokens"] | int | None = None,
+    ) -> tuple[Float[Array, "tokens heads dim"], "Uncached"]:
+        """As `Cache.attend`."""
+        rows, length = self.positions.shape
+        precision = None if k.dtype == jnp.bfloat16 else "highest"
+        q = rearrange(q * scale, "(b t) (kv group) d -> t b kv group d", b=rows, kv=k.shape[1])
+        k, v = (rearrange(part.astype(jnp.float32), "(b t) kv d -> b kv t d", b=rows) for part in (k, v))
+        firsts = self.positions.ravel() - (length if behind is None else behind)
+
+        def from_place(queries: tuple[Array, ...]) -> Array:
+            q, sequence, first, last = queries
+            seen = (self.sequences == sequence) & (self.positions >= first) & (self.positions <= last)
+            scores = jnp.einsum("bkgd,bktd->bkgt", q, k, precision=precision)
+            weights = jax.nn.softmax(jnp.where(seen[:, None, None], scores, -jnp.inf))
+            return jnp.einsum("bkgt,bktd->bkgd", weights, v, precision=precision)
+
+        # Padding sees the padding of its row, so every query has a key.
+        bounds = (
+            each.reshape(rows, length).T[..., None] for each in (self.sequences, firsts, self.positions)
+        )
+        if length <= QUERIES_AT_ONCE:
+            mixed = jax.vmap(from_place)((q, *bounds))
+        else:
+            mixed = jax.lax.map(jax.checkpoint(from_place), (q, *bounds), batch_size=QUERIES_AT_ONCE)
+        return rearrange(mixed, "t b kv group d -> (b t) (kv group) d"), self

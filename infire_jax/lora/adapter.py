@@ -1,0 +1,42 @@
+"""An adapter on the host."""
+
+import dataclasses
+import hashlib
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Factors:
+    """A projection's matrix `w` acts as `w + scale * b @ a`. Both are float32."""
+
+    a: np.ndarray  # [rank, in]
+    b: np.ndarray  # [out, rank]
+    scale: float
+
+    @property
+    def rank(self) -> int:
+        return len(self.a)
+
+
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    factors: Mapping[str, Factors]  # by the projection's name in the checkpoint, less ".weight"
+    base_name: str | None
+    base_fingerprint: str | None = None  # PEFT records none
+    source: str = ""  # where it was read from
+
+    def digest(self) -> str:
+        """Of all that changes a result."""
+        digest = hashlib.blake2b(digest_size=8)
+        for name, each in sorted(self.factors.items()):
+            digest.update(
+                f"{name} {each.rank} {each.scale:.12g}".encode() + each.a.tobytes() + each.b.tobytes()
+            )
+        return digest.hexdigest()
+
+
+def scale_of(alpha: float, rank: int, rslora: bool) -> float:
+    return alpha / (math.sqrt(rank) if rslora else rank)

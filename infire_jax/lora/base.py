@@ -1,0 +1,70 @@
+"""Whether an adapter belongs to a model. Shapes cannot tell a base from its fine-tunes."""
+
+import contextlib
+import hashlib
+import logging
+import os
+import re
+from pathlib import Path
+
+import numpy as np
+
+from infire_jax.checkpoint import TensorSource, open_tensors
+from infire_jax.errors import CheckpointError
+from infire_jax.loading import TextTensors
+from infire_jax.lora.adapter import Adapter
+from infire_jax.lora.peft import CONFIG
+
+log = logging.getLogger("infire_jax")
+
+SAMPLED = re.compile(r"model\.layers\.\d+\.(self_attn|mlp|feed_forward)\.[a-z_]+_proj\.weight")
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+def fingerprint(tensors: TensorSource) -> str:
+    """Of the first row of each projection, in any dtype. Adapters store it, so it cannot change."""
+    digest = hashlib.blake2b(digest_size=8)
+    for name in sorted(filter(SAMPLED.fullmatch, tensors.infos)):
+        digest.update(tensors.read(name, slice(0, 1)).astype(np.float32).tobytes())
+    return digest.hexdigest()
+
+
+def check_base(adapter: Adapter, model: str, tensors: TensorSource) -> None:
+    """By the weights wherever those of the adapter's base are known, and else by the names."""
+    named = adapter.base_name
+    expected = adapter.base_fingerprint or (
+        None if named in (None, model) else _fingerprint_at_hand(str(named))
+    )
+    if expected and expected != fingerprint(tensors):
+        raise CheckpointError(f"{other_base(adapter, model)}: their weights differ")
+    if expected or (named and Path(named).name.casefold() == Path(model).name.casefold()):
+        return
+    if named and HUB_ID.fullmatch(named) and not os.path.isdir(os.path.expanduser(model)):  # noqa: PTH111, PTH112
+        raise CheckpointError(
+            f"{other_base(adapter, model)};"
+            f" if the two are the same, set base_model_name_or_path in its {CONFIG}"
+        )
+    log.warning(
+        "the adapter %s fits the shapes of %s, but its base (%s) is not here to compare the weights with",
+        *(adapter.source, model, named or "which it does not name"),
+    )
+
+
+def other_base(adapter: Adapter, model: str) -> str:
+    base = f"the base model {adapter.base_name}" if adapter.base_name else "another base model"
+    return f"the adapter {adapter.source} is for {base}, not for {model}"
+
+
+def _fingerprint_at_hand(model: str) -> str | None:
+    """Of a model that is a folder here or wholly in the Hugging Face cache. Nothing is downloaded."""
+    import huggingface_hub
+
+    with contextlib.suppress(CheckpointError, OSError, ValueError):
+        folder = Path(model)
+        if not folder.is_dir():
+            if not isinstance(config := huggingface_hub.try_to_load_from_cache(model, "config.json"), str):
+                return None
+            folder = Path(config).parent
+        with contextlib.closing(TextTensors(open_tensors(folder))) as tensors:
+            return fingerprint(tensors)
+    return None

@@ -1,0 +1,59 @@
+"""The projections of a model that LoRA can adapt, by their names in the checkpoint."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from infire_jax.layers.linear import Linear
+from infire_jax.layers.low_rank import LowRank
+from infire_jax.layers.mixture import Router
+from infire_jax.layers.stored import LORA_A, LORA_B, Stored
+from sharding import Axis
+
+if TYPE_CHECKING:
+    from infire_jax.models.decoder import Decoder
+
+ADAPTABLE = (
+    "LoRA can adapt the projections of attention, dense layers and shared experts,"
+    " but not embeddings, the head, routers, routed experts or kv_b_proj"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Projection:
+    """One of the outputs of a `Linear`."""
+
+    linear: Linear
+    place: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.linear.outputs[self.place].size, self.linear.inputs.size
+
+    @property
+    def update(self) -> LowRank | None:
+        return self.linear.updates.get(self.place)
+
+    def adapt(self, update: LowRank) -> None:
+        self.linear.updates = {**self.linear.updates, self.place: update}
+
+    def declare(self, name: str, rank: int, scale: float) -> None:
+        a = Stored((name + LORA_A,), (Axis(rank),), self.linear.inputs)
+        self.adapt(
+            LowRank(a, Stored((name + LORA_B,), (self.linear.outputs[self.place],), Axis(rank)), scale)
+        )
+
+
+def projections(declared: "Decoder", loaded: "Decoder | None" = None) -> dict[str, Projection]:
+    """Those of `loaded`, if given. It holds no names, which would keep equal blocks from sharing a trace."""
+    return {
+        name.removesuffix(".weight"): Projection(linear, place)
+        for named, linear in zip(_linears(declared), _linears(loaded or declared), strict=True)
+        for place, name in enumerate(named.weight.get_value().names)
+    }
+
+
+def _linears(tree: Any) -> list[Linear]:
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Linear | Router))
+    return [node for node in nodes if isinstance(node, Linear)]
