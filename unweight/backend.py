@@ -124,7 +124,7 @@ class Backend:
 
         def add_block(total: Array, start: Array | int, size: int) -> Array:
             part = jax.lax.dynamic_slice_in_dim(y, start, size, axis=1)
-            return total + dot_transposed(part, self.decode_rows(packed, start, size))
+            return total + self.dot_transposed(part, self.decode_rows(packed, start, size))
 
         columns = packed.shape[1]
         return not_before(
@@ -132,6 +132,12 @@ class Backend:
             columns,
             lambda: over_blocks(packed.shape, add_block, jnp.zeros((len(y), columns), jnp.float32)),
         )
+
+    def dot_transposed(
+        self, y: Float[Array, "tokens out"], w: Float[Array, "out in"]
+    ) -> Float[Array, "tokens in"]:
+        """`y @ w` for one expanded block."""
+        return dot(y, w.T)
 
     def grouped_matmul(
         self, x: Float[Array, "rows in"], stack: Stack, sizes: Int[Array, " count"]
@@ -198,14 +204,6 @@ def over_blocks(shape: Shape, add_block: Callable[[Array, Array | int, int], Arr
     whole, rest = divmod(rows, block)
     out = jax.lax.fori_loop(0, whole, lambda index, out: add_block(out, index * block, block), out)
     return add_block(out, whole * block, rest) if rest else out
-
-
-def dot_transposed(y: Float[Array, "tokens out"], w: Float[Array, "out in"]) -> Float[Array, "tokens in"]:
-    def widened(y: Array, w: Array) -> Array:
-        """The same sums. XLA's CPU back end is many times as fast in float32."""
-        return dot(y.astype(jnp.float32), w.T)
-
-    return jax.lax.platform_dependent(y, w, cpu=widened, default=lambda y, w: dot(y, w.T))
 
 
 def dot(x: Float[Array, "tokens in"], w: Float[Array, "out in"]) -> Float[Array, "tokens out"]:

@@ -25,7 +25,7 @@ def operands(shape, tokens=5):
 @pytest.mark.parametrize(("name", "compress"), [("auto", True), ("auto", False), ("reference", True)])
 def test_the_gradient_is_the_dense_one(name, compress, monkeypatch):
     monkeypatch.setattr(backend, "BLOCK_WEIGHTS", 128 * 191)  # two whole blocks and a part of one
-    w, x, y = operands((300, 191))
+    w, x, y = operands((301, 191))
     packed = unweight.encode(w, compress=compress).with_backend(unweight.backend_for(name=name))
     assert packed.compressed == compress
     assert_is_product(pulled_back(unweight.matmul, x, y, packed), y, w.T)
@@ -66,6 +66,7 @@ def test_each_group_of_rows_gets_the_gradient_of_its_own_member(kind):
 def through_layers(x, layers, *sizes):
     for layer in layers:
         x = jnp.tanh((unweight.grouped_matmul if sizes else unweight.matmul)(x, layer, *sizes)).astype(BF16)
+        x = jax.lax.optimization_barrier(x)  # else XLA may keep a kernel's partial sums in its place
     return x.astype(jnp.float32).sum()
 
 

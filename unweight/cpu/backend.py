@@ -14,7 +14,7 @@ from unweight.cpu import choices
 from unweight.cpu.library import PATHS
 from unweight.layouts.int4_panels import Int4Panels, arrange_codes
 from unweight.layouts.panels import ROWS, CodedPanels, DensePanels, grid
-from unweight.layouts.plain import Plain
+from unweight.layouts.plain import Plain, as_bits
 from unweight.packed import Arrays, Layout, Packed, Shape, Stack
 from unweight.quantized import Quantized
 
@@ -96,6 +96,17 @@ class Cpu(Backend):
 
     def matmul(self, x: Float[Array, "tokens in"], packed: Packed) -> Float[Array, "tokens out"]:
         return self.multiply("unweight_matmul", self.choice(packed.shape, len(x)), packed, x)
+
+    def dot_transposed(
+        self, y: Float[Array, "tokens out"], w: Float[Array, "out in"]
+    ) -> Float[Array, "tokens in"]:
+        if w.dtype != jnp.bfloat16:
+            return super().dot_transposed(y, w)
+        # The panels of `w.T` are pairs of `w`'s rows, interleaved. XLA does that fastest in whole words.
+        bits = jnp.pad(as_bits(w), ((0, len(w) % 2), (0, -w.shape[1] % ROWS))).astype(jnp.uint32)
+        pairs = bits.reshape(len(bits) // 2, 2, -1, ROWS)
+        lines = (pairs[:, 0] | pairs[:, 1] << 16).swapaxes(0, 1)  # the kernel takes any dtype as bytes
+        return self.matmul(y, Packed({"lines": lines}, (w.shape[1], len(w)), w.dtype, DensePanels(), self))
 
     def grouped_matmul(
         self, x: Float[Array, "rows in"], stack: Stack, sizes: Int[Array, " count"]

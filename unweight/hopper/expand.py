@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, BFloat16, Float32, Shaped
 
-from unweight.backend import dot, dot_transposed
+from unweight.backend import dot
 from unweight.hopper import launch
 from unweight.hopper.choices import Expand
 from unweight.hopper.tiles import Ref, StripReader
@@ -75,7 +75,7 @@ def matmul_transposed(
         block = range(first, min(first + choice.strips, strips))
         weights = expand(arrays, block, jnp.bfloat16, interpret, after=(y if total is None else total,))
         part = y[:, block.start * TILE : block.stop * TILE]
-        product = dot_transposed(part, weights[: part.shape[1]])
+        product = dot(part, weights[: part.shape[1]].T)
         total = product if total is None else total + product
     assert total is not None
     return total
