@@ -1,0 +1,76 @@
+"""What gRPC costs: the same streams from `infire serve` in another process, and from an `LLM` in this one.
+
+    python scripts/bench_grpc.py HuggingFaceTB/SmolLM2-1.7B-Instruct
+
+The two take turns on the same cores and the same prompts, so the client's work counts against the server.
+Throughput is new tokens a second, from the first request to the last token.
+"""
+
+import argparse
+import contextlib
+import functools
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from infire_jax.bench import rounds
+from infire_jax.bench.prose import Prose
+from infire_jax.bench.streams import stream_all
+from infire_jax.bench.subjects import Local, Remote
+from infire_jax.bench.workloads import SHORT_PROMPT, Workload, throughput
+
+
+@contextlib.contextmanager
+def serving(model: str, sequences: int) -> Iterator[str]:
+    """Gives the address, once the server is ready."""
+    command = [sys.executable, "-m", "serve.cli", "serve", "--grpc-port=0", "--http-port=0"]
+    command += [f"--model={model}", f"--max-num-seqs={sequences}"]
+    with tempfile.NamedTemporaryFile("w") as log, subprocess.Popen(command, stderr=log) as child:
+        try:
+            while "ready: serving" not in (text := Path(log.name).read_text()):
+                if child.poll() is not None:
+                    sys.exit(text)
+                time.sleep(0.1)
+            yield text.partition("ready: serving")[2].splitlines()[0].split()[-1]
+        finally:
+            child.terminate()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("--streams", type=int, nargs="+", default=(1, 16))
+    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    most = max(arguments.streams)
+    with (
+        serving(arguments.model, most) as address,
+        Remote(address) as remote,
+        Local(arguments.model, max_num_seqs=most) as local,
+    ):
+        local.warm_up()
+        prose = Prose(local.encode)
+        runners = {
+            "grpc": functools.partial(stream_all, remote),
+            "in_process": functools.partial(stream_all, local),
+        }
+        for streams in arguments.streams:
+            prompts = Workload(streams, SHORT_PROMPT, arguments.tokens).prompts(prose)
+            replies = rounds.alternate("streams", runners, prompts, arguments.tokens, arguments.rounds)
+            speeds = {name: list(map(throughput, each)) for name, each in replies.items()}
+            report = {
+                "streams": streams,
+                "tokens_per_second": {name: rounds.spread(each)["median"] for name, each in speeds.items()},
+                "ratio": rounds.ratio(*speeds.values()),
+                "equal_leading_tokens": rounds.equal_leading_tokens(*replies.values()),
+            }
+            print(json.dumps(report), flush=True)
+
+
+if __name__ == "__main__":
+    main()
