@@ -144,7 +144,8 @@ def size_cache(
             size * len(mesh.local_devices) / mesh.size for mesh, size in zip(meshes, page_bytes, strict=True)
         )
         most = int(free_memory(jax.local_devices(backend="cpu")[0]) // local)
-        usual = max(int(most * CPU_SHARE), min(most, paging.pages_for(config.max_model_len or 0)))
+        share = steady(int(most * CPU_SHARE), paging.pages_for(length))
+        usual = max(share, min(most, paging.pages_for(config.max_model_len or 0)))
     else:
         staged = budget.staged_pages(role, config.max_num_seqs, paging)
         most = usual = min(
@@ -166,6 +167,16 @@ def size_cache(
             raise ConfigError(f"max_model_len is {length}, but the KV cache holds only {tokens} tokens")
         log.warning("the KV cache limits a sequence to %d of the model's %d tokens", tokens, length)
     return pages, min(length, tokens)
+
+
+def steady(pages: int, longest: int) -> int:
+    """Rounded down to three leading bits, though never to less than the `longest` sequence if that fitted.
+
+    Programs are compiled for the pool's size. If it followed free memory closely, no start would find its
+    programs in the compile cache.
+    """
+    spare = max(pages.bit_length() - 3, 0)
+    return max(pages >> spare << spare, longest if pages >= longest else 0)
 
 
 def device_names(mesh: Mesh, hosts: int) -> tuple[str, ...]:

@@ -1,16 +1,18 @@
-"""The engine's share of a card, with stand-ins for NVIDIA's tool and for the card."""
+"""The engine's share of a card or a host, with stand-ins for NVIDIA's tool and for the card."""
 
 from types import SimpleNamespace
 
+import jax
 import jax.numpy as jnp
 import pytest
 
 from infire_jax.engine import devices, placement
 from infire_jax.engine.config import EngineConfig
+from infire_jax.engine.paging import Paging
 from infire_jax.hosts.group import Hosts
 from infire_jax.models import read_config
 from infire_jax.planner.estimate import Estimate, Subject
-from sharding import MeshSpec
+from sharding import MeshSpec, stage_meshes
 from tests.full_size import KIMI
 
 MIB, GIB = 2**20, 2**30
@@ -62,3 +64,14 @@ def test_the_engine_would_allocate_the_pool_that_is_planned():
         config, "both", subject.model, meshes, page_bytes, plan.shares.paging, Hosts()
     )
     assert sized == (plan.pages, 262_144)
+
+
+def test_a_hosts_pool_does_not_follow_small_changes_in_free_memory(monkeypatch):
+    def sized(free_pages, context):
+        monkeypatch.setattr(placement, "free_memory", lambda device: free_pages * MIB)
+        (mesh,) = stage_meshes(MeshSpec(), jax.devices()[:1])
+        model = SimpleNamespace(context=context)
+        return placement.size_cache(EngineConfig(), "both", model, [mesh], [MIB], Paging(16), Hosts())
+
+    assert {sized(free, 8192) for free in range(6200, 7100, 37)} == {(1536, 8192)}
+    assert sized(6800, 1600 * 16) == (1600, 1600 * 16)  # the rounding costs no context
