@@ -2,14 +2,17 @@
 
 import argparse
 import dataclasses
+from collections.abc import Collection
 from typing import Any
 
 from infire_jax.engine.config import EngineConfig
 
 
-def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+def add_engine_flags(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:
     group = parser.add_argument_group("engine")
     for field in dataclasses.fields(EngineConfig):
+        if only is not None and field.name not in only:
+            continue
         keywords = dict(field.metadata)
         if field.default is not None:
             keywords["help"] += f" (default: {field.default})"

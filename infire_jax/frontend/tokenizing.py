@@ -13,7 +13,7 @@ _USUAL_TOKEN = 6  # characters; a text that would fit at this rate is simply tok
 
 def tokenize(tokenizer: Tokenizer, prompt: Prompt) -> tuple[int, ...]:
     if isinstance(prompt, Chat):
-        return tuple(tokenizer.encode_chat(**_template_input(tokenizer, prompt)))
+        return tuple(tokenizer.encode_chat(**template_input(tokenizer, prompt)))
     return tuple(tokenizer.encode(prompt)) if isinstance(prompt, str) else prompt
 
 
@@ -37,7 +37,7 @@ def _characters(message: dict[str, Any]) -> int:
 def _overflows(tokenizer: Tokenizer, prompt: str | Chat, max_model_len: int) -> bool:
     """A cut changes the count by a few tokens, which the factor of two more than allows for."""
     if isinstance(prompt, Chat):
-        prompt = tokenizer.chat_template.render(**_template_input(tokenizer, prompt))
+        prompt = tokenizer.chat_template.render(**template_input(tokenizer, prompt))
     count = 0
     for end in range(_BLOCK, len(prompt), _BLOCK):
         count += len(tokenizer.encode(prompt[end - _BLOCK : end]))
@@ -46,7 +46,7 @@ def _overflows(tokenizer: Tokenizer, prompt: str | Chat, max_model_len: int) -> 
     return False
 
 
-def _template_input(tokenizer: Tokenizer, chat: Chat) -> dict[str, Any]:
+def template_input(tokenizer: Tokenizer, chat: Chat) -> dict[str, Any]:
     """Under the tool_choice "none" the model is not told of the tools, so that it tries no call."""
     tools = list(chat.tools.offered) if chat.tools and chat.tools.callable else []
     messages = list(chat.messages)

@@ -38,8 +38,11 @@ class Tokenizer:
         return ids[1:] if doubled else ids
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
+        return self.encode_rendered(self.chat_template.render(messages, **variables))
+
+    def encode_rendered(self, text: str) -> list[int]:
         """The template writes every special token, so the tokenizer adds none."""
-        return self._encode(self.chat_template.render(messages, **variables), add_special_tokens=False).ids
+        return self._encode(text, add_special_tokens=False).ids
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to a reply: nothing if it is special, or only pads the embedding."""

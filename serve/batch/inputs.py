@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from infire_jax.errors import ConfigError
-from serve.batch.lines import read_lines, undecodable
+from infire_jax.lines import read_lines, refuse_one_document, undecodable
 from serve.batch.rows import Row, RowMaker
 from serve.batch.tables import find_header, table_rows
 
@@ -31,11 +31,8 @@ def read_rows(path: str, kind: str | None, encoding: str, maker: RowMaker) -> It
                 )
             yield from table_rows(path, itertools.islice(lines, header.line, None), header, maker)
             return
-        if kind == "jsonl" and _is_one_document("".join(line[:100] for line in head)):
-            raise ConfigError(
-                f"{path} holds a JSON array or indented JSON, not an object on each line; "
-                "`jq -c '.[]'` converts the first, and `jq -c .` the second"
-            )
+        if kind == "jsonl":
+            refuse_one_document(path, head)
         for number, line in enumerate(lines, 1):
             if problem := undecodable(line):
                 yield Row(number, problem=problem)
@@ -55,7 +52,3 @@ def _by_content(head: Sequence[str], prompt_name: str) -> str:
         return "jsonl"
     header = find_header(head, prompt_name)
     return "csv" if header and (header.line == min(filled) or header.delimiter == "\t") else "text"
-
-
-def _is_one_document(start: str) -> bool:
-    return bool(re.match(r'\s*(?:\[\s*\{|\{[ \t]*\n\s*")', start))

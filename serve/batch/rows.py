@@ -11,6 +11,7 @@ from typing import Any
 
 from infire_jax.errors import InvalidRequest
 from infire_jax.frontend import values
+from infire_jax.lines import parse_record
 from serve.openai.fields import CHAT, COMPLETIONS, FIELDS
 
 logger = logging.getLogger("infire_jax")
@@ -46,13 +47,9 @@ class RowMaker:
 
     def from_json(self, line: int, text: str) -> Row:
         try:
-            record = json.loads(text)
-        except json.JSONDecodeError as error:
-            return Row(line, problem=f"it is not valid JSON: {error.msg} (character {error.pos + 1})")
-        except (ValueError, RecursionError):
-            return Row(line, problem="its JSON is nested too deeply, or has a number that is too long")
-        if not isinstance(record, dict):
-            return Row(line, problem=f"it must be a JSON object, not {reprlib.repr(record)}")
+            record = parse_record(text)
+        except InvalidRequest as error:
+            return Row(line, problem=str(error))
         return self.from_record(line, record)
 
     def from_record(self, line: int, record: Mapping[str, Any]) -> Row:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from infire_jax.errors import ConfigError
-from serve.batch.lines import undecodable
+from infire_jax.lines import undecodable
 from serve.batch.rows import Row, RowMaker
 
 _DELIMITERS = ",;\t|"

@@ -1,14 +1,17 @@
-"""An input file as lines of text. It is read once from front to back, so it may be a pipe."""
+"""An input file as lines of text or of JSON. It is read once from front to back, so it may be a pipe."""
 
 import codecs
 import contextlib
 import io
+import json
 import os
 import re
-from collections.abc import Iterator
+import reprlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-from infire_jax.errors import ConfigError
+from infire_jax.errors import ConfigError, InvalidRequest
 
 _MARKS = {  # UTF-32's little-endian mark begins with UTF-16's
     (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
@@ -16,8 +19,8 @@ _MARKS = {  # UTF-32's little-endian mark begins with UTF-16's
     (codecs.BOM_UTF8,): "utf-8",
 }
 _NOT_TEXT = {
-    b"PK\x03\x04": "a spreadsheet or a zip archive; save it as CSV",
-    b"\xd0\xcf\x11\xe0": "a spreadsheet; save it as CSV",
+    b"PK\x03\x04": "a spreadsheet or a zip archive; save it as {table}",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet; save it as {table}",
     b"\x1f\x8b": "compressed; unpack it, or pipe it to `-i -`",
     b"PAR1\x15": "a Parquet file; export it as JSONL",
 }
@@ -25,11 +28,14 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 @contextlib.contextmanager
-def read_lines(path: str, encoding: str) -> Iterator[Iterator[str]]:
-    """Each line ends in "\\n", whatever the file has. Bytes that do not decode stay, for `undecodable`."""
+def read_lines(path: str, encoding: str, table: str = "CSV") -> Iterator[Iterator[str]]:
+    """Each line ends in "\\n", whatever the file has. Bytes that do not decode stay, for `undecodable`.
+
+    `table` is the format that the caller wants a spreadsheet saved in.
+    """
     try:
         with os.fdopen(0, "rb", closefd=False) if path == "-" else Path(path).open("rb") as file:
-            text = io.TextIOWrapper(file, _encoding(path, file.peek(8), encoding), "surrogateescape")
+            text = io.TextIOWrapper(file, _encoding(path, file.peek(8), encoding, table), "surrogateescape")
             yield (line.removeprefix("\ufeff") for line in text)  # files that were joined have several marks
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
@@ -47,10 +53,32 @@ def undecodable(text: str) -> str | None:
     )
 
 
-def _encoding(path: str, start: bytes, given: str) -> str:
+def parse_record(text: str) -> dict[str, Any]:
+    """One line of JSONL. Raises `InvalidRequest` with what is wrong with it."""
+    try:
+        record = json.loads(text)
+    except json.JSONDecodeError as error:
+        raise InvalidRequest(f"it is not valid JSON: {error.msg} (character {error.pos + 1})") from None
+    except (ValueError, RecursionError):
+        raise InvalidRequest("its JSON is nested too deeply, or has a number that is too long") from None
+    if not isinstance(record, dict):
+        raise InvalidRequest(f"it must be a JSON object, not {reprlib.repr(record)}")
+    return record
+
+
+def refuse_one_document(path: str, head: Sequence[str]) -> None:
+    """`head` are the first lines of a file that should be JSONL."""
+    if re.match(r'\s*(?:\[\s*\{|\{[ \t]*\n\s*")', "".join(line[:100] for line in head)):
+        raise ConfigError(
+            f"{path} holds a JSON array or indented JSON, not an object on each line; "
+            "`jq -c '.[]'` converts the first, and `jq -c .` the second"
+        )
+
+
+def _encoding(path: str, start: bytes, given: str, table: str) -> str:
     for signature, kind in _NOT_TEXT.items():
         if start.startswith(signature):
-            raise ConfigError(f"{path} is {kind}")
+            raise ConfigError(f"{path} is {kind.format(table=table)}")
     for marks, marked in _MARKS.items():
         if start.startswith(marks):
             return marked
