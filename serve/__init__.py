@@ -1,1 +1,1 @@
-"""The front doors: the `infire` command and the gRPC service. This package is internal."""
+"""The front doors: the `infire` command, gRPC, HTTP, the router and batch jobs. This package is internal."""

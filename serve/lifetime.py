@@ -29,9 +29,7 @@ class StopSignals:
     def _handle(self, *_: object) -> None:
         if instead := self.instead:
             self.instead = None
-            threading.Thread(
-                target=instead, daemon=True
-            ).start()  # the main one may hold a lock that it needs
+            threading.Thread(target=instead, daemon=True).start()  # the main one may hold a lock it needs
             return
         self.received = True
         raise KeyboardInterrupt

@@ -99,9 +99,7 @@ class Validator:
             stop_ids=self._stop_ids(params),
             logit_bias=tuple(sorted((params.logit_bias or {}).items())),
         )
-        chosen.setdefault(
-            "seed", secrets.randbits(53)
-        )  # survives a reader that takes JSON numbers as doubles
+        chosen.setdefault("seed", secrets.randbits(53))  # for readers that take JSON numbers as doubles
         sampling = Sampling(**chosen)
         return dataclasses.replace(
             sampling,

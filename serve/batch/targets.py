@@ -14,6 +14,7 @@ from infire_jax.rpc import batch_pb2, batch_pb2_grpc, links
 from infire_jax.rpc.credentials import Credentials
 from infire_jax.rpc.wire import MAX_REQUEST_BYTES
 from serve.batch.rows import Row
+from serve.event_loop import call_on
 from serve.openai.bodies import encode
 from serve.openai.errors import TooLarge, describe
 
@@ -61,12 +62,7 @@ def remote(address: str, credentials: Credentials) -> Iterator[Answer]:
 async def _awaited(call: Any) -> Any:
     """In place of grpc.aio, which does not share a process well with a server's event loop."""
     loop, done = asyncio.get_running_loop(), asyncio.Event()
-
-    def wake(_: object) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is waiting
-            loop.call_soon_threadsafe(done.set)
-
-    call.add_done_callback(wake)
+    call.add_done_callback(lambda _: call_on(loop, done.set))
     try:
         await done.wait()
         return call.result()

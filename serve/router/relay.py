@@ -1,7 +1,6 @@
 """One request in the router. It keeps each sample's tokens, so that another decode worker can go on."""
 
 import asyncio
-import contextlib
 import dataclasses
 import functools
 import logging
@@ -9,6 +8,7 @@ from collections.abc import Callable
 
 from infire_jax.engine.contract import Request, Sink, TokenEvent
 from infire_jax.errors import InfireError, Overloaded, Unavailable
+from serve.event_loop import call_on
 from serve.router.fleet import Fleet
 from serve.router.leg import Full, Leg, Lost, Unsupplied
 from serve.router.pool import Member, Work, prefix_keys
@@ -38,8 +38,7 @@ class Relay:
         self._dispatch(range(self._request.sampling.n), [])  # together, so that they share the prompt's KV
 
     def cancel(self, index: int | None = None) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed, and the request with it
-            self._loop.call_soon_threadsafe(self._cancel, index)
+        call_on(self._loop, self._cancel, index)
 
     def fail(self, error: Exception) -> None:
         if self.tokens:

@@ -1,7 +1,6 @@
 """The router as a `TokenEngine`, so that every front door serves it as it does a single engine."""
 
 import asyncio
-import contextlib
 import dataclasses
 import math
 import tempfile
@@ -12,6 +11,7 @@ from pathlib import Path
 from infire_jax.engine.contract import EngineInfo, EngineStats, Request, Sink, Ticket
 from infire_jax.errors import Unavailable
 from infire_jax.rpc.credentials import Credentials
+from serve.event_loop import call_on
 from serve.operations.metrics import Readings
 from serve.router.fleet import Fleet
 from serve.router.pool import Member
@@ -101,8 +101,7 @@ class Router:
 
     def close(self) -> None:
         if self._task and not self._closed:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._task.cancel)
+            call_on(self._loop, self._task.cancel)
 
     def _on_silence(self, member: Member, seconds: float) -> None:
         if seconds > self._patience:

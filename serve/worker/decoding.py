@@ -1,7 +1,6 @@
 """A decode worker's side of one request: the router's orders come in, and reports go out."""
 
 import asyncio
-import contextlib
 import itertools
 import weakref
 
@@ -13,6 +12,7 @@ from infire_jax.errors import InvalidRequest
 from infire_jax.handover.contract import PrefillJob, Transfer
 from infire_jax.rpc import worker_pb2 as pb
 from infire_jax.rpc import worker_wire
+from serve.event_loop import call_on
 from serve.operations.supervisor import Supervisor
 from serve.rpc.statuses import Context
 from serve.worker.fetching import Intake, RemoteTransfer
@@ -82,5 +82,4 @@ class Decoding:
         )
 
     def _post(self, item: pb.DecodeReport | Exception) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is waiting
-            self._loop.call_soon_threadsafe(self._outbox.put_nowait, item)
+        call_on(self._loop, self._outbox.put_nowait, item)

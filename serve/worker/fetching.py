@@ -20,6 +20,7 @@ from infire_jax.handover.contract import BLOCK_TOKENS, KVBlock, KVLayout, Prefil
 from infire_jax.handover.packing import BlockPacker, token_bytes
 from infire_jax.rpc import links, worker_wire
 from infire_jax.rpc import worker_pb2 as pb
+from serve.event_loop import call_on
 from serve.rpc.statuses import Context
 from serve.worker import parts
 from serve.worker.sources import Sources
@@ -61,8 +62,7 @@ class Supply:
 
     def __iter__(self) -> Iterator[pb.PrefillResponse]:
         while (response := self._responses.get()) is not None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._room.release)
+            call_on(self._loop, self._room.release)
             yield response
 
     def cancel(self) -> None:

@@ -1,7 +1,6 @@
 """A prefill worker's side of one transfer."""
 
 import asyncio
-import contextlib
 import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,10 +11,12 @@ from infire_jax.handover.contract import KVBlock, PrefillJob
 from infire_jax.handover.packing import BlockPacker
 from infire_jax.rpc import worker_pb2 as pb
 from infire_jax.rpc import worker_wire
+from serve.event_loop import call_on
 from serve.operations.supervisor import Supervisor
 from serve.rpc.statuses import Context
 from serve.worker import parts
-from serve.worker.traffic import Link, Traffic
+from serve.worker.compression import Link
+from serve.worker.traffic import Traffic
 
 
 class Sending:
@@ -51,8 +52,7 @@ class Sending:
 
     def _on_event(self, event: TokenEvent | Exception) -> None:
         if isinstance(event, Exception):
-            with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is waiting
-                self._loop.call_soon_threadsafe(self._failure.set_result, event)
+            call_on(self._loop, self._failure.set_result, event)
 
     async def _write_all(self, thread: ThreadPoolExecutor, context: Context) -> None:
         """Packs a block while the one before is written. A slow reader holds up the write, and the engine."""

@@ -15,11 +15,12 @@ from serve.operations.compilations import compilations
 from serve.operations.supervisor import Supervisor
 from serve.rpc.service import model_info
 from serve.rpc.statuses import Context, statuses
+from serve.worker.compression import Links
 from serve.worker.decoding import Decoding
 from serve.worker.fetching import Intake, Supply
 from serve.worker.sending import Sending
 from serve.worker.sources import Sources
-from serve.worker.traffic import Links, Traffic
+from serve.worker.traffic import Traffic
 
 
 class _Loaded:

@@ -1,17 +1,8 @@
-"""Counts the KV that a worker moves, and decides on which links compressing it pays."""
+"""Counts the KV that a worker moves."""
 
-import dataclasses
-import ipaddress
 import threading
-import urllib.parse
 
 from infire_jax.rpc import worker_pb2 as pb
-
-# Coding overlaps sending, so it pays on a link that is slower than the codec. This is a little under one
-# core's speed at it, as scripts/bench_disaggregation.py measures it.
-SLOW_BYTES_PER_SECOND = 250e6
-LEAST_TIMED_BYTES = 1 << 18  # a smaller write shows a call's overhead, not the link
-REMEMBERED_BYTES = 1 << 26  # well above a socket's buffer, which takes the first writes at once
 
 
 class Traffic:
@@ -26,34 +17,3 @@ class Traffic:
             self.kv_bytes += (block.stop - block.start) * self._token_bytes
             self.wire_bytes += size
         return size
-
-
-@dataclasses.dataclass
-class Link:
-    """The way to one host, whose speed shows in how long the latest writes had to wait."""
-
-    mode: str  # "auto", "on" or "off"
-    sent: float = 0.0
-    seconds: float = 0.0
-
-    @property
-    def compress(self) -> bool:
-        return self.mode == "on" or (self.mode == "auto" and self.sent < self.seconds * SLOW_BYTES_PER_SECOND)
-
-    def observe(self, size: int, seconds: float) -> None:
-        if size >= LEAST_TIMED_BYTES:
-            kept = 0.5 ** (size / REMEMBERED_BYTES)
-            self.sent, self.seconds = self.sent * kept + size, self.seconds * kept + seconds
-
-
-class Links:
-    def __init__(self, mode: str) -> None:
-        self._mode = mode
-        self._by_host: dict[str, Link] = {}
-
-    def to(self, peer: str) -> Link:
-        """`peer` is as gRPC names it, such as "ipv6:%5B::1%5D:4711"."""
-        host = urllib.parse.unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
-        # Within one machine, a write waits only for a busy processor, which coding would load further.
-        local = self._mode == "auto" and ipaddress.ip_address(host).is_loopback
-        return self._by_host.setdefault(host, Link("off" if local else self._mode))
