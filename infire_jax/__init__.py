@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from infire_jax.bundle import compress, export, inspect, verify
     from infire_jax.client import Client
-    from infire_jax.engine.contract import Memory, Span, StageReport
+    from infire_jax.engine.contract import EngineStats, Memory, Span, StageReport
     from infire_jax.errors import (
         CheckpointError,
         ConfigError,
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from infire_jax.frontend.results import Output, Result, ToolCall, Usage
     from infire_jax.llm import LLM
     from infire_jax.standalone import Activations, Model, load_model
+    from infire_jax.training.run import Finetuning, finetune
     from sharding import MeshSpec, ShardingSpec
 
 __all__ = [
@@ -31,6 +32,8 @@ __all__ = [
     "CheckpointError",
     "Client",
     "ConfigError",
+    "EngineStats",
+    "Finetuning",
     "InfireError",
     "InvalidRequest",
     "Memory",
@@ -49,6 +52,7 @@ __all__ = [
     "Usage",
     "compress",
     "export",
+    "finetune",
     "inspect",
     "load_model",
     "verify",
@@ -57,7 +61,7 @@ __all__ = [
 _EXPORTS = {
     ".bundle": ("compress", "export", "inspect", "verify"),
     ".client": ("Client",),
-    ".engine.contract": ("Memory", "Span", "StageReport"),
+    ".engine.contract": ("EngineStats", "Memory", "Span", "StageReport"),
     ".errors": (
         "CheckpointError",
         "ConfigError",
@@ -71,6 +75,7 @@ _EXPORTS = {
     ".frontend.results": ("Output", "Result", "ToolCall", "Usage"),
     ".llm": ("LLM",),
     ".standalone": ("Activations", "Model", "load_model"),
+    ".training.run": ("Finetuning", "finetune"),
     "sharding": ("MeshSpec", "ShardingSpec"),
 }
 

@@ -7,7 +7,7 @@ from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, cast
 
 from infire_jax.engine.config import DEFAULT_MODEL, EngineConfig
-from infire_jax.engine.contract import Memory, Span, StageReport
+from infire_jax.engine.contract import EngineStats, Memory, Span, StageReport
 from infire_jax.errors import ConfigError
 from infire_jax.frontend.blocking import BlockingApi
 from infire_jax.frontend.generation import Deliver, Generation
@@ -42,6 +42,10 @@ class LLM(BlockingApi[Job]):
     def memory(self) -> Memory:
         """The sizes of the real device buffers, summed over devices."""
         return self._engine.info.memory
+
+    def stats(self) -> EngineStats:
+        """What runs now, and counts since the start: preemptions, prefix cache hits and accepted drafts."""
+        return self._engine.stats()
 
     def warm_up(self) -> None:
         """Compile every program now. Otherwise each is compiled when a request first needs it."""

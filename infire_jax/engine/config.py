@@ -8,6 +8,8 @@ from typing import Any
 from infire_jax.errors import ConfigError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SPECULATIVE_TOKENS = 15
+VERIFIED_TOKENS = 64  # that a decode step can hold, however few sequences may run
 # Those that hold without an engine too, for `load_model` and `infire finetune`.
 STANDALONE_OPTIONS = (
     "lora",
@@ -52,6 +54,20 @@ class EngineConfig:
         "the kernels to use; auto takes the fastest that the device can run",
         choices=("auto", "reference", "cpu-portable", "cpu-avx2", "cpu-avx512", "cpu-avx512bf16", "hopper"),
     )
+    speculation: str | None = option(
+        None,
+        "verify several guessed tokens a step: from the prompt and the reply so far, or from a draft model",
+        choices=("ngram", "draft"),
+    )
+    draft_model: str | os.PathLike[str] | None = option(
+        None, "a small model with the same vocabulary; implies --speculation draft", metavar="MODEL"
+    )
+    num_speculative_tokens: int | None = count(
+        None, f"the most tokens guessed for a sequence in one step (default: {SPECULATIVE_TOKENS})"
+    )
+    speculate: str = option(
+        "adaptive", "adaptive guesses only as far as it pays, by measurement", choices=("adaptive", "always")
+    )
     lora: str | os.PathLike[str] | None = option(
         None, "a LoRA adapter in PEFT's format, as a folder or a Hugging Face id", metavar="ADAPTER"
     )
@@ -63,10 +79,40 @@ class EngineConfig:
             raise ConfigError(f"model must be a Hugging Face id or a folder's path, not {self.model!r}")
         for field in dataclasses.fields(self):
             value, choices = getattr(self, field.name), field.metadata.get("choices")
-            if choices and value not in choices:
-                raise ConfigError(f"{field.name} is {value!r}; choose from {', '.join(choices)}")
             unset = value is None and field.default is None
+            if choices and value not in choices and not unset:
+                raise ConfigError(f"{field.name} is {value!r}; choose from {', '.join(choices)}")
             if field.metadata.get("type") is int and not unset:
                 if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
                     raise ConfigError(f"{field.name} must be a whole number of at least 1, not {value!r}")
                 object.__setattr__(self, field.name, int(value))
+        self._check_speculation()
+
+    @property
+    def most_drafts(self) -> int:
+        """For one sequence in one step."""
+        return (self.num_speculative_tokens or SPECULATIVE_TOKENS) if self.speculation else 0
+
+    @property
+    def decode_tokens(self) -> int:
+        """The most in one decode step: a token of each sequence, and the drafts that follow them."""
+        return max(self.max_num_seqs, min(self.max_num_seqs * (1 + self.most_drafts), VERIFIED_TOKENS))
+
+    def _check_speculation(self) -> None:
+        if self.draft_model is not None:
+            if not isinstance(self.draft_model, str | os.PathLike) or not os.fspath(self.draft_model):
+                raise ConfigError(
+                    f"draft_model must be a Hugging Face id or a folder's path, not {self.draft_model!r}"
+                )
+            if self.speculation == "ngram":
+                raise ConfigError("give either draft_model or speculation 'ngram', not both")
+            object.__setattr__(self, "speculation", "draft")
+        elif self.speculation == "draft":
+            raise ConfigError("speculation 'draft' needs a draft_model")
+        if not self.speculation and (self.num_speculative_tokens or self.speculate != "adaptive"):
+            name = "num_speculative_tokens" if self.num_speculative_tokens else "speculate"
+            raise ConfigError(f"{name} has no effect without speculation or a draft_model")
+        if self.most_drafts >= VERIFIED_TOKENS:
+            raise ConfigError(
+                f"num_speculative_tokens must be at most {VERIFIED_TOKENS - 1}, not {self.most_drafts}"
+            )

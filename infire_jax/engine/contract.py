@@ -40,6 +40,9 @@ class Matcher(Protocol):
     def advance(self, tokens: Sequence[int]) -> None:
         """Raises `InvalidRequest` where the grammar cannot go on."""
 
+    def fork(self) -> "Matcher":
+        """A copy that advances on its own."""
+
 
 class Grammar(Protocol):
     """Compiled, for one vocabulary and one request's stop ids."""
@@ -112,7 +115,7 @@ class Memory:
 class StageReport:
     """Where one pipeline stage lies, and how long it has worked. Bytes are summed over its devices."""
 
-    mesh: str  # "both", or "prefill" or "decode" where they have meshes of their own
+    mesh: str  # "both", or "prefill" or "decode" where they have meshes of their own, or "draft"
     stage: int
     devices: tuple[str, ...]
     layers: range
@@ -157,6 +160,13 @@ class EngineStats:
     stalled_seconds: float = 0.0  # since the turn now under way began; 0 while the loop waits for work
     prefix_cache_queries: int = 0  # prompt tokens looked up, once for each sample
     prefix_cache_hits: int = 0
+    drafts: int = 0  # runs of guessed tokens that were verified
+    draft_tokens: int = 0
+    accepted_by_position: tuple[int, ...] = ()  # in a draft; empty without speculation
+
+    @property
+    def accepted_tokens(self) -> int:
+        return sum(self.accepted_by_position)
 
 
 class TokenEngine(Protocol):

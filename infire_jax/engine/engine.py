@@ -17,6 +17,9 @@ from infire_jax.engine.startup import Side, start
 from infire_jax.errors import InvalidRequest
 from infire_jax.handover.contract import Prefiller, PrefillJob, Role, Transfer
 from infire_jax.hosts.group import Dismissed, Hosts
+from infire_jax.speculation.draft_model import DraftModel
+from infire_jax.speculation.lookup import Lookup
+from infire_jax.speculation.speculator import Speculator
 from unweight.backend import Backend
 
 log = logging.getLogger("infire_jax")
@@ -40,9 +43,10 @@ class Engine:
         hosts: Hosts | None = None,
     ) -> None:
         self.role, self._hosts = role, hosts or Hosts()
-        self._sides, self.info, self.kv_layout = start(config, role, self._hosts, matmul)
+        sides, self.info, self.kv_layout = start(config, role, self._hosts, matmul)
+        self._sides = sides + [side.draft for side in sides if side.draft]
         self.pipelines = {side.pipeline.role: side.pipeline for side in self._sides}
-        self._loops = {side.pipeline.role: loop_for(config, side) for side in self._sides}
+        self._loops = {side.pipeline.role: loop_for(config, side) for side in sides}
         # Also when the interpreter exits, which a thread inside XLA would not survive.
         self._stop = weakref.finalize(self, stop, list(self._loops.values()), list(self.pipelines.values()))
 
@@ -116,7 +120,14 @@ def loop_for(config: EngineConfig, side: Side) -> Loop:
         LEAST_MICRO_BATCH.get(side.platform, 64),
     )
     paging = side.pipeline.buckets.paging
-    return Loop(Scheduler(limits, PageAllocator(side.pages, paging.page_size), paging), side.pipeline)
+    scheduler = Scheduler(limits, PageAllocator(side.pages, paging.page_size), paging)
+    if not config.speculation or side.pipeline.role == "prefill":
+        return Loop(scheduler, side.pipeline, None)
+    drafter = DraftModel(side.draft.pipeline, side.draft.pages, side.vocab_size) if side.draft else Lookup()
+    log.info("speculating by %s, up to %d tokens", config.draft_model or "n-gram look-up", config.most_drafts)
+    always = config.speculate == "always"
+    speculator = Speculator(scheduler, drafter, config.most_drafts, config.decode_tokens, always)
+    return Loop(scheduler, side.pipeline, speculator)
 
 
 def stop(loops: list[Loop], pipelines: Iterable[Pipeline]) -> None:

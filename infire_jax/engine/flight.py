@@ -7,13 +7,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from infire_jax.engine.contract import Score
-from infire_jax.engine.inputs import draws_of, forward_inputs
+from infire_jax.engine.inputs import draws_of, forward_inputs, padded
 from infire_jax.engine.masks import Masks
 from infire_jax.engine.orders import Finish, Forward, Outcome, Scores
 from infire_jax.engine.penalties import Penalties
 from infire_jax.engine.pipeline import Pipeline
-from infire_jax.engine.scheduler import Step
-from infire_jax.engine.sequence import Sequence
+from infire_jax.engine.scheduler import Chunk, Step
+from infire_jax.engine.sequence import Row, Sequence
 
 
 class Flight:
@@ -21,9 +21,14 @@ class Flight:
         """Launch the forward pass. It may feed on the tokens of the oldest step before they are read."""
         self.pipeline, self.step = pipeline, step
         self.finals = [chunk for chunk in step.chunks if chunk.final]
+        self._rows: list[Row] = []
+        self._first_rows: dict[Sequence, int] = {}
+        for chunk in self.finals:
+            self._first_rows[chunk.sequence] = len(self._rows)
+            self._rows += [Row(chunk.sequence, chunk.drafts[:end]) for end in range(1 + len(chunk.drafts))]
         self._scored: list[tuple[Sequence, ...]] = []
-        ids, batches = forward_inputs(pipeline.buckets, step, oldest.finals if oldest else ())
-        self.feeds_on_oldest, feeds_on = bool((ids < 0).any()), None
+        ids, batches = forward_inputs(pipeline.buckets, step, oldest._first_rows if oldest else {})
+        self.feeds_on_oldest, feeds_on = min(ids.tolist()) < 0, None
         if oldest and self.feeds_on_oldest:
             if pipeline.feeds_itself:
                 feeds_on = oldest.step.number
@@ -36,15 +41,19 @@ class Flight:
         """Launch the sampler, once the earlier tokens of this step's sequences have been read."""
         chunks, buckets = self.step.chunks, self.pipeline.buckets
         ends = list(itertools.accumulate(len(chunk.positions) for chunk in chunks))
-        sequences = [chunk.sequence for chunk in self.finals]
-        size = buckets.for_rows(len(sequences))
+        size = buckets.for_rows(len(self._rows))
         order = Finish(
             scored=list(self._prompt_blocks(ends)),
-            rows=[end - 1 for end, chunk in zip(ends, chunks, strict=True) if chunk.final],
-            adjustments=penalties.adjustments(sequences),
-            draws=draws_of(self.finals, size),
-            logprobs=any(sequence.sampling.logprobs is not None for sequence in sequences),
-            allowed=masks.allowed(sequences, size),
+            rows=[
+                row
+                for end, chunk in zip(ends, chunks, strict=True)
+                if chunk.final
+                for row in range(end - 1 - len(chunk.drafts), end)
+            ],
+            adjustments=penalties.adjustments(self._rows),
+            draws=draws_of(self._rows, size),
+            logprobs=any(chunk.sequence.sampling.logprobs is not None for chunk in self.finals),
+            allowed=masks.allowed(self._rows, size),
         )
         self.pipeline.launch(order)
 
@@ -53,17 +62,26 @@ class Flight:
         """Waits. Only the oldest step may ask."""
         return self.pipeline.read()
 
-    def read(self) -> Iterator[tuple[Sequence, int, Score | None]]:
-        """Wait for the step, and yield the new token of each sequence that got one."""
+    def read(self) -> Iterator[tuple[Chunk, list[tuple[int, Score | None]]]]:
+        """Wait for the step, and yield the new tokens of each chunk that got any.
+
+        A draft's row counts only if the row before it yielded that very draft. Every token is thus the one
+        that a step without drafts would have drawn.
+        """
         outcome = self.outcome
         for sequences, scores in zip(self._scored, outcome.prompt_scores, strict=True):
             for row, sequence in enumerate(sequences):
                 sequence.prompt_scores.append(score_of(scores, row, sequence.sampling.prompt_logprobs or 0))
-        for row, chunk in enumerate(self.finals):
-            assert outcome.tokens is not None
-            top = chunk.sequence.sampling.logprobs
-            score = None if top is None or outcome.scores is None else score_of(outcome.scores, row, top)
-            yield chunk.sequence, int(outcome.tokens[row]), score
+        tokens = [] if outcome.tokens is None else outcome.tokens.tolist()
+        for chunk in self.finals:
+            first = last = self._first_rows[chunk.sequence]
+            while last - first < len(chunk.drafts) and tokens[last] == chunk.drafts[last - first]:
+                last += 1
+            yield chunk, [(tokens[row], self._score(row)) for row in range(first, last + 1)]
+
+    def _score(self, row: int) -> Score | None:
+        top, scores = self._rows[row].sequence.sampling.logprobs, self.outcome.scores
+        return None if top is None or scores is None else score_of(scores, row, top)
 
     def _prompt_blocks(self, ends: list[int]) -> Iterator[tuple[list[int], np.ndarray]]:
         """No larger than a decode step, so that the logits of a whole chunk never exist."""
@@ -76,7 +94,7 @@ class Flight:
         for start in range(0, len(entries), block):
             sequences, rows, targets = zip(*entries[start : start + block], strict=True)
             self._scored.append(sequences)
-            yield list(rows), np.pad(np.array(targets, np.int32), (0, block - len(targets)))
+            yield list(rows), padded(list(targets), block)
 
 
 def score_of(scores: Scores, row: int, top: int) -> Score:

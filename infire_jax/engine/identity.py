@@ -21,7 +21,7 @@ from unweight.backend import Backend
 from unweight.cpu import Cpu
 
 # A path may differ from host to host, and so may a processor.
-LOCAL_OPTIONS = ("model", "lora", "sharding", "cpu_threads", "cpu_devices", "kernels")
+LOCAL_OPTIONS = ("model", "lora", "draft_model", "sharding", "cpu_threads", "cpu_devices", "kernels")
 PROVENANCE = ("_name_or_path", "transformers_version")
 
 

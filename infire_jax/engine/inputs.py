@@ -1,7 +1,10 @@
 """What the host tells the devices about a step: arrays in a few fixed sizes, so that few programs serve."""
 
 import dataclasses
+import functools
 import hashlib
+import math
+import mmap
 import struct
 from collections import abc
 from typing import Any
@@ -10,33 +13,42 @@ import jax
 import numpy as np
 
 from infire_jax.engine.paging import Paging
-from infire_jax.engine.scheduler import LEAST_PREFILL, Chunk, Step
-from infire_jax.engine.sequence import Sequence
+from infire_jax.engine.scheduler import LEAST_PREFILL, Step
+from infire_jax.engine.sequence import Row, Sequence
 from infire_jax.handover.contract import BLOCK_TOKENS
 from infire_jax.layers.attention.paged import NULL_PAGE, Batch
 
 CERTAINTY = 1 << 30  # a probability of 1, in the sampler's whole numbers
+PADDING = 2**31 - 1  # an id outside any vocabulary, which is embedded as zeros; kernels may skip such rows
+MAPPED_BYTES = 1 << 18  # from which a page table costs more to clear and copy than to map
 
 
 @dataclasses.dataclass(frozen=True)
 class Buckets:
-    sequences: int
+    sequences: int  # in one step; in decode each draft counts as one
     batched_tokens: int
     paging: Paging = dataclasses.field(default=Paging(1))
     length: int = 1  # of the longest sequence
 
-    @property
+    @functools.cached_property
     def rows(self) -> tuple[int, ...]:
         """The sizes of a decode step, and of the logits."""
         return doublings(1, self.sequences)
 
-    @property
+    @functools.cached_property
     def tokens(self) -> tuple[int, ...]:
         """The sizes of a prefill step."""
         return doublings(LEAST_PREFILL, self.batched_tokens)
 
     def for_rows(self, count: int) -> int:
         return next(size for size in self.rows if size >= count)
+
+    def widened(self, table: int, batch: Any) -> Batch:
+        """With the page table that the programs take, which has room for the longest sequences."""
+        rows, width = batch.page_tables.shape
+        pages = untouched_zeros(len(batch.starts) - 1, self.paging.width(table, self.length))
+        pages[:rows, :width] = batch.page_tables
+        return Batch(batch.positions, batch.slots, batch.starts, pages, batch.decode)  # type: ignore[arg-type]
 
     def block(
         self, tables: abc.Sequence[abc.Sequence[int]] = (), start: int = 0, stop: int = 0
@@ -48,6 +60,14 @@ class Buckets:
             held = pages[start // size : -(-stop // size)]
             row[: len(held)] = held
         return block
+
+
+def untouched_zeros(*shape: int) -> np.ndarray:
+    """A large one costs only what is written to it: the system clears it lazily, and a CPU device reads an
+    aligned array in place."""
+    if (size := 4 * math.prod(shape)) < MAPPED_BYTES:
+        return np.zeros(shape, np.int32)
+    return np.ndarray(shape, np.int32, mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
 
 
 def doublings(least: int, most: int) -> tuple[int, ...]:
@@ -78,57 +98,64 @@ class Adjustments:
 
 
 def blank_forward(buckets: Buckets, size: int, decode: bool) -> tuple[np.ndarray, list[Batch]]:
-    """A step of nothing but padding."""
-    sequences, paging = min(size, buckets.sequences), buckets.paging
-
-    def blank(table: int) -> Any:
-        positions, slots = np.zeros((2, size), np.int32)
-        pages = np.full((sequences, paging.width(table, buckets.length)), NULL_PAGE, np.int32)
-        return Batch(positions, slots, np.zeros(sequences + 1, np.int32), pages, decode)  # type: ignore[arg-type]
-
-    return np.zeros(size, np.int32), [blank(table) for table in range(len(paging.chunks))]
+    """A step of nothing but padding, as the programs take it."""
+    tables = range(len(buckets.paging.chunks))
+    batches = [place(buckets, Step(0, decode, ()), table, size) for table in tables]
+    return padded([], size, PADDING), list(map(buckets.widened, tables, batches))
 
 
 def forward_inputs(
-    buckets: Buckets, step: Step, unread: abc.Sequence[Chunk]
+    buckets: Buckets, step: Step, unread: abc.Mapping[Sequence, int]
 ) -> tuple[np.ndarray, list[Batch]]:
-    """A step's token ids, and their places on each table. The id `~row` is that row's token of `unread`."""
-    count = sum(len(chunk.positions) for chunk in step.chunks)
-    size = next(size for size in (buckets.rows if step.decode else buckets.tokens) if size >= count)
-    ids, batches = blank_forward(buckets, size, step.decode)
-    rows, start = {chunk.sequence: row for row, chunk in enumerate(unread)}, 0
+    """A step's token ids, and their places on each table. The id `~row` is the `unread` token of that row."""
+    ids: list[int] = []
     for chunk in step.chunks:
         known = chunk.sequence.tokens[chunk.positions.start : chunk.positions.stop]
-        ids[start : start + len(chunk.positions)] = known or ~rows[chunk.sequence]
-        start += len(chunk.positions)
-    for table, batch in enumerate(batches):
-        place(step, buckets.paging, table, batch)
-    return ids, batches
+        ids += [*known, *chunk.drafts] or [~unread[chunk.sequence]]
+    size = next(size for size in (buckets.rows if step.decode else buckets.tokens) if size >= len(ids))
+    batches = [place(buckets, step, table, size) for table in range(len(buckets.paging.chunks))]
+    return padded(ids, size, PADDING), batches
 
 
-def place(step: Step, paging: Paging, table: int, batch: Any) -> None:
-    """Fill a batch of NumPy arrays. Positions count from the first page that the table still holds."""
-    count = 0
-    for index, chunk in enumerate(step.chunks):
+def place(buckets: Buckets, step: Step, table: int, size: int) -> Batch:
+    """A batch of NumPy arrays, with only the live part of its page table.
+
+    Positions count from the first page that the table still holds. In decode each token is a sequence of
+    its own, so drafts need no other program: they repeat a page table, and a layer stores before it attends.
+    """
+    paging, page = buckets.paging, buckets.paging.page_size
+    positions: list[int] = []
+    slots: list[int] = []
+    starts, tables = [0], []
+    for chunk in step.chunks:
         span = paging.span(table, chunk.positions.start, chunk.positions.stop)
-        first = chunk.positions.start - span.start * paging.page_size
-        batch.positions[count : count + len(chunk.positions)] = range(first, first + len(chunk.positions))
-        batch.page_tables[index, : len(span)] = chunk.sequence.pages[table][span.start : span.stop]
-        batch.starts[index + 1 :] = count = count + len(chunk.positions)
-    owners = np.repeat(np.arange(len(batch.page_tables)), np.diff(batch.starts))
-    pages, offsets = np.divmod(batch.positions[:count], paging.page_size)
-    batch.slots[:count] = batch.page_tables[owners, pages] * paging.page_size + offsets
+        pages = chunk.sequence.pages[table][span.start : span.stop]
+        own = range(chunk.positions.start - span.start * page, chunk.positions.stop - span.start * page)
+        positions += own
+        slots += [pages[position // page] * page + position % page for position in own]
+        for length in [1] * len(own) if step.decode else [len(own)]:
+            starts.append(starts[-1] + length)
+            tables.append(pages)
+    live = np.zeros((len(tables), max(map(len, tables), default=0)), np.int32)
+    for row, pages in enumerate(tables):
+        live[row, : len(pages)] = pages
+    bounds = padded(starts, min(size, buckets.sequences) + 1, starts[-1])
+    return Batch(padded(positions, size), padded(slots, size), bounds, live, step.decode)  # type: ignore[arg-type]
 
 
-def draws_of(chunks: abc.Sequence[Chunk], rows: int) -> Draws:
-    temperature, min_p, uniform = np.zeros((3, rows), np.float32)
-    top_k, top_p = np.zeros(rows, np.int32), np.full(rows, CERTAINTY, np.int32)
-    for row, chunk in enumerate(chunks):
-        sampling = chunk.sequence.sampling
+def padded(values: list[int], size: int, fill: int = 0) -> np.ndarray:
+    return np.array(values + [fill] * (size - len(values)), np.int32)
+
+
+def draws_of(rows: abc.Sequence[Row], size: int) -> Draws:
+    temperature, min_p, uniform = np.zeros((3, size), np.float32)
+    top_k, top_p = np.zeros(size, np.int32), padded([], size, CERTAINTY)
+    for at, row in enumerate(rows):
+        sampling = row.sequence.sampling
         if sampling.temperature > 0:
-            temperature[row], min_p[row] = sampling.temperature, sampling.min_p
-            top_k[row], top_p[row] = min(sampling.top_k, CERTAINTY), max(1, sampling.top_p * CERTAINTY)
-            uniform[row] = noise(chunk.sequence, chunk.positions.stop)
+            temperature[at], min_p[at] = sampling.temperature, sampling.min_p
+            top_k[at], top_p[at] = min(sampling.top_k, CERTAINTY), max(1, sampling.top_p * CERTAINTY)
+            uniform[at] = noise(row.sequence, row.position)
     return Draws(temperature, top_k, top_p, min_p, uniform)
 
 

@@ -16,12 +16,13 @@ from infire_jax.engine.masks import Masks
 from infire_jax.engine.penalties import Penalties
 from infire_jax.engine.pipeline import STUCK_SECONDS, Pipeline
 from infire_jax.engine.sampler import BROKEN
-from infire_jax.engine.scheduler import Scheduler
+from infire_jax.engine.scheduler import Scheduler, Step
 from infire_jax.engine.sequence import Sequence
 from infire_jax.errors import CheckpointError, InfireError, Unavailable
 from infire_jax.handover.contract import Prefiller, PrefillJob, Transfer
 from infire_jax.handover.exports import Export, Exports
 from infire_jax.handover.fetches import Fetches
+from infire_jax.speculation.speculator import Speculator
 
 log = logging.getLogger("infire_jax")
 
@@ -35,9 +36,9 @@ class Ticket:
 
 
 class Loop:
-    def __init__(self, scheduler: Scheduler, pipeline: Pipeline) -> None:
+    def __init__(self, scheduler: Scheduler, pipeline: Pipeline, speculator: Speculator | None) -> None:
         self.failure: Exception | None = None
-        self._scheduler, self._pipeline = scheduler, pipeline
+        self._scheduler, self._pipeline, self._speculator = scheduler, pipeline, speculator
         self._penalties, self._masks = Penalties(), Masks()
         self._in_flight: deque[Flight] = deque()
         self._errands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
@@ -69,7 +70,7 @@ class Loop:
 
     def stats(self) -> EngineStats:
         scheduler, allocator, began = self._scheduler, self._scheduler.allocator, self._turn_began
-        return EngineStats(
+        stats = EngineStats(
             len(scheduler.running),
             len(scheduler.waiting),
             allocator.in_use,
@@ -80,6 +81,7 @@ class Loop:
             prefix_cache_queries=scheduler.prefix_queries,
             prefix_cache_hits=scheduler.prefix_hits,
         )
+        return self._speculator.counted(stats) if self._speculator else stats
 
     def abort(self, error: Exception) -> None:
         """Fail open requests at once, from any thread: the engine's own may be stuck with a lost host."""
@@ -154,7 +156,7 @@ class Loop:
         ):  # one more would not wait, but find a free stage
             self._land(in_flight.popleft())
             return True
-        step = self._scheduler.plan([flight.step for flight in in_flight])
+        step = self._plan()
         if step is None and not in_flight:
             return False
         flight = Flight(self._pipeline, step, in_flight[0] if in_flight else None) if step else None
@@ -165,18 +167,34 @@ class Loop:
             in_flight.append(flight)
         return True
 
+    def _plan(self) -> Step | None:
+        steps = [flight.step for flight in self._in_flight]
+        if self._speculator:
+            return self._speculator.plan(steps, self._penalties, self._masks)
+        return self._scheduler.plan(steps)
+
     def _land(self, flight: Flight) -> None:
-        for sequence, token, score in flight.read():
-            if sequence.ended:  # it stopped or was cancelled after this step was launched
-                continue
-            try:
-                event = self._advance(sequence, token, score)
-            except InfireError as error:
-                self._fail(sequence, error)
-                continue
-            if event.finish_reason:
-                self._scheduler.remove(sequence)
-            self._deliver(sequence, event)
+        results = list(flight.read())
+        if self._speculator and flight.step.decode:
+            accepted = [len(tokens) - 1 for _, tokens in results]
+            self._speculator.learn(flight.step, accepted, flight.outcome.seconds * len(self._pipeline.ranks))
+        for chunk, tokens in results:
+            for place, (token, score) in enumerate(tokens):
+                if chunk.sequence.ended:  # it stopped or was cancelled after this step was launched
+                    break
+                if place:
+                    self._scheduler.accept_draft(chunk.sequence)
+                self._give(chunk.sequence, token, score)
+
+    def _give(self, sequence: Sequence, token: int, score: Score | None) -> None:
+        try:
+            event = self._advance(sequence, token, score)
+        except InfireError as error:
+            self._fail(sequence, error)
+            return
+        if event.finish_reason:
+            self._scheduler.remove(sequence)
+        self._deliver(sequence, event)
 
     def _advance(self, sequence: Sequence, token: int, score: Score | None) -> TokenEvent:
         if token == BROKEN:

@@ -22,7 +22,7 @@ class Forward:
 
     step: int
     ids: np.ndarray
-    batches: list[Batch]  # one for each page table
+    batches: list[Batch]  # one for each page table, of which it has the live part
     feeds_on: int | None = None
 
 
@@ -45,3 +45,4 @@ class Outcome:
     tokens: np.ndarray | None
     scores: Scores | None
     prompt_scores: list[Scores]  # for each block of `Finish.scored`
+    seconds: float  # that the last stage worked

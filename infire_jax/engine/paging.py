@@ -26,7 +26,7 @@ class Paging:
             return cls(page_size)
         on_each = min(map(len, kinds.values()))
         chunks: list[int | None] = []
-        tables = {}
+        tables: dict[int, int] = {}
         for chunk, layers in kinds.items():
             count = -(-len(layers) // on_each)
             tables |= {layer: len(chunks) + place % count for place, layer in enumerate(layers)}

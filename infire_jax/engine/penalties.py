@@ -6,7 +6,7 @@ from collections import abc
 import numpy as np
 
 from infire_jax.engine.inputs import Adjustments
-from infire_jax.engine.sequence import Sequence
+from infire_jax.engine.sequence import Row, Sequence
 
 ENTRIES = 4096  # in one call of the program
 
@@ -25,35 +25,38 @@ class Tally:
         self.bias[np.searchsorted(self.ids, biased)] = [bias for _, bias in sampling.logit_bias]
         self.counted = sequence.prompt_length
 
-    def changes(self, sequence: Sequence) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        for token in sequence.tokens[self.counted :]:
-            self._count(token)
-        self.counted, sampling = len(sequence.tokens), sequence.sampling
-        repetition = np.where(self.prompted | (self.counts > 0), np.float32(sampling.repetition_penalty), 1)
-        bias = (
-            self.bias
-            - sampling.frequency_penalty * self.counts
-            - sampling.presence_penalty * np.sign(self.counts)
-        )
-        return self.ids, repetition, np.where(self.stops & too_short(sequence), -np.inf, bias)
+    def changes(self, row: Row) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        tokens, sampling = row.sequence.tokens, row.sequence.sampling
+        for token in tokens[self.counted :]:
+            place = self._place(token)
+            self.counts[place] += 1
+        self.counted = len(tokens)
+        for token in row.drafts:
+            self._place(token)
+        counts = self.counts.copy()
+        np.add.at(counts, np.searchsorted(self.ids, row.drafts), 1)
+        repetition = np.where(self.prompted | (counts > 0), np.float32(sampling.repetition_penalty), 1)
+        bias = self.bias - sampling.frequency_penalty * counts - sampling.presence_penalty * np.sign(counts)
+        return self.ids, repetition, np.where(self.stops & too_short(row), -np.inf, bias)
 
-    def _count(self, token: int) -> None:
+    def _place(self, token: int) -> int:
+        """A new token gets an entry, which changes nothing until it is counted."""
         place = int(np.searchsorted(self.ids, token))
         if place == len(self.ids) or self.ids[place] != token:
             self.ids = np.insert(self.ids, place, token)
             self.prompted, self.stops = (np.insert(flags, place, 0) for flags in (self.prompted, self.stops))
             self.counts, self.bias = (np.insert(values, place, 0) for values in (self.counts, self.bias))
-        self.counts[place] += 1
+        return place
 
 
-def too_short(sequence: Sequence) -> bool:
-    return len(sequence.tokens) - sequence.prompt_length < sequence.sampling.min_tokens
+def too_short(row: Row) -> bool:
+    return row.position - row.sequence.prompt_length < row.sequence.sampling.min_tokens
 
 
-def needs_changes(sequence: Sequence) -> bool:
-    sampling = sequence.sampling
+def needs_changes(row: Row) -> bool:
+    sampling = row.sequence.sampling
     penalised = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
-    return bool(penalised or sampling.logit_bias or too_short(sequence))
+    return bool(penalised or sampling.logit_bias or too_short(row))
 
 
 def blank_adjustments() -> Adjustments:
@@ -65,15 +68,14 @@ class Penalties:
     def __init__(self) -> None:
         self._tallies: weakref.WeakKeyDictionary[Sequence, Tally] = weakref.WeakKeyDictionary()
 
-    def adjustments(self, sequences: abc.Sequence[Sequence]) -> list[Adjustments]:
-        """For rows of logits that follow all the tokens of these sequences, which must have been read."""
+    def adjustments(self, rows: abc.Sequence[Row]) -> list[Adjustments]:
         entries = []
-        for row, sequence in enumerate(sequences):
-            if needs_changes(sequence):
-                if sequence not in self._tallies:
-                    self._tallies[sequence] = Tally(sequence)
-                ids, repetition, bias = self._tallies[sequence].changes(sequence)
-                entries.append((np.full(len(ids), row), ids, repetition, bias))
+        for at, row in enumerate(rows):
+            if needs_changes(row):
+                if row.sequence not in self._tallies:
+                    self._tallies[row.sequence] = Tally(row.sequence)
+                ids, repetition, bias = self._tallies[row.sequence].changes(row)
+                entries.append((np.full(len(ids), at), ids, repetition, bias))
         columns = [np.concatenate(column) for column in zip(*entries, strict=True)]
         calls = []
         for start in range(0, len(columns[0]) if columns else 0, ENTRIES):

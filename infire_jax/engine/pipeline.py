@@ -17,13 +17,12 @@ import numpy as np
 from jaxtyping import Array
 
 from infire_jax.engine.contract import Span
-from infire_jax.engine.inputs import Buckets
+from infire_jax.engine.inputs import PADDING, Buckets, padded
 from infire_jax.engine.orders import Finish, Forward, Outcome
 from infire_jax.engine.penalties import blank_adjustments
-from infire_jax.engine.programs import Name
+from infire_jax.engine.programs import Duty, Name
 from infire_jax.engine.stage import Stage
 from infire_jax.engine.timeline import Timeline
-from infire_jax.handover.contract import Role
 from infire_jax.hosts.group import Hosts
 from infire_jax.progress import progress
 
@@ -39,7 +38,7 @@ class Pipeline:
         ranks: Sequence[Sequence[int]],
         buckets: Buckets,
         hosts: Hosts,
-        role: Role,
+        role: Duty,
     ) -> None:
         self.stages, self.ranks, self.buckets, self.hosts, self.role = (
             dict(stages),
@@ -124,6 +123,7 @@ class Pipeline:
     def _forward(self, order: Forward) -> None:
         name: Name = "decode" if order.batches[0].decode else "prefill"
         x: Any = order.ids
+        batches = [self.buckets.widened(table, batch) for table, batch in enumerate(order.batches)]
         for index, stage in self.stages.items():
             stage.compiled(name, len(order.ids))  # first, so that it does not count as work
             tokens = None
@@ -136,9 +136,7 @@ class Pipeline:
                 x = stage.receive(self.hosts.receive(self.ranks[index - 1][0], f"hidden {index}"))
             launched, given = time.perf_counter(), x if index else tokens
             # The pools are donated: the old arrays are dead once this returns.
-            x, stage.pools = stage.run(
-                name, len(order.ids), stage.weights, stage.pools, x, order.batches, tokens
-            )
+            x, stage.pools = stage.run(name, len(order.ids), stage.weights, stage.pools, x, batches, tokens)
             if index == self._last:
                 self._unfinished = order, launched, given, x
             else:
@@ -150,10 +148,8 @@ class Pipeline:
         last = self.stages[self._last]
 
         def head(rows: list[int]) -> Array:
-            padded = np.pad(
-                np.array(rows, np.int32), (0, self.buckets.for_rows(len(rows)) - len(rows)), "edge"
-            )
-            return last.run("head", len(padded), last.weights, output, padded)
+            picked = last.run("pick", len(output), output, padded(rows, self.buckets.sequences, PADDING))
+            return last.run("head", self.buckets.for_rows(len(rows)), last.weights, picked)
 
         def score(logits: Array, tokens: Any) -> list[Array]:
             return list(last.run("score", len(logits), logits, tokens))
@@ -163,7 +159,7 @@ class Pipeline:
         if finish.rows:
             logits = output if order.batches[0].decode else head(finish.rows)
             adjusted = self._adjust(last, logits, finish)
-            if finish.draws.temperature.any():
+            if any(finish.draws.temperature.tolist()):
                 tokens = last.run("sample", len(logits), adjusted, finish.draws)
             else:
                 tokens = last.run("greedy", len(logits), adjusted)
@@ -198,7 +194,8 @@ class Pipeline:
             Span(self.role, index, order.step, program, int(order.batches[0].starts[-1]), start, seconds),
         )
         if index == self._last:
-            hosts.send(0, "outcome", Outcome(*jax.tree.map(np.asarray, results)))
+            tokens, scores, prompt_scores = jax.tree.map(np.asarray, results)
+            hosts.send(0, "outcome", Outcome(tokens, scores, prompt_scores, seconds))
             return
         for rank in self.ranks[index + 1]:
             if rank not in self.ranks[index]:

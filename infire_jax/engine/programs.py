@@ -4,6 +4,7 @@ XLA cannot partition a custom kernel, so every program runs under `shard_map` wi
 The programs need only shapes, so they can be compiled for devices that are not there.
 """
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
@@ -26,12 +27,14 @@ from infire_jax.models import Decoder
 from sharding import MESH_AXES
 
 Name: TypeAlias = Literal[
-    "prefill", "decode", "head", "adjust", "greedy", "sample", "score", "extract", "insert"
+    "prefill", "decode", "pick", "head", "adjust", "greedy", "sample", "score", "extract", "insert"
 ]
-NEEDS: dict[Role, tuple[Name, ...]] = {
-    "both": ("prefill", "decode", "head", "adjust", "greedy", "sample", "score"),
-    "prefill": ("prefill", "head", "score", "extract"),
+Duty: TypeAlias = Role | Literal["draft"]
+NEEDS: dict[Duty, tuple[Name, ...]] = {
+    "both": ("prefill", "decode", "pick", "head", "adjust", "greedy", "sample", "score"),
+    "prefill": ("prefill", "pick", "head", "score", "extract"),
     "decode": ("decode", "adjust", "greedy", "sample", "score", "insert"),
+    "draft": ("prefill", "decode", "adjust", "greedy", "sample"),
 }
 BY_HEAD = jax.P(None, MESH_AXES)
 
@@ -49,13 +52,14 @@ def pool_shape(model: Decoder, mesh: Mesh, attention: PagedAttention, pages: int
 
 class Programs:
     """prefill, decode  (weights, pools, x, batches, tokens) -> (output, pools)
-    head             (weights, hidden, rows) -> logits
+    pick             (hidden, rows) -> picked
+    head             (weights, picked) -> logits
     extract          (pools, pages, tokens) -> layers
     insert           (pools, pages, layers) -> pools
 
     `x` is token ids on the first stage, where `~row` takes that row of `tokens`, and else hidden states. The
-    last stage's decode gives logits. Its prefill gives hidden states, padded to one size, from which `head`
-    takes the few rows that matter. The other programs are those of sampler.py.
+    last stage's decode gives logits. Its prefill gives hidden states, from which `pick` takes the few rows
+    that matter, padded to one size. The other programs are those of sampler.py.
     """
 
     def __init__(
@@ -81,10 +85,11 @@ class Programs:
         self._compiled: dict[tuple[Name, int], jax.stages.Compiled] = {}
         self._locks = {key: threading.Lock() for role in NEEDS for key in self.needed(role)}
 
-    def needed(self, role: Role) -> list[tuple[Name, int]]:
+    def needed(self, role: Duty) -> list[tuple[Name, int]]:
         """Every program and size that a request can need."""
         rows = self._buckets.rows
         sizes = {"prefill": self._buckets.tokens, "decode": rows, "extract": (1,), "insert": (1,)}
+        sizes["pick"] = self._buckets.tokens if self._last else ()
         return [(name, size) for name in NEEDS[role] for size in sizes.get(name, rows if self._last else ())]
 
     def is_compiled(self, name: Name, size: int) -> bool:
@@ -107,7 +112,7 @@ class Programs:
                 ids, batches = blank_forward(self._buckets, size, name == "decode")
                 x = self._whole(ids) if self._first else self._hidden_states(size)
                 out = self._by_vocab if self._last and name == "decode" else whole
-                arguments = (
+                arguments: tuple[Any, ...] = (
                     self._weights,
                     self.pools,
                     x,
@@ -115,12 +120,11 @@ class Programs:
                     tokens if self._first else None,
                 )
                 return self._lower(name, self._forward, arguments, (out, BY_HEAD), donate=(1,))
+            case "pick":
+                return self._lower(name, self._pick, (self._hidden_states(size), tokens), whole)
             case "head":
-                rows, hidden = (
-                    self._whole(np.zeros(size, np.int32)),
-                    self._hidden_states(self._buckets.batched_tokens),
-                )
-                return self._lower(name, self._head, (self._weights, hidden, rows), self._by_vocab)
+                arguments = self._weights, self._hidden_states(self._buckets.sequences)
+                return self._lower(name, functools.partial(self._head, size), arguments, self._by_vocab)
             case "adjust":
                 changes = self._whole((blank_adjustments(), self.all_allowed(size)))
                 return self._lower(name, self._adjust, (logits, *changes), self._by_vocab)
@@ -160,16 +164,13 @@ class Programs:
             x = jnp.where(x < 0, tokens[jnp.maximum(~x, 0)], x)
         caches = Caches(self._attention, list(pools), batches, self.seats)
         x = model(x, batch.positions, caches)
-        if model.last:
-            x = (
-                model.logits(x)
-                if batch.decode
-                else jnp.pad(x, ((0, self._buckets.batched_tokens - len(x)), (0, 0)))
-            )
-        return x, caches.pools
+        return model.logits(x) if model.last and batch.decode else x, caches.pools
 
-    def _head(self, weights: list[Array], hidden: Array, rows: Array) -> Array:
-        return jax.tree.unflatten(self._structure, weights).logits(hidden[rows])
+    def _pick(self, hidden: Array, rows: Array) -> Array:
+        return hidden.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+    def _head(self, size: int, weights: list[Array], picked: Array) -> Array:
+        return jax.tree.unflatten(self._structure, weights).logits(picked[:size])
 
     def _adjust(self, logits: Array, changes: Adjustments, allowed: Array) -> Array:
         """Masks share this program with the penalties, since each further one lengthens the start."""

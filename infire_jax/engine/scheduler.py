@@ -30,6 +30,7 @@ class Chunk:
     positions: range
     scored: range  # the positions that score a prompt token
     final: bool  # it reaches the sequence's end, so its last position yields the next token
+    drafts: tuple[int, ...] = ()  # guesses, at its last positions; each yields a further token
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,17 +59,37 @@ class Scheduler:
             (self.running if sequence.pages else self.waiting).remove(sequence)
             self._release(sequence)
 
-    def plan(self, in_flight: abc.Sequence[Step]) -> Step | None:
+    def plan(
+        self, in_flight: abc.Sequence[Step], must_read: abc.Callable[[list[Sequence]], bool] | None = None
+    ) -> Step | None:
         """The next step, given those whose tokens have not been read, oldest first.
 
-        Prefill and decode take turns, so a long prompt delays a running stream by one chunk at most.
+        Prefill and decode take turns, so a long prompt delays a running stream by one chunk at most. There
+        is no step while the sequences whose turn it is to decode `must_read` their tokens first.
         """
         for decode in (self._decode_first, not self._decode_first):
-            chunks = self._plan_decode(in_flight) if decode else self._plan_prefill(in_flight)
+            if decode:
+                due = self._due(in_flight)
+                if due and must_read and must_read(due):
+                    return None
+                chunks = [self._take(sequence, 1) for sequence in due if self._grow(sequence)]
+            else:
+                chunks = self._plan_prefill(in_flight)
             if chunks:
                 self._steps, self._decode_first = self._steps + 1, not decode
                 return Step(self._steps, decode, tuple(chunks))
         return None
+
+    def room_for_drafts(self, sequence: Sequence, count: int) -> int:
+        """How many may follow the token that was just planned. Nobody is preempted for a guess."""
+        return self.tables.reserve(sequence, count, spare=len(self.running))
+
+    def accept_draft(self, sequence: Sequence) -> None:
+        """The token that was read last had been guessed, so its step has computed the one after it too."""
+        sequence.length += 1
+        if sequence.decoding:  # or else it was preempted meanwhile
+            sequence.computed += 1
+            self.tables.publish(sequence)
 
     def admit_for_fetch(self) -> Sequence | None:
         """Reserve pages for a sequence whose KV is computed elsewhere. It decodes once it has `arrived`.
@@ -116,7 +137,7 @@ class Scheduler:
         """Start a waiting sequence, if there are pages for all of it and for the others to grow."""
         if len(self.running) == self.limits.sequences:
             return None
-        if len(sequence.tokens) < sequence.length:  # it was preempted while its token was in flight
+        if sequence.unread:  # it was preempted while its token was in flight
             return None
         # The cache holds no logits, so the last position is always computed, as are those to be scored.
         scores_here = sequence.unscored and not sequence.prefiller
@@ -131,7 +152,8 @@ class Scheduler:
         self.running.append(sequence)
         return sequence
 
-    def _plan_decode(self, in_flight: abc.Sequence[Step]) -> list[Chunk]:
+    def _due(self, in_flight: abc.Sequence[Step]) -> list[Sequence]:
+        """The sequences of the next decode step, oldest first."""
         # Those on their last token count too, or the final steps would be halved again and again.
         count = sum(sequence.decoding for sequence in self.running)
         decoding = [sequence for sequence in self.running if sequence.decoding and sequence.wants_token]
@@ -144,9 +166,7 @@ class Scheduler:
             (s for s in decoding if s.last_step <= newest), key=lambda sequence: sequence.last_step
         )
         chosen = set(ready[: -(-count // micro_batches)])
-        return [
-            self._take(sequence, 1) for sequence in decoding if sequence in chosen and self._grow(sequence)
-        ]
+        return [sequence for sequence in decoding if sequence in chosen]
 
     def _grow(self, sequence: Sequence) -> bool:
         """Make room for its next tokens, at the cost of the youngest sequences, which may include it."""

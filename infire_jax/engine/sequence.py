@@ -1,6 +1,7 @@
 """One sample of a request, as the scheduler tracks it."""
 
 import dataclasses
+from typing import NamedTuple
 
 from infire_jax.engine.contract import FinishReason, Request, Sampling, Score, Sink, TokenEvent
 from infire_jax.handover.contract import Prefiller
@@ -9,7 +10,7 @@ from infire_jax.handover.contract import Prefiller
 @dataclasses.dataclass(eq=False)
 class Sequence:
     """Steps are launched before the results of earlier ones are read, so `computed` and `length` count what
-    has been launched, and `tokens` holds what has been read."""
+    has been launched, and `tokens` holds what has been read. Drafts count only once they are accepted."""
 
     request: Request
     index: int
@@ -42,6 +43,11 @@ class Sequence:
         return len(self.request.prompt_ids)
 
     @property
+    def unread(self) -> bool:
+        """Its last token is still in flight."""
+        return len(self.tokens) < self.length
+
+    @property
     def wants_token(self) -> bool:
         """Where max_tokens is 0, one is computed all the same: it carries the result."""
         return self.length - self.prompt_length < max(self.sampling.max_tokens, 1)
@@ -65,3 +71,15 @@ class Sequence:
             reason = "length"
         scores = tuple(self.prompt_scores) if first and self.sampling.prompt_logprobs is not None else None
         return TokenEvent(self.index, token, score, reason, scores, (self.cached_tokens or 0) if first else 0)
+
+
+class Row(NamedTuple):
+    """A row of logits. It follows the tokens of a sequence, which have all been read, and then `drafts`."""
+
+    sequence: Sequence
+    drafts: tuple[int, ...] = ()
+
+    @property
+    def position(self) -> int:
+        """Of the token that it yields."""
+        return len(self.sequence.tokens) + len(self.drafts)

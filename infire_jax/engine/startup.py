@@ -19,8 +19,9 @@ from infire_jax.engine.contract import EngineInfo, Memory, StageReport
 from infire_jax.engine.devices import find_devices, report_share, shun_compile_cache, use_compile_cache
 from infire_jax.engine.inputs import Buckets
 from infire_jax.engine.kernels import choose_matmul, settle_kernels
+from infire_jax.engine.paging import Paging
 from infire_jax.engine.pipeline import Pipeline
-from infire_jax.engine.programs import Programs, paging_of, pool_shape
+from infire_jax.engine.programs import Duty, Programs, paging_of, pool_shape
 from infire_jax.engine.stage import Stage
 from infire_jax.errors import ConfigError
 from infire_jax.handover.contract import KVLayout, Role
@@ -31,6 +32,7 @@ from infire_jax.lora.fitting import adapted
 from infire_jax.lora.peft import read_adapter
 from infire_jax.models import Decoder, ModelConfig, read_config
 from infire_jax.progress import progress
+from infire_jax.speculation.pairing import check_vocabulary, naming_the_draft
 from sharding import MeshSpec, Partition, ShardingError, stage_meshes
 from unweight.backend import Backend
 
@@ -41,7 +43,8 @@ log = logging.getLogger("infire_jax")
 class Plan:
     """How one mesh is to hold the model."""
 
-    role: Role
+    role: Duty
+    model: ModelConfig
     meshes: list[Mesh]
     partition: Partition
     cuts: list[range]
@@ -53,6 +56,26 @@ class Plan:
     def ranks(self) -> list[list[int]]:
         return [ranks_of(mesh) for mesh in self.meshes]
 
+    @property
+    def paging(self) -> Paging:
+        return paging_of(self.shapes, self.attention)
+
+    @property
+    def page_bytes(self) -> list[int]:
+        """For each stage, over its devices."""
+        page = bytes_of(pool_shape(self.shapes, self.meshes[0], self.attention, 0))
+        return [page * self.paging.arrays(layers) for layers in self.cuts]
+
+
+@dataclasses.dataclass
+class Draft:
+    """A draft model's weights. It lies whole on one device of rank 0, so it needs no other host."""
+
+    plan: Plan
+    parts: dict[int, Decoder]
+    dense_bytes: int
+    beside: int  # the stage of the model that shares its device
+
 
 @dataclasses.dataclass
 class Side:
@@ -62,7 +85,9 @@ class Side:
     platform: str
     pages: int
     length: int  # of the longest sequence
+    vocab_size: int
     reports: list[StageReport]
+    draft: "Side | None" = None
 
 
 def start(
@@ -76,7 +101,7 @@ def start(
 
 
 def _start(
-    config: EngineConfig, role: Role, hosts: Hosts, matmul: Backend | None
+    config: EngineConfig, role: Role, hosts: Hosts, given: Backend | None
 ) -> tuple[list[Side], EngineInfo, KVLayout]:
     spec = placement.sharding_of(config)
     specs, devices = spec.meshes(role), find_devices(config.cpu_devices)
@@ -86,7 +111,7 @@ def _start(
     placement.check_hosts(meshes, hosts.count)
     every = [mesh for each in meshes.values() for mesh in each]
     report_share(local_devices(every)[0])
-    matmul = matmul or choose_matmul(config, local_devices(every))
+    matmul = given or choose_matmul(config, local_devices(every))
     if spanning := any(len(ranks_of(mesh)) > 1 for mesh in every):
         matmul = identity.with_equal_threads(matmul, hosts)
         shun_compile_cache()
@@ -95,6 +120,10 @@ def _start(
     settings = read_json(locate(os.fspath(config.model), weights=False) / "config.json")
     model = read_config(settings)
     placement.check_model(config, specs.values(), model)
+    if config.speculation and role == "prefill":
+        log.warning("a prefill worker does not speculate; give those options to the decode workers")
+    if drafts := config.draft_model is not None and role != "prefill" and hosts.rank == 0:
+        check_draft(config, model)
     if adapter := None if config.lora is None else read_adapter(config.lora):
         settings |= {"lora": adapter.digest()}  # for the fingerprint
 
@@ -104,6 +133,7 @@ def _start(
         whole = Decoder(model, Partition())
         dense_bytes = loading.check_tensors(whole, tensors)
         model, source = adapted(adapter, os.fspath(config.model), model, tensors)
+        draft = load_draft(config, [*meshes.values()][-1], given) if drafts else None
         plans = [
             plan(
                 config,
@@ -132,13 +162,17 @@ def _start(
         )
         if spanning:
             hosts.require_same(identity.kernels_of(plans[0].matmul, plans[0].attention))
-        loaded = [load(config, each, model, source, hosts) for each in plans]
+        loaded = [load(config, each, source, hosts) for each in plans]
     sides = [
-        allocate(config, each, model, parts, hosts if each is plans[0] else Hosts())
+        allocate(
+            config, each, parts, hosts if each is plans[0] else Hosts(), draft if each is plans[-1] else None
+        )
         for each, parts in zip(plans, loaded, strict=True)
     ]
 
     reports = [report for side in sides for report in side.reports]
+    if draft and sides[-1].draft:
+        reports, dense_bytes = reports + sides[-1].draft.reports, dense_bytes + draft.dense_bytes
     weights, pools = sum(each.weight_bytes for each in reports), sum(each.kv_cache_bytes for each in reports)
     memory = Memory(weights, dense_bytes, pools, sides[-1].pipeline.buckets.paging.capacity(sides[-1].pages))
     length, kernels = min(side.length for side in sides), plans[-1].matmul.name
@@ -177,7 +211,7 @@ def local_devices(meshes: Sequence[Mesh]) -> list[jax.Device]:
 
 def plan(
     config: EngineConfig,
-    role: Role,
+    role: Duty,
     spec: MeshSpec,
     meshes: list[Mesh],
     partition: Partition,
@@ -193,17 +227,15 @@ def plan(
         return loading.abstract_stage(whole, meshes[0], backend, config.weights == "unweight", dtype)
 
     matmul, attention = settle_kernels(config, matmul, local_devices(meshes), shapes)
-    cuts = placement.cut_stages(role, spec, meshes, shapes(matmul), hosts)
-    return Plan(role, meshes, partition, cuts, matmul, attention, shapes(matmul))
+    cuts = placement.cut_stages("decode" if role == "draft" else role, spec, meshes, shapes(matmul), hosts)
+    return Plan(role, model, meshes, partition, cuts, matmul, attention, shapes(matmul))
 
 
-def load(
-    config: EngineConfig, plan: Plan, model: ModelConfig, tensors: TensorSource, hosts: Hosts
-) -> dict[int, Decoder]:
+def load(config: EngineConfig, plan: Plan, tensors: TensorSource, hosts: Hosts) -> dict[int, Decoder]:
     """This host's stages, by their place."""
     compress = config.weights == "unweight"
     parts = {
-        index: Decoder(model, plan.partition, layers)
+        index: Decoder(plan.model, plan.partition, layers)
         for index, layers in enumerate(plan.cuts)
         if hosts.rank in plan.ranks[index]
     }
@@ -229,15 +261,53 @@ def load(
         }
 
 
+def check_draft(config: EngineConfig, model: ModelConfig) -> None:
+    name = os.fspath(config.draft_model or "")
+    with naming_the_draft(name):
+        draft = read_config(read_json(locate(name, weights=False) / "config.json"))
+        check_vocabulary(os.fspath(config.model), model.vocab_size, name, draft.vocab_size)
+
+
+def load_draft(config: EngineConfig, beside: list[Mesh], matmul: Backend | None) -> Draft:
+    """Before the model is cut into stages, so that the cut allows for it."""
+    stage = next(index for index, mesh in enumerate(beside) if mesh.local_devices)
+    name, devices = os.fspath(config.draft_model or ""), beside[stage].local_devices[:1]
+    meshes, matmul = stage_meshes(MeshSpec(), devices), matmul or choose_matmul(config, devices)
+    with (
+        naming_the_draft(name),
+        contextlib.closing(loading.TextTensors(open_tensors(folder := locate(name)))) as tensors,
+    ):
+        model = loading.resolve_tying(read_config(read_json(folder / "config.json")), tensors)
+        dense_bytes = loading.check_tensors(Decoder(model, Partition()), tensors)
+        planned = plan(config, "draft", MeshSpec(), meshes, Partition(), model, tensors, matmul, Hosts())
+        return Draft(planned, load(config, planned, tensors, Hosts()), dense_bytes, stage)
+
+
 def allocate(
-    config: EngineConfig, plan: Plan, model: ModelConfig, parts: dict[int, Decoder], hosts: Hosts
+    config: EngineConfig, plan: Plan, parts: dict[int, Decoder], hosts: Hosts, draft: Draft | None
 ) -> Side:
-    """Give the KV cache the memory that the weights have left."""
-    meshes, attention, paging = plan.meshes, plan.attention, paging_of(plan.shapes, plan.attention)
-    page = bytes_of(pool_shape(plan.shapes, meshes[0], attention, 0))
-    page_bytes = [page * paging.arrays(layers) for layers in plan.cuts]
-    pages, length = placement.size_cache(config, plan.role, model, meshes, page_bytes, paging, hosts)
-    buckets = Buckets(config.max_num_seqs, config.max_num_batched_tokens, paging, length)
+    """Give the KV cache the memory that the weights have left. A draft model gets as many pages."""
+    page_bytes, role = plan.page_bytes, cast(Role, plan.role)
+    if draft:  # on one device, but the fullest one limits them all
+        page_bytes[draft.beside] += draft.plan.page_bytes[0] * plan.meshes[draft.beside].size
+    pages, length = placement.size_cache(
+        config, role, plan.model, plan.meshes, page_bytes, plan.paging, hosts
+    )
+    side = assemble(config, plan, parts, hosts, pages, length)
+    if draft:
+        reach = min(length, draft.plan.model.context, draft.plan.paging.capacity(pages))
+        if reach < length:
+            log.warning("the draft model guesses only within the first %d of %d tokens", reach, length)
+        side.draft = assemble(config, draft.plan, draft.parts, Hosts(), pages, max(reach, 1))
+    return side
+
+
+def assemble(
+    config: EngineConfig, plan: Plan, parts: dict[int, Decoder], hosts: Hosts, pages: int, length: int
+) -> Side:
+    meshes, attention = plan.meshes, plan.attention
+    rows = config.max_num_seqs if plan.role == "prefill" else config.decode_tokens
+    buckets = Buckets(rows, config.max_num_batched_tokens, plan.paging, length)
     stages = {
         index: Stage(part, Programs(part, meshes[index], attention, pages, buckets), hosts.fail)
         for index, part in parts.items()
@@ -251,7 +321,7 @@ def allocate(
         for index, (mesh, layers) in enumerate(zip(meshes, plan.cuts, strict=True))
     ]
     pipeline = Pipeline(stages, plan.ranks, buckets, hosts, plan.role)
-    return Side(pipeline, meshes[0].devices.flat[0].platform, pages, length, reports)
+    return Side(pipeline, meshes[0].devices.flat[0].platform, pages, length, plan.model.vocab_size, reports)
 
 
 def report_dense(parts: list[Decoder]) -> None:

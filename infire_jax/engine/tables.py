@@ -46,9 +46,20 @@ class Tables:
                 pages += more
         return True
 
+    def reserve(self, sequence: Sequence, count: int, spare: int) -> int:
+        """Room for up to `count` tokens after the computed ones, within the chunk of the last of those."""
+        size, count = self.paging.page_size, self.paging.run_from(sequence.computed - 1, 1 + count) - 1
+        for pages in sequence.pages:
+            if (missing := -(-(sequence.computed + count) // size) - len(pages)) > 0:
+                pages += self.allocator.acquire(missing, spare=spare * len(self._tables)) or ()
+            count = min(count, len(pages) * size - sequence.computed)
+        return count
+
     def publish(self, sequence: Sequence) -> None:
         """Offer the whole pages that are new to later requests."""
         whole = min(sequence.computed, len(sequence.tokens)) // self.paging.page_size
+        if whole <= sequence.published:
+            return
         for table, pages in enumerate(sequence.pages):
             keys = self._keys(sequence, table, sequence.published, whole)
             for page, key in zip(pages[sequence.published : whole], keys, strict=True):

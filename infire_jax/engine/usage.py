@@ -71,7 +71,7 @@ def report(survey: Survey) -> None:
 
 def step_sizes(config: EngineConfig) -> Buckets:
     """For its `rows` and `tokens`, which do not depend on the pages."""
-    return Buckets(config.max_num_seqs, config.max_num_batched_tokens)
+    return Buckets(config.decode_tokens, config.max_num_batched_tokens)
 
 
 def matmuls(config: EngineConfig, whole: Decoder) -> list[Use]:

@@ -55,6 +55,8 @@ class Tuning:
 
 def tune(config: EngineConfig, batches: Collection[int] = (), matmul: Backend | None = None) -> Tuning:
     """Tunes the buckets that serve `batches`, by default all. `matmul` is as for `Engine`."""
+    if config.speculation:
+        raise ConfigError("tune without speculation, and a draft model by itself as --model; both then apply")
     with usage.surveying() as surveys, contextlib.closing(Engine(config, matmul)) as engine:
         info = engine.info
     uses = list(dict.fromkeys(use for survey in surveys for use in survey.uses))

@@ -71,6 +71,24 @@ class Metrics:
             family = kind(PREFIX + name, meaning, labels=[LABEL])
             family.add_metric([self._model], value)
             yield family
+        if stats.accepted_by_position:
+            yield from self._speculation(stats)
+
+    def _speculation(self, stats: EngineStats) -> Iterator[Metric]:
+        prefix = PREFIX + "spec_decode_num_"
+        for name, meaning, value in (
+            ("drafts", "Runs of guessed tokens that were verified", stats.drafts),
+            ("draft_tokens", "Guessed tokens", stats.draft_tokens),
+            ("accepted_tokens", "Guessed tokens that were right", stats.accepted_tokens),
+        ):
+            family = CounterMetricFamily(prefix + name, meaning, labels=[LABEL])
+            family.add_metric([self._model], value)
+            yield family
+        name, meaning = prefix + "accepted_tokens_per_pos", "The same, by their place in a draft"
+        family = CounterMetricFamily(name, meaning, labels=[LABEL, "position"])
+        for position, value in enumerate(stats.accepted_by_position):
+            family.add_metric([self._model, str(position)], value)
+        yield family
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(PREFIX + name, meaning, [LABEL, *labels], registry=self._registry)

@@ -6,7 +6,7 @@ import pytest
 from infire_jax import LLM, SamplingParams
 from infire_jax.engine.contract import Request, Sampling
 from infire_jax.engine.penalties import ENTRIES, Penalties
-from infire_jax.engine.sequence import Sequence
+from infire_jax.engine.sequence import Row, Sequence
 from tests.checkpoints import EOS_ID, write_checkpoint
 from tests.reference import random_prompts, transformers_model
 
@@ -64,6 +64,6 @@ def test_penalties_follow_their_formulas(llm, settings):
 
 def test_changes_that_outnumber_one_call_are_spread_over_several():
     request = Request("", tuple(range(ENTRIES - 1)), Sampling(1, 0, repetition_penalty=2.0))
-    calls = Penalties().adjustments([Sequence(request, index, print) for index in range(2)])
+    calls = Penalties().adjustments([Row(Sequence(request, index, print)) for index in range(2)])
     entries = [(row, id_) for call in calls for row, id_ in zip(call.rows, call.ids, strict=True) if row < 2]
     assert entries == [(row, id_) for row in range(2) for id_ in range(ENTRIES - 1)]

@@ -1,0 +1,192 @@
+"""Drafts by a small model. It has pages and a prefix cache of its own, and reads a text only when asked.
+
+It samples as the request does, with the very noise of the position that it guesses. So the nearer its
+distribution is to the model's, the likelier it draws the same token.
+"""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+
+import numpy as np
+
+from infire_jax.engine.inputs import draws_of, forward_inputs
+from infire_jax.engine.masks import Masks
+from infire_jax.engine.orders import Finish, Forward
+from infire_jax.engine.pages import PageAllocator
+from infire_jax.engine.penalties import Penalties
+from infire_jax.engine.pipeline import Pipeline
+from infire_jax.engine.sampler import BROKEN
+from infire_jax.engine.scheduler import LEAST_PREFILL, Chunk, Step
+from infire_jax.engine.sequence import Row, Sequence
+from infire_jax.engine.tables import Tables
+from infire_jax.speculation.drafter import Drafter
+from infire_jax.speculation.estimates import Costs, HitRate
+
+log = logging.getLogger("infire_jax")
+
+# A sequence's hit rate starts from that of all sequences, and that from a hope. Lives are in decode steps.
+HOPE, HOPE_WEIGHT, SHARED_HALF_LIFE = 0.7, 2, 256
+SHARED_WEIGHT, OWN_HALF_LIFE = 4, 16
+PAYBACK_STEPS = 128  # at most, over which reading a text has to pay for itself
+
+
+@dataclasses.dataclass
+class Shadow:
+    """What the draft model holds of a sequence."""
+
+    own: Sequence  # with the same list of tokens, and other pages
+    rate: HitRate = dataclasses.field(default_factory=lambda: HitRate(OWN_HALF_LIFE))
+    guessed: tuple[int, ...] = ()  # drafts whose KV follows that of the computed tokens
+
+    @property
+    def behind(self) -> int:
+        return len(self.own.tokens) - self.own.computed
+
+
+class DraftModel(Drafter):
+    """`vocab_size` is that of the model for which it drafts."""
+
+    def __init__(self, pipeline: Pipeline, pages: int, vocab_size: int) -> None:
+        self._pipeline, self._buckets, self._vocab_size = pipeline, pipeline.buckets, vocab_size
+        self._tables = Tables(PageAllocator(pages, self._buckets.paging.page_size), self._buckets.paging)
+        self._mask_bytes = pipeline.stages[0].programs.all_allowed(1).shape[1]
+        self._shadows: dict[Sequence, Shadow] = {}
+        self._rate, self._costs = HitRate(SHARED_HALF_LIFE), Costs()
+        self._reading_seconds = 0.0  # for a token
+        self._now = self._launched = 0
+        self._warned = False
+
+    def chances(self, sequence: Sequence, most: int) -> list[float]:
+        shared = self._rate.estimate(HOPE, HOPE_WEIGHT, self._now)
+        chance = self._shadow(sequence).rate.estimate(shared, SHARED_WEIGHT, self._now)
+        return [chance] * min(most, self._buckets.length + 1 - len(sequence.tokens))
+
+    def seconds(self, counts: Mapping[Sequence, int]) -> float:
+        seconds = max(counts.values()) * self._costs.estimate(len(counts))
+        for sequence, count in counts.items():
+            left = sequence.prompt_length + sequence.sampling.max_tokens - len(sequence.tokens)
+            steps = min(left / (1 + count), PAYBACK_STEPS)
+            seconds += self._shadows[sequence].behind * self._reading_seconds / steps
+        return seconds
+
+    def draft(
+        self, counts: Mapping[Sequence, int], penalties: Penalties, masks: Masks
+    ) -> dict[Sequence, tuple[int, ...]]:
+        ready = self._catch_up(list(counts))
+        chunks = {each: self._take(self._shadows[each], self._shadows[each].behind) for each in ready}
+        depths = {
+            each: 1 + self._tables.reserve(chunks[each].sequence, counts[each] - 1, 0) for each in ready
+        }
+        drafts: dict[Sequence, tuple[int, ...]] = dict.fromkeys(ready, ())
+        unread: dict[Sequence, int] = {}  # each sequence's row in the step before
+        depth = 0
+        # As in the engine's loop, a step is launched before the tokens that it feeds on are read.
+        while chunks or unread:
+            if chunks:
+                fed = {self._shadows[each].own: row for each, row in unread.items()}
+                self._forward(list(chunks.values()), decode=True, unread=fed)
+            if unread:
+                for sequence, token in self._read(unread).items():
+                    row = Row(sequence, drafts[sequence])
+                    if depths[sequence] < depth:
+                        continue
+                    if 0 <= token < self._vocab_size and masks.goes_on(row, token):
+                        drafts[sequence] += (token,)
+                    else:
+                        depths[sequence] = 0
+            rows = [Row(each, drafts[each]) for each, chunk in chunks.items() for _ in chunk.positions]
+            if rows:
+                self._sample(rows, penalties, masks)
+            unread, depth = {row.sequence: at for at, row in enumerate(rows)}, depth + 1
+            chunks = {each: next_after(chunk) for each, chunk in chunks.items() if depth < depths[each]}
+        for sequence, own in drafts.items():
+            self._shadows[sequence].guessed = own[:-1]
+        return drafts
+
+    def learn(self, verdicts: Mapping[Sequence, tuple[int, int]]) -> None:
+        self._now += 1
+        self._costs.tick()
+        self._reading_seconds *= 0.5 ** (1 / SHARED_HALF_LIFE)  # or one slow step would deter for good
+        for sequence, (drafted, right) in verdicts.items():
+            self._rate.add(right, min(right + 1, drafted), self._now)
+            if shadow := self._shadows.get(sequence):
+                shadow.rate.add(right, min(right + 1, drafted), self._now)
+                shadow.own.computed += min(right, len(shadow.guessed))
+
+    def sweep(self) -> None:
+        for sequence in [sequence for sequence in self._shadows if not sequence.pages]:
+            self._tables.close(self._shadows.pop(sequence).own)
+
+    def _shadow(self, sequence: Sequence) -> Shadow:
+        if sequence not in self._shadows:
+            own = Sequence(sequence.request, sequence.index, sequence.sink)
+            own.tokens = sequence.tokens
+            self._shadows[sequence] = Shadow(own)
+        return self._shadows[sequence]
+
+    def _open(self, shadow: Shadow) -> bool:
+        """Take pages for the text so far, if there are any."""
+        own = shadow.own
+        own.length, shadow.guessed = len(own.tokens), ()
+        return self._tables.advance(own) if own.pages else self._tables.open(own, own.length - 1, spare=0)
+
+    def _catch_up(self, sequences: list[Sequence]) -> list[Sequence]:
+        """Those whose remaining tokens fit into one decode step.
+
+        The others get one prefill step between them, so a long text holds up no stream for longer.
+        """
+        paging, chunks, ready = self._buckets.paging, [], []
+        budget, spare = self._buckets.batched_tokens, self._buckets.sequences - len(sequences)
+        for sequence in sorted(sequences, key=lambda each: self._shadows[each].behind):
+            shadow = self._shadows[sequence]
+            # Opened only now, so that it finds in the prefix cache what those before it have just taken.
+            if not (budget or shadow.own.pages) or not self._open(shadow):
+                continue
+            if shadow.behind > paging.run_from(shadow.own.computed, min(1 + spare, LEAST_PREFILL)):
+                if count := paging.run_from(shadow.own.computed, min(shadow.behind - 1, budget)):
+                    chunks.append(self._take(shadow, count))
+                    budget -= count
+                if shadow.behind > 1:
+                    continue
+            spare -= shadow.behind - 1
+            ready.append(sequence)
+        if chunks:
+            self._forward(chunks, decode=False, unread={})
+            self._pipeline.launch(Finish([], [], [], draws_of([], 1), logprobs=False))
+            seconds, tokens = self._pipeline.read().seconds, self._buckets.batched_tokens - budget
+            self._reading_seconds = seconds / max(tokens, LEAST_PREFILL)
+        return [sequence for sequence in ready if self._tables.advance(self._shadows[sequence].own)]
+
+    def _take(self, shadow: Shadow, count: int) -> Chunk:
+        own = shadow.own
+        own.computed += count
+        self._tables.publish(own)
+        return Chunk(own, range(own.computed - count, own.computed), range(0), final=False)
+
+    def _forward(self, chunks: list[Chunk], decode: bool, unread: Mapping[Sequence, int]) -> None:
+        self._launched += 1
+        ids, batches = forward_inputs(self._buckets, Step(self._launched, decode, tuple(chunks)), unread)
+        self._pipeline.launch(Forward(self._launched, ids, batches, self._launched - 1 if unread else None))
+
+    def _sample(self, rows: list[Row], penalties: Penalties, masks: Masks) -> None:
+        size = self._buckets.for_rows(len(rows))
+        if (allowed := masks.allowed(rows, size)) is not None:  # the two vocabularies' padding may differ
+            allowed = np.pad(allowed, ((0, 0), (0, max(self._mask_bytes - allowed.shape[1], 0))))
+            allowed = allowed[:, : self._mask_bytes]
+        changes, draws = penalties.adjustments(rows), draws_of(rows, size)
+        self._pipeline.launch(Finish([], list(range(len(rows))), changes, draws, False, allowed))
+
+    def _read(self, rows: Mapping[Sequence, int]) -> dict[Sequence, int]:
+        outcome = self._pipeline.read()
+        assert outcome.tokens is not None
+        self._costs.add(len(rows), outcome.seconds)
+        tokens = {sequence: int(outcome.tokens[row]) for sequence, row in rows.items()}
+        if BROKEN in tokens.values() and not self._warned:
+            self._warned = True
+            log.warning("the draft model's logits are NaN or infinite; such steps go on without drafts")
+        return tokens
+
+
+def next_after(chunk: Chunk) -> Chunk:
+    return Chunk(chunk.sequence, range(chunk.positions.stop, chunk.positions.stop + 1), range(0), final=False)

@@ -1,0 +1,35 @@
+"""Whether one model can draft for another."""
+
+import contextlib
+from collections.abc import Iterator
+
+from infire_jax.checkpoint import locate
+from infire_jax.errors import ConfigError, InfireError
+from infire_jax.text.tokenizer import Tokenizer
+
+
+@contextlib.contextmanager
+def naming_the_draft(name: str) -> Iterator[None]:
+    """There are two models now, so an error has to say which is meant."""
+    try:
+        yield
+    except InfireError as error:
+        error.args = (f"the draft model {name}: {error}",)
+        raise
+
+
+def check_vocabulary(model: str, size: int, draft: str, draft_size: int) -> None:
+    """Each id must spell the same. The sizes may differ, since families pad their embeddings differently."""
+    ours, theirs = (Tokenizer(locate(name, weights=False)) for name in (model, draft))
+    for token in range(max(size, draft_size)):
+        expected = ours.token_bytes(token) if token < size else b""
+        found = theirs.token_bytes(token) if token < draft_size else b""
+        if found != expected:
+            raise ConfigError(
+                f"its vocabulary is not that of {model}: token {token} is {shown(found)},"
+                f" not {shown(expected)}; choose a model with the same tokenizer"
+            )
+
+
+def shown(spelling: bytes) -> str:
+    return repr(spelling.decode(errors="backslashreplace")) if spelling else "without text"
