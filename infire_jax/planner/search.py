@@ -46,7 +46,7 @@ def best(candidates: Sequence[Estimate]) -> Estimate:
 def would_fit(subject: Subject, hardware: Hardware) -> list[Hardware]:
     """The fewest cards that hold the model, of the given kind and of each known one."""
     weights = shares_of(subject, 1, 1).weights.of_stage(range(subject.model.layers))
-    found = []
+    found: list[Hardware] = []
     for card, size in ({hardware.card: hardware.card_bytes} | CARDS).items():
         if (room := size - budget.reserve_of(size)) <= 0:
             continue

@@ -16,7 +16,7 @@ logger = logging.getLogger("infire_jax")
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 _CANCELLATION_SECONDS = 5.0
-_CODES = {
+_CODES: dict[type[Exception], grpc.StatusCode] = {
     InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
     Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,  # before its base
     Unavailable: grpc.StatusCode.UNAVAILABLE,
