@@ -28,7 +28,9 @@ def product(
 def _product_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
     x, *constants = primals
     leaves, tree = jax.tree.flatten(jax.lax.stop_gradient(constants))
-    return product(x, *constants), _linear.bind(tangents[0], *leaves, tree=tree, transposed=False)
+    # Without the barrier, XLA keeps a GPU kernel's partial sums for the backward pass, and not their total.
+    result = jax.lax.optimization_barrier(product(x, *constants))
+    return result, _linear.bind(tangents[0], *leaves, tree=tree, transposed=False)
 
 
 def _multiply(x: Array, w: Packed | Stack, sizes: Array | None, transposed: bool) -> Array:

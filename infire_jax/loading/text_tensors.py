@@ -1,10 +1,11 @@
 """The language model within a checkpoint that may also see images."""
 
 import re
+from collections.abc import Mapping
 
 import numpy as np
 
-from infire_jax.checkpoint.source import Checkpoint
+from infire_jax.checkpoint.source import Checkpoint, TensorInfo
 
 VISION = re.compile(r"(model\.)?(vision_model|vision_tower|multi_modal_projector|mm_projector)\.")
 RENAMED = (
@@ -20,7 +21,9 @@ class TextTensors:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._saved_as = {own_name(name): name for name in checkpoint.infos if not VISION.match(name)}
-        self.infos = {name: checkpoint.infos[saved] for name, saved in self._saved_as.items()}
+        self.infos: Mapping[str, TensorInfo] = {
+            name: checkpoint.infos[saved] for name, saved in self._saved_as.items()
+        }
 
     def read(self, name: str, rows: slice = slice(None), out: np.ndarray | None = None) -> np.ndarray:
         return self._checkpoint.read(self._saved_as[name], rows, out)

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+DEFAULT_RANK = 8
+
 
 @dataclasses.dataclass(frozen=True)
 class Factors:

@@ -1,6 +1,7 @@
 """Puts an adapter and a base model together, before any weight is loaded."""
 
 import dataclasses
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -52,7 +53,7 @@ class _WithFactors:
             for suffix, matrix in ((LORA_A, each.a), (LORA_B, each.b))
         }
         own = {name: TensorInfo(matrix.shape, matrix.dtype) for name, matrix in self._factors.items()}
-        self.infos = {**base.infos, **own}
+        self.infos: Mapping[str, TensorInfo] = {**base.infos, **own}
 
     def read(self, name: str, rows: slice = slice(None), out: np.ndarray | None = None) -> np.ndarray:
         if name not in self._factors:

@@ -135,7 +135,7 @@ def write_adapter(folder: str | os.PathLike[str], adapter: Adapter, every_name: 
     infos = {name: TensorInfo(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
     header = dump_header(Shard(TENSORS, metadata, tuple(tensors)), infos)
     config = json.dumps(_config(adapter, every_name), indent=2) + "\n"
-    files = {
+    files: dict[str, list[Any]] = {
         TENSORS: [header, *(as_bytes(each).data for each in tensors.values())],
         CONFIG: [config.encode()],
     }

@@ -24,6 +24,7 @@ from infire_jax.standalone.model import Model, Origin
 from infire_jax.text.tokenizer import Tokenizer
 from sharding import Partition, ShardingError, stage_meshes
 from unweight.backend import Backend
+from unweight.cpu import Cpu
 
 
 def load_model(model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> Model:
@@ -36,30 +37,47 @@ def load_model(model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) ->
     """
     if unknown := [name for name in options if name not in STANDALONE_OPTIONS]:
         raise ConfigError(f"load_model has no option {unknown[0]}; it has {', '.join(STANDALONE_OPTIONS)}")
-    config, name = EngineConfig(model=model, **options), os.fspath(model)
-    mesh, partition = _lay_out(config)
-    folder, compress = locate(name, weights=False), config.weights == "unweight"
-    architecture, tokenizer = read_config(read_json(folder / "config.json")), Tokenizer(folder)
-    stop_ids = tokenizer.stop_ids | read_model_defaults(folder).stop_ids
-    adapter = None if config.lora is None else read_adapter(config.lora)
-    with contextlib.closing(loading.TextTensors(open_tensors(locate(name)))) as tensors:
-        architecture = loading.resolve_tying(architecture, tensors)
-        decoder = Decoder(architecture, partition)
-        size = loading.check_tensors(decoder, tensors)
-        if adapter:
-            check_fit(adapter, name, architecture, tensors)
-        matmul = choose_matmul(config, mesh.local_devices)
-        if type(matmul) is not Backend:
-            dtype = functools.partial(loading.dtype_of, tensors=tensors)
-            devices = mesh.local_devices[: 1 if matmul.name.startswith("cpu") else None]
-            shapes = loading.abstract_stage(decoder, None, matmul, compress, dtype)
-            matmul = settle_matmul(config, matmul, tuple(devices), shapes)
-        with progress("encoding" if compress else "loading", size) as bar:
-            decoder = loading.load_stage(decoder, mesh, matmul, compress, tensors, bar.update)
-        loaded = Model(
-            decoder, Origin(name, base.fingerprint(tensors), architecture, tokenizer, stop_ids, mesh)
+    return Loader(EngineConfig(model=model, **options)).load()
+
+
+class Loader:
+    """Making one finds every fault that can be found before the weights are loaded."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._config, name = config, os.fspath(config.model)
+        mesh, self._partition = _lay_out(config)
+        folder = locate(name, weights=False)
+        model, tokenizer = read_config(read_json(folder / "config.json")), Tokenizer(folder)
+        stop_ids = tokenizer.stop_ids | read_model_defaults(folder).stop_ids
+        self.adapter = None if config.lora is None else read_adapter(config.lora)
+        self._folder = locate(name)
+        with self._tensors() as tensors:
+            model = loading.resolve_tying(model, tensors)
+            self._bytes = loading.check_tensors(Decoder(model, Partition()), tensors)
+            if self.adapter:
+                check_fit(self.adapter, name, model, tensors)
+            self.origin = Origin(name, base.fingerprint(tensors), model, tokenizer, stop_ids, mesh)
+
+    def load(self) -> Model:
+        config, mesh, compress = self._config, self.origin.mesh, self._config.weights == "unweight"
+        decoder, matmul = (
+            Decoder(self.origin.config, self._partition),
+            choose_matmul(config, mesh.local_devices),
         )
-    return loaded.with_factors(dict(adapter.factors)) if adapter else loaded
+        with self._tensors() as tensors:
+            if type(matmul) is not Backend:  # the engine's start-up check
+                dtype = functools.partial(loading.dtype_of, tensors=tensors)
+                shapes = loading.abstract_stage(decoder, None, matmul, compress, dtype)
+                devices = mesh.local_devices[: 1 if isinstance(matmul, Cpu) else None]
+                matmul = settle_matmul(config, matmul, tuple(devices), shapes)
+            with progress("encoding" if compress else "loading", self._bytes) as bar:
+                model = Model(
+                    loading.load_stage(decoder, mesh, matmul, compress, tensors, bar.update), self.origin
+                )
+        return model.with_factors(dict(self.adapter.factors)) if self.adapter else model
+
+    def _tensors(self) -> contextlib.closing[loading.TextTensors]:
+        return contextlib.closing(loading.TextTensors(open_tensors(self._folder)))
 
 
 def _lay_out(config: EngineConfig) -> tuple[Mesh, Partition]:

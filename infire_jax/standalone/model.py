@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 from infire_jax.errors import ConfigError, InvalidRequest
 from infire_jax.layers.low_rank import LowRank
 from infire_jax.loading import declared
-from infire_jax.lora.adapter import Adapter, Factors
+from infire_jax.lora.adapter import DEFAULT_RANK, Adapter, Factors
 from infire_jax.lora.fresh import fresh_factors
 from infire_jax.lora.peft import write_adapter
 from infire_jax.models import Decoder, ModelConfig
@@ -48,6 +48,11 @@ class Origin:
     @functools.cached_property
     def declared(self) -> Decoder:
         return Decoder(self.config, Partition())
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, int]]:
+        """Of the projections that LoRA can adapt."""
+        return {name: each.shape for name, each in projections(self.declared).items()}
 
     def __deepcopy__(self, memo: Any) -> "Origin":
         return self
@@ -105,7 +110,7 @@ class Model(nnx.Module):
 
     def with_lora(
         self,
-        rank: int = 8,
+        rank: int = DEFAULT_RANK,
         alpha: float | None = None,
         targets: str | Sequence[str] | None = None,
         seed: int = 0,
@@ -118,8 +123,7 @@ class Model(nnx.Module):
             targets: Ends of names, such as "q_proj" or "layers.0.mlp.down_proj". The default is all.
             seed: Of the random first factor. The second starts at zero.
         """
-        shapes = {name: each.shape for name, each in self._projections().items()}
-        return self.with_factors(fresh_factors(shapes, rank, alpha, targets, seed))
+        return self.with_factors(fresh_factors(self.origin.shapes, rank, alpha, targets, seed))
 
     def with_factors(self, factors: dict[str, Factors]) -> "Model":
         if self.updates():
@@ -127,7 +131,8 @@ class Model(nnx.Module):
         model, whole = nnx.clone(self), NamedSharding(self.origin.mesh, jax.P())
         found = model._projections()
         for name, each in factors.items():
-            found[name].adapt(LowRank(*jax.device_put((each.a, each.b), whole), each.scale))
+            a, b = jax.device_put((each.a, each.b), whole)
+            found[name].adapt(LowRank(a, b, each.scale))
         return model
 
     def updates(self) -> dict[str, LowRank]:

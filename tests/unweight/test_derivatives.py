@@ -66,7 +66,6 @@ def test_each_group_of_rows_gets_the_gradient_of_its_own_member(kind):
 def through_layers(x, layers, *sizes):
     for layer in layers:
         x = jnp.tanh((unweight.grouped_matmul if sizes else unweight.matmul)(x, layer, *sizes)).astype(BF16)
-        x = jax.lax.optimization_barrier(x)  # else XLA may keep a kernel's partial sums in its place
     return x.astype(jnp.float32).sum()
 
 
