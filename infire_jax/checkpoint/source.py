@@ -67,8 +67,7 @@ class TensorInfo:
 
 
 class TensorSource(Protocol):
-    @property
-    def infos(self) -> Mapping[str, TensorInfo]: ...
+    infos: Mapping[str, TensorInfo]
 
     def read(self, name: str, rows: slice = slice(None), out: np.ndarray | None = None) -> np.ndarray:
         """A range along axis 0, from only the bytes that hold it. Many threads may read at once.
