@@ -7,10 +7,15 @@ import jax.numpy as jnp
 
 from unweight import cpu
 from unweight.cpu.choices import Loops
+from unweight.layouts.panels import TABLE_WORDS
 
 
 def on_this_cpu(kind=cpu.Cpu, **fields):
     return kind(**{"path": cpu.paths()[0], "threads": 1} | fields)
+
+
+def without_escapes(arrays):
+    return arrays | {"index": arrays["index"].at[..., TABLE_WORDS:].set(0)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,8 +23,7 @@ class ForgetsEscapes(cpu.Cpu):
     """Right but for one weight in thousands."""
 
     def matmul(self, x, packed):
-        starts = jnp.zeros_like(packed.arrays["starts"])
-        return super().matmul(x, dataclasses.replace(packed, arrays=packed.arrays | {"starts": starts}))
+        return super().matmul(x, dataclasses.replace(packed, arrays=without_escapes(packed.arrays)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +61,7 @@ class WrongWithStacks(cpu.Cpu):
     def grouped_matmul(self, x, stack, sizes):
         arrays = stack.arrays
         if self.fault == "forgets escapes":
-            arrays = arrays | {"starts": jnp.zeros_like(arrays["starts"])}
+            arrays = without_escapes(arrays)
         if self.fault == "takes the next member":
             arrays = jax.tree.map(lambda array: jnp.roll(array, -1, 0), arrays)
         if self.fault == "multiplies the rows left over":

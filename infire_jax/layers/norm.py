@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from infire_jax.layers.repeatable import settled, total
+from infire_jax.layers.repeatable import inverse_rms
 from infire_jax.layers.stored import Stored
 from sharding import Axis
 
@@ -21,5 +21,4 @@ class RMSNorm(nnx.Module):
 
 
 def normalise(x: Float[Array, "*batch size"], epsilon: float) -> Float[Array, "*batch size"]:
-    # XLA would turn the division into a reciprocal root, whose estimate depends on the vector's width.
-    return x / settled(jnp.sqrt(settled(total(x * x) / x.shape[-1]) + epsilon))
+    return x * inverse_rms(x, epsilon)

@@ -4,9 +4,15 @@ XLA chooses the order of a sum, and which products to fuse into additions, anew 
 logits must not depend on the size of its batch, so the layers leave it no such choice.
 """
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
+
+from unweight.cpu.library import load
 
 
 def settled(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
@@ -20,24 +26,47 @@ def scaled(x: Float[Array, "*shape"], gain: float) -> Float[Array, "*shape"]:
 
 @jax.custom_jvp
 def total(x: Float[Array, "*batch n"]) -> Float[Array, "*batch 1"]:
-    """The sum of values that are not negative. Only the CPU promises the same bits, so only it pays."""
-    return jax.lax.platform_dependent(x, cpu=_total_in_integers, default=lambda x: x.sum(-1, keepdims=True))
+    return _in_order("infire_total", x, lambda x: x.sum(-1, keepdims=True))
 
 
 @total.defjvp
 def _total_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    """Digits have no derivative, but the sum that they stand for does."""
     return total(*primals), tangents[0].sum(-1, keepdims=True)
 
 
-def _total_in_integers(x: Float[Array, "*batch n"]) -> Float[Array, "*batch 1"]:
-    """Integers add up alike in any order. Each value is written in digits so small that no sum overflows."""
-    headroom = x.shape[-1].bit_length()
-    bits = 31 - headroom
-    peak = jnp.maximum(x.max(-1, keepdims=True), 2.0**-64)
-    rest, result = settled(x / peak), jnp.zeros_like(peak)
-    for place in range(1, -(-(headroom + 22) // bits) + 1):
-        digit = jnp.floor(rest * 2.0**bits)
-        rest = rest * 2.0**bits - digit  # exact, like every product with a power of two
-        result += digit.astype(jnp.int32).sum(-1, keepdims=True).astype(x.dtype) * 2.0 ** (-bits * place)
-    return settled(result * peak)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def inverse_rms(x: Float[Array, "*batch n"], epsilon: float) -> Float[Array, "*batch 1"]:
+    def plain(x: Array) -> Array:
+        return jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + epsilon)
+
+    return _in_order("infire_inverse_rms", x, plain, epsilon=np.float32(epsilon))
+
+
+@inverse_rms.defjvp
+def _inverse_rms_jvp(epsilon: float, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    inverse = inverse_rms(*primals, epsilon)
+    return inverse, -(inverse**3) * (primals[0] * tangents[0]).mean(-1, keepdims=True)
+
+
+def computed_once(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """On the CPU, XLA computes a value again inside each of its users, even across a barrier."""
+    if not _built():
+        return x
+    result = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    keep = jax.ffi.ffi_call("infire_keep", result, vmap_method="expand_dims", input_output_aliases={0: 0})
+    return jax.lax.platform_dependent(x, cpu=keep, default=lambda x: x)
+
+
+def _in_order(handler: str, x: Array, plain: Callable[[Array], Array], **attributes: np.float32) -> Array:
+    """Only the CPU kernels promise the same bits, so elsewhere the order is left to XLA."""
+    if not _built() or x.dtype != jnp.float32:
+        return plain(x)
+    result = jax.ShapeDtypeStruct((*x.shape[:-1], 1), x.dtype)
+    call = jax.ffi.ffi_call(handler, result, vmap_method="expand_dims")
+    return jax.lax.platform_dependent(x, cpu=lambda x: call(x, **attributes), default=plain)
+
+
+@functools.cache
+def _built() -> bool:
+    handlers = ("infire_total", "infire_inverse_rms", "infire_keep")
+    return not isinstance(load("infire_jax.layers._kernels", handlers), str)

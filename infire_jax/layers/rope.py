@@ -5,9 +5,10 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+from einops import rearrange
 from jaxtyping import Array, Float, Int
 
-from infire_jax.layers.repeatable import settled
+from infire_jax.layers.repeatable import computed_once, settled
 
 
 @jax.tree_util.register_dataclass
@@ -16,15 +17,14 @@ class Rotation:
     """The angles of one step's tokens, which all layers share."""
 
     positions: Int[Array, " tokens"]
-    cos: Float[Array, "tokens 1 dim/2"]
-    sin: Float[Array, "tokens 1 dim/2"]
+    cos: Float[Array, "tokens 1 1 dim/2"]
+    sin: Float[Array, "tokens 1 2 dim/2"]  # negated for the first half
     interleaved: bool = dataclasses.field(metadata={"static": True})
 
     def __call__(self, x: Float[Array, "tokens heads dim"]) -> Float[Array, "tokens heads dim"]:
         """Interleaved pairs come out in two halves. Queries and keys alike, so no score changes."""
-        a, b = (x[..., 0::2], x[..., 1::2]) if self.interleaved else jnp.split(x, 2, axis=-1)
-        first = settled(a * self.cos) - settled(b * self.sin)
-        return jnp.concatenate([first, settled(b * self.cos) + settled(a * self.sin)], axis=-1)
+        halves = rearrange(x, f"t h ({'d half' if self.interleaved else 'half d'}) -> t h half d", half=2)
+        return (settled(halves * self.cos) + settled(halves[:, :, ::-1] * self.sin)).reshape(x.shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,5 +34,7 @@ class Rope:
     interleaved: bool = False  # a pair is two adjacent dimensions, not one from each half
 
     def at(self, positions: Int[Array, " tokens"]) -> Rotation:
-        angles = positions.astype(jnp.float32)[:, None, None] * np.array(self.frequencies, np.float32)
-        return Rotation(positions, jnp.cos(angles) * self.gain, jnp.sin(angles) * self.gain, self.interleaved)
+        angles = positions.astype(jnp.float32)[:, None, None, None] * np.array(self.frequencies, np.float32)
+        gains = np.array([[-self.gain], [self.gain]], np.float32)
+        cos, sin = computed_once(jnp.cos(angles) * self.gain), computed_once(jnp.sin(angles) * gains)
+        return Rotation(positions, cos, sin, self.interleaved)

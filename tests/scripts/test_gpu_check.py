@@ -18,7 +18,7 @@ BARE = """
 import sys
 for name in ("zstandard", "grpc", "tokenizers", "huggingface_hub", "orbax.checkpoint"):
     sys.modules[name] = None
-for name in ("unweight.cpu._kernels", "infire_jax.layers.attention.cpu._kernels"):
+for name in ("unweight.cpu._kernels", "infire_jax.layers._kernels", "infire_jax.layers.attention.cpu._kernels"):
     sys.modules[name] = None
 """
 # The run is nearly all compilation, and what it times on a CPU means nothing.

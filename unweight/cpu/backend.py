@@ -13,14 +13,14 @@ from unweight.backend import Backend
 from unweight.cpu import choices
 from unweight.cpu.library import PATHS
 from unweight.layouts.int4_panels import Int4Panels, arrange_codes
-from unweight.layouts.panels import ROWS, CodedPanels, DensePanels, grid
+from unweight.layouts.panels import ROWS, CodedPanels, DensePanels, Index, grid
 from unweight.layouts.plain import Plain, as_bits
 from unweight.packed import Arrays, Layout, Packed, Shape, Stack
 from unweight.quantized import Quantized
 
 LAYOUTS = (Plain, DensePanels, CodedPanels)  # numbered as in kernels.h
 DTYPES = ("bfloat16", "float16", "float32")  # numbered as in paths.h
-PARTS = ("weights", "lines", "table", "starts", "escapes", "codes")  # the order of the arrays in a call
+PARTS = ("weights", "lines", "index", "codes")  # the order of the arrays in a call
 CHUNK_STEPS = 96  # as in matmul.cc
 
 
@@ -85,14 +85,13 @@ class Cpu(Backend):
         if not isinstance(packed.layout, CodedPanels):
             return super().decode_rows(packed, start, rows)
         # Some panels are a matrix of their own, since `starts` points into the whole list of escapes.
-        panels = -(-rows // ROWS)
+        first, panels, index = start // ROWS, -(-rows // ROWS), Index.of(packed)
+        starts = jax.lax.dynamic_slice_in_dim(index.starts, first, panels + 1)
         cut = {
-            name: jax.lax.dynamic_slice_in_dim(packed.arrays[name], start // ROWS, size)
-            for name, size in (("lines", panels), ("starts", panels + 1))
+            "lines": jax.lax.dynamic_slice_in_dim(packed.arrays["lines"], first, panels),
+            "index": jnp.concatenate(index._replace(starts=starts)),
         }
-        return self.decode(
-            dataclasses.replace(packed, arrays=packed.arrays | cut, shape=(rows, packed.shape[1]))
-        )
+        return self.decode(dataclasses.replace(packed, arrays=cut, shape=(rows, packed.shape[1])))
 
     def matmul(self, x: Float[Array, "tokens in"], packed: Packed) -> Float[Array, "tokens out"]:
         return self.multiply("unweight_matmul", self.choice(packed.shape, len(x)), packed, x)

@@ -11,7 +11,7 @@ MOST_STREAMED, MOST_BLOCK = 6, 264  # as in matmul.cc
 class Loops:
     streamed_tokens: int = MOST_STREAMED  # up to so many meet the weights in registers, if there are enough
     block_tokens: int = MOST_BLOCK  # beyond, so many share each rebuilt chunk
-    prefetch_bytes: int = 4096
+    prefetch_bytes: int = 4096  # ahead of streamed weights; handlers.cc shortens it where that is better
 
     def suits(self, shape: Shape, tokens: int) -> bool:
         return (
@@ -24,7 +24,7 @@ class Loops:
 def candidates(tokens: int) -> tuple[Loops, ...]:
     """The default first."""
     found = [Loops()]
-    if tokens <= 16:
+    if tokens <= MOST_STREAMED:
         found += [Loops(prefetch_bytes=distance) for distance in (1024, 2048, 8192)]
     if 1 < tokens <= MOST_STREAMED:
         found.append(Loops(streamed_tokens=tokens - 1))

@@ -12,6 +12,8 @@ namespace ffi = xla::ffi;
 namespace unweight {
 namespace {
 
+constexpr int kTableBytes = 16;
+
 int64_t Get(const ffi::Dictionary& attributes, const char* name) {
   return attributes.get<int64_t>(name).value();
 }
@@ -40,10 +42,11 @@ Matrix Describe(const ffi::Dictionary& attributes, const BufferAt& buffer_at, in
   Matrix matrix{Get(attributes, "rows"), Get(attributes, "columns"), Dtype(Get(attributes, "dtype")),
                 Layout(Get(attributes, "layout")), part()};
   if (matrix.layout == Layout::kCodedPanels) {
+    const int64_t starts = (matrix.rows + kPanelRows - 1) / kPanelRows + 1;
+    matrix.capacity = buffer_at(next).element_count() / count - kTableBytes / 4 - starts;
     matrix.table = part();
-    matrix.starts = reinterpret_cast<int32_t*>(part());
-    matrix.capacity = buffer_at(next).element_count() / count;
-    matrix.escapes = reinterpret_cast<uint32_t*>(part());
+    matrix.starts = reinterpret_cast<int32_t*>(matrix.table + kTableBytes);
+    matrix.escapes = reinterpret_cast<uint32_t*>(matrix.starts + starts);
   }
   if (Get(attributes, "quantized")) matrix.codes = part();
   return matrix;
@@ -64,7 +67,7 @@ ffi::Error CountEscapes(ffi::BufferR2<ffi::BF16> w, ffi::ResultBufferR0<ffi::S32
   const Call call(attributes);
   if (!Supports(call.path)) return kUnsupported;
   const int64_t rows = w.dimensions()[0];
-  uint8_t table[16];
+  uint8_t table[kTableBytes];
   std::vector<int32_t> starts((rows + kPanelRows - 1) / kPanelRows + 1);
   const Matrix matrix{rows,  w.dimensions()[1], Dtype::kBf16, Layout::kCodedPanels, nullptr,
                       table, starts.data()};
@@ -81,10 +84,10 @@ ffi::Error EncodeMatrix(ffi::AnyBuffer w, ffi::RemainingRets arrays, ffi::Dictio
   AdviseHugePages(matrix.data, buffer_at(0).size_bytes());
   if (matrix.layout == Layout::kCodedPanels) {
     UNWEIGHT_ON_PATH(call.path, Survey)(static_cast<const uint16_t*>(w.untyped_data()), matrix, call.threads);
-    if (matrix.starts[buffer_at(2).element_count() - 1] > matrix.capacity) {
+    if (matrix.starts[(matrix.rows + kPanelRows - 1) / kPanelRows] > matrix.capacity) {
       return ffi::Error::InvalidArgument("the matrix has more escapes than its layout has room for");
     }
-    std::memset(matrix.escapes, 0, buffer_at(3).size_bytes());
+    std::memset(matrix.escapes, 0, matrix.capacity * sizeof(uint32_t));
   }
   UNWEIGHT_ON_PATH(call.path, Encode)(w.untyped_data(), matrix, call.threads);
   return ffi::Error::Success();
@@ -96,6 +99,16 @@ ffi::Error DecodeMatrix(ffi::RemainingArgs arrays, ffi::ResultBufferR2<ffi::BF16
   if (!Supports(call.path)) return kUnsupported;
   UNWEIGHT_ON_PATH(call.path, Decode)(Describe(attributes, arrays), w->typed_data(), call.threads);
   return ffi::Error::Success();
+}
+
+// Zen 5's own prefetcher follows a coded panel at the memory's limit. Hints far ahead of it cost a fifth of
+// that.
+int64_t PrefetchBytes(const Matrix& matrix, Path path, int64_t asked) {
+#if defined(__x86_64__)
+  const bool coded = matrix.layout == Layout::kCodedPanels && !matrix.codes;
+  if (coded && path >= Path::kAvx512 && __builtin_cpu_is("amd")) return asked / 8;
+#endif
+  return asked;
 }
 
 // The first sizes[0] rows of x meet the first of `count` members, and so on. Other rows become zero.
@@ -120,10 +133,11 @@ ffi::Error Multiply(ffi::AnyBuffer x, const int32_t* sizes, int64_t count, ffi::
     }
     const int64_t first = end;
     end += sizes[member];
-    // A batch is padded to a bucket with equal rows. Their product is computed once.
+    // Equal rows at the end are padding, and their product is computed once.
     int64_t last = end - 1;
     while (last > first && std::memcmp(row_of_x(last - 1), row_of_x(last), x_bytes) == 0) --last;
     for (int64_t token = last + 1; token < end; ++token) repeats.push_back(token);
+    const Matrix matrix = Describe(attributes, arrays, member, count);
     const Product product{row_of_x(first),
                           x.element_type() == ffi::BF16 ? Dtype::kBf16 : Dtype::kF32,
                           last + 1 - first,
@@ -131,8 +145,8 @@ ffi::Error Multiply(ffi::AnyBuffer x, const int32_t* sizes, int64_t count, ffi::
                           scratch.typed_data() + first * scratch.dimensions()[1],
                           Get(attributes, "streamed_tokens"),
                           Get(attributes, "block_tokens"),
-                          Get(attributes, "prefetch_bytes")};
-    groups.push_back({Describe(attributes, arrays, member, count), product});
+                          PrefetchBytes(matrix, call.path, Get(attributes, "prefetch_bytes"))};
+    groups.push_back({matrix, product});
   }
   // Threads claim many tasks at first and few at the end, so the cheap ones go first.
   std::stable_sort(groups.begin(), groups.end(),
@@ -143,9 +157,33 @@ ffi::Error Multiply(ffi::AnyBuffer x, const int32_t* sizes, int64_t count, ffi::
   return ffi::Error::Success();
 }
 
+// The rows of x up to the last that is not all zeros, and at least one.
+template <class Bits>
+int32_t LiveRows(ffi::AnyBuffer x) {
+  const int64_t columns = x.dimensions()[1];
+  int32_t rows = x.dimensions()[0];
+  for (; rows > 1; --rows) {
+    const Bits* row = static_cast<const Bits*>(x.untyped_data()) + (rows - 1) * columns;
+    Bits any = 0;
+    for (int64_t i = 0; i < columns; ++i) any |= row[i];
+    if (Bits(any << 1)) break;
+  }
+  return rows;
+}
+
+// A step is padded to its bucket with zeros. Their product is zero unless a weight is infinite or NaN, and
+// such a weight shows in every row.
 ffi::Error MultiplyMatrix(ffi::AnyBuffer x, ffi::RemainingArgs arrays, ffi::ResultBufferR2<ffi::F32> out,
                           ffi::ResultBufferR2<ffi::F32> scratch, ffi::Dictionary attributes) {
   const int32_t tokens = x.dimensions()[0];
+  const int32_t live = x.element_type() == ffi::BF16 ? LiveRows<uint16_t>(x) : LiveRows<uint32_t>(x);
+  if (live < tokens) {
+    const ffi::Error error = Multiply(x, &live, 1, arrays, *out, *scratch, attributes);
+    const uint32_t* first = static_cast<const uint32_t*>(out->untyped_data());
+    uint32_t broken = 0;
+    for (int64_t i = 0, rows = out->dimensions()[1]; i < rows; ++i) broken |= (~first[i] & 0x7F800000) == 0;
+    if (error.failure() || !broken) return error;
+  }
   return Multiply(x, &tokens, 1, arrays, *out, *scratch, attributes);
 }
 

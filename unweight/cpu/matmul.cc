@@ -7,6 +7,8 @@ namespace unweight {
 namespace {
 
 constexpr int kStreamedTokens = kLanes == 16 ? 6 : 2;
+constexpr int kEarlyTokens = kLanes == 16 ? 4 : 0;
+constexpr int kPassRows = kTileVectors * kLanes;
 constexpr int kChunkSteps = 96;        // 24 KiB of rebuilt weights
 constexpr int kBlockTokens = 264;      // 66 KiB of running sums
 constexpr int kSerialWords = 1 << 15;  // so few of x are copied sooner than threads are told to
@@ -99,14 +101,24 @@ __attribute__((noinline)) void StreamPanel(const Matrix& matrix, const Product& 
   WriteSums(sums, matrix, panel, kTokens, product.out);
 }
 
-// `ahead` is the next chunk's bytes: asking for them now lets memory work while the multipliers do.
+// Asks for the next chunk's bytes at an even pace, so that memory works all the while the multipliers do.
+struct Fetcher {
+  const uint8_t* at;
+  int64_t stride;  // bytes a step
+
+  UNWEIGHT_INLINE void Step() {
+    Prefetch<kPassRows == kPanelRows ? 128 : 64>(at);
+    at += stride;
+  }
+};
+
 template <class Math, int kTokens>
-void MultiplyChunk(const float* chunk, int64_t steps, const float* x, float* sums, const uint8_t* ahead) {
-  for (int row = 0; row < kPanelRows; row += kTileVectors * kLanes) {
+void MultiplyChunk(const float* chunk, int64_t steps, const float* x, float* sums, Fetcher fetcher) {
+  for (int row = 0; row < kPanelRows; row += kPassRows) {
     Tile<kTokens, kTileVectors> tile;
     tile.Read(sums + row, kPanelRows);
     for (int64_t step = 0; step < steps; ++step) {
-      __builtin_prefetch(ahead + 64 * step, 0, 2);
+      fetcher.Step();
       __builtin_prefetch(x + kTileRows * kChunkSteps + kTileRows * step);
       tile.template Add<Math::Add>(x + step, kChunkSteps, [&](int v) UNWEIGHT_INLINE {
         return Load<Floats>(chunk + step * kPanelRows + row + v * kLanes);
@@ -116,28 +128,50 @@ void MultiplyChunk(const float* chunk, int64_t steps, const float* x, float* sum
   }
 }
 
-template <class Math, class Reader>
-void ChunkPanel(const Matrix& matrix, const Product& product, int64_t panel, int64_t first_token,
-                int64_t tokens) {
-  constexpr int kChunkBytes = kChunkSteps / Math::kLineSteps * Reader::kLineBytes;
-  const int64_t steps = Lines(matrix) * Math::kLineSteps, tiles = CeilDiv(tokens, kTileRows);
+// The first kEarly tokens meet the weights on their way into the chunk: rebuilding leaves the multipliers
+// idle.
+template <class Math, int kEarly, class Reader>
+UNWEIGHT_INLINE inline void RebuildChunk(Reader& reader, float* chunk, int64_t steps, const float* x,
+                                         float* sums, Fetcher& fetcher) {
+  const auto keep = [&](int64_t step, int v, Floats w)
+                        UNWEIGHT_INLINE { Store(chunk + step * kPanelRows + v * kLanes, w); };
+  if constexpr (kEarly == 0) {
+    ReadSteps<Math>(reader, steps, keep);
+  } else {
+    Tile<kEarly, kLineVectors> tile;
+    tile.Read(sums, kPanelRows);
+    ReadSteps<Math>(reader, steps, [&](int64_t step, int v, Floats w) UNWEIGHT_INLINE {
+      if (v == 0) fetcher.Step();
+      keep(step, v, w);
+      UNWEIGHT_UNROLL for (int token = 0; token < kEarly; ++token) {
+        tile.sums[token][v] = Math::Add(w, Broadcast(x + token * kChunkSteps + step), tile.sums[token][v]);
+      }
+    });
+    tile.Write(sums, kPanelRows);
+  }
+}
+
+template <class Math, class Reader, int kEarly>
+__attribute__((noinline)) void ChunkPanel(const Matrix& matrix, const Product& product, int64_t panel,
+                                          int64_t first_token, int64_t tokens) {
+  constexpr int kStepBytes = Reader::kLineBytes / Math::kLineSteps, kPasses = kPanelRows / kPassRows;
+  const int64_t steps = Lines(matrix) * Math::kLineSteps, tiles = CeilDiv(tokens - kEarly, kTileRows);
+  const int64_t stride = CeilDiv(kStepBytes, tiles * kPasses + (kEarly > 0));
   alignas(64) float chunk[kChunkSteps * kPanelRows], sums[kBlockTokens * kPanelRows];
   std::memset(sums, 0, tokens * kPanelRows * sizeof(float));
-  Reader reader(matrix, panel, product.prefetch_bytes);
+  Reader reader(matrix, panel, 0);
   for (int64_t first = 0; first < steps; first += kChunkSteps) {
     const int64_t count = Min(kChunkSteps, steps - first);
-    ReadSteps<Math>(reader, count, [&](int64_t step, int v, Floats w) UNWEIGHT_INLINE {
-      Store(chunk + step * kPanelRows + v * kLanes, w);
-    });
     const float* x = product.scratch + first * product.tokens + first_token * kChunkSteps;
-    for (int64_t tile = 0, token = 0; tile < tiles; ++tile) {
+    Fetcher fetcher{reader.at + kChunkSteps * kStepBytes, stride};
+    RebuildChunk<Math, kEarly>(reader, chunk, count, x, sums, fetcher);
+    for (int64_t tile = 0, token = kEarly; tile < tiles; ++tile) {
       const int64_t size = CeilDiv(tokens - token, tiles - tile);
-      const uint8_t* ahead = reader.at + Min(tile * kChunkSteps * 64, kChunkBytes);
       WithConstant<kTileRows>(size, [&](auto rows) {
         MultiplyChunk<Math, decltype(rows)::value>(chunk, count, x + token * kChunkSteps,
-                                                   sums + token * kPanelRows, ahead);
+                                                   sums + token * kPanelRows, fetcher);
       });
-      token += size;
+      token += size, fetcher.at += kPasses * count * stride;
     }
   }
   WriteSums(sums, matrix, panel, tokens, product.out + first_token * matrix.rows);
@@ -188,7 +222,10 @@ void MultiplyPanel(const Matrix& matrix, const Product& product, int64_t block, 
     }
   }
   const int64_t blocks = Blocks<Reader>(product), first = product.tokens * block / blocks;
-  ChunkPanel<Math, Reader>(matrix, product, panel, first, product.tokens * (block + 1) / blocks - first);
+  const int64_t tokens = product.tokens * (block + 1) / blocks - first;
+  constexpr int kEarly = Reader::kLineBytes > 0 ? kEarlyTokens : 0;
+  if (tokens > kEarly) return ChunkPanel<Math, Reader, kEarly>(matrix, product, panel, first, tokens);
+  ChunkPanel<Math, Reader, 0>(matrix, product, panel, first, tokens);
 }
 
 // A task is one panel of one group, for one block of its tokens.

@@ -6,12 +6,13 @@ depends on neither the batch nor the layout. cpu/panels.h reads the same bytes.
 
 import dataclasses
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from einops import rearrange
-from jaxtyping import Array, Int, Shaped, UInt8, UInt16
+from jaxtyping import Array, Int, Shaped, UInt8, UInt16, UInt32
 
 from unweight.layouts.plain import as_bits, as_floats
 from unweight.packed import Arrays, CodedLayout, Layout, Packed, Shape
@@ -20,6 +21,7 @@ ROWS = 64
 LINE = 2 * ROWS  # weights
 SAMPLE = 1 << 17  # weights that choose the table
 MAX_COLUMNS = 1 << 18  # an escape has 24 bits for its place in the panel
+TABLE_WORDS = 4
 ESCAPE_CHUNK = 256  # escapes that the plain-JAX decoder patches at a time
 
 
@@ -68,9 +70,11 @@ class CodedPanels(CodedLayout):
 
     lines    a line's 128 low bytes, then its indices in 64 bytes: rows 0 to 31 in the low nibbles. Within
              each 32 rows the bytes are ordered so that interleaving them in 16-byte lanes sorts the rows.
+    index    the three parts below, in one array: each argument of a program costs time at every step.
+    table    16 bytes.
+    starts   where each panel's escapes begin.
     escapes  for each weight whose high byte is not in the table, `place << 8 | high byte`, ascending in
              each panel, where the place counts the panel's weights line by line.
-    starts   where each panel's escapes begin.
     """
 
     @classmethod
@@ -89,9 +93,7 @@ class CodedPanels(CodedLayout):
         panels, lines = grid(shape)
         return {
             "lines": jax.ShapeDtypeStruct((panels, lines, LINE * 3 // 2), jnp.uint8),
-            "table": jax.ShapeDtypeStruct((16,), jnp.uint8),
-            "starts": jax.ShapeDtypeStruct((panels + 1,), jnp.int32),
-            "escapes": jax.ShapeDtypeStruct((self.capacity,), jnp.uint32),
+            "index": jax.ShapeDtypeStruct((TABLE_WORDS + panels + 1 + self.capacity,), jnp.uint32),
         }
 
     def encode(self, w: Shaped[Array, "out in"]) -> Arrays:
@@ -109,11 +111,14 @@ class CodedPanels(CodedLayout):
             )
             for a in (bits, jnp.maximum(codes, 0))
         )
+        index = Index(
+            jax.lax.bitcast_convert_type(table.reshape(TABLE_WORDS, 4), jnp.uint32),
+            jnp.pad(jnp.cumsum(counts), (1, 0)).astype(jnp.uint32),
+            jnp.where(jnp.arange(self.capacity) < counts.sum(), escapes, 0),
+        )
         return {
             "lines": jnp.concatenate([low[0], low[1], nibbles[0] | nibbles[1] << 4], axis=-1),
-            "table": table,
-            "starts": jnp.pad(jnp.cumsum(counts), (1, 0)),
-            "escapes": jnp.where(jnp.arange(self.capacity) < counts.sum(), escapes, 0),
+            "index": jnp.concatenate(index),
         }
 
     def decode_rows(self, packed: Packed, start: Int[Array, ""] | int, rows: int) -> Shaped[Array, "rows in"]:
@@ -140,6 +145,16 @@ class CodedPanels(CodedLayout):
         return as_floats(bits[:, : packed.shape[1]], packed.dtype)
 
 
+class Index(NamedTuple):
+    table: UInt32[Array, " 4"]
+    starts: UInt32[Array, " panels+1"]
+    escapes: UInt32[Array, " capacity"]
+
+    @classmethod
+    def of(cls, packed: Packed) -> "Index":
+        return cls(*jnp.split(packed.arrays["index"], [TABLE_WORDS, TABLE_WORDS + grid(packed.shape)[0] + 1]))
+
+
 def choose_table(bits: UInt16[Array, "out in"]) -> UInt8[Array, " 16"]:
     sample = bits.reshape(-1)[:: bits.size // SAMPLE | 1] >> 8
     return jnp.argsort(-jnp.bincount(sample.astype(jnp.int32), length=256), stable=True)[:16].astype(
@@ -153,18 +168,20 @@ def codes_of(table: UInt8[Array, " 16"]) -> Int[Array, " 256"]:
 
 
 def join(packed: Packed, codes: UInt8[Array, "*weights"], low: UInt8[Array, "*weights"]) -> Array:
-    return packed.arrays["table"].astype(jnp.uint16)[codes] << 8 | low
+    table = jax.lax.bitcast_convert_type(Index.of(packed).table, jnp.uint8).reshape(-1)
+    return table.astype(jnp.uint16)[codes] << 8 | low
 
 
 def patch(
     packed: Packed, bits: Array, panels: Int[Array, " panels"], row_of: Callable[[Array], Array]
 ) -> Array:
     """Write the panels' escapes into `bits`. `row_of` maps a panel's row to a row of `bits`, or beyond."""
-    begin, end = packed.arrays["starts"][panels, None], packed.arrays["starts"][panels + 1, None]
+    _, starts, listed = Index.of(packed)
+    begin, end = (starts[at, None].astype(jnp.int32) for at in (panels, panels + 1))
 
     def patch_chunk(chunk: Array, bits: Array) -> Array:
         index = begin + chunk * ESCAPE_CHUNK + jnp.arange(ESCAPE_CHUNK)
-        escapes = packed.arrays["escapes"].at[index].get(mode="clip")
+        escapes = listed.at[index].get(mode="clip")
         place = (escapes >> 8).astype(jnp.int32)
         row = jnp.where(index < end, row_of(place % LINE // 2), len(bits))
         weight = bits.at[row, place // LINE * 2 + place % 2]

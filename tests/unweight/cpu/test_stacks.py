@@ -33,6 +33,6 @@ def test_a_row_has_the_same_bits_in_any_group_with_any_threads_dense_or_not(path
 def test_the_int4_encoder_writes_the_bytes_of_the_reference():
     stack = stack_of("int4", unweight.backend_for())
     expected = Backend().encode(members_of("int4")[1], stack.layout)
-    assert stack.arrays.keys() == expected.keys() and expected["escapes"].any()
+    assert stack.arrays.keys() == expected.keys() and expected["index"][-stack.layout.capacity :].any()
     for name, array in expected.items():
         np.testing.assert_array_equal(np.asarray(stack.arrays[name])[1], array, err_msg=name)

@@ -45,6 +45,10 @@ float Softmax(float* scores, int64_t width, int64_t first, int64_t last) {
   return sum;
 }
 
+void Scale(const float* __restrict from, float gain, int64_t count, float* __restrict to) {
+  for (int64_t i = 0; i < count; ++i) to[i] = from[i] * gain;
+}
+
 template <class T>
 T* Page(const Step& step, int64_t page, int64_t head) {
   const int64_t parts = step.latent ? 1 : 2;
@@ -94,8 +98,7 @@ class Block {
     turned_ = reinterpret_cast<T*>(scratch + floats);
     float* totals = out_ + rows_ * dim;
     for (int64_t row = 0; row < rows_; ++row) {
-      for (int64_t d = 0; d < step_.dim; ++d)
-        q_[row * dim + d] = step_.q[Query(row) * step_.dim + d] * step_.scale;
+      Scale(step_.q + Query(row) * step_.dim, step_.scale, step_.dim, q_ + row * dim);
     }
     for (int64_t key = base_; key <= last_; key += kTileKeys) {
       if (step_.latent && key % kSpanKeys == 0) Turn(key);
@@ -115,8 +118,7 @@ class Block {
       });
     }
     for (int64_t row = 0; row < rows_; ++row) {
-      for (int64_t d = 0; d < step_.out_dim; ++d)
-        step_.out[Query(row) * step_.out_dim + d] = out_[row * dim + d] / totals[row];
+      Scale(out_ + row * dim, 1 / totals[row], step_.out_dim, step_.out + Query(row) * step_.out_dim);
     }
     std::free(scratch);
     return true;
