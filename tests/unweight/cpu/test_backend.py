@@ -73,6 +73,16 @@ def test_rows_that_repeat_at_the_end_get_their_product(distinct):
     np.testing.assert_array_equal(product(X[rows], packed), product(X[:32], packed)[rows])
 
 
+@pytest.mark.parametrize("weight", [0.5, np.inf])
+def test_zeros_at_the_end_get_the_product_that_they_get_elsewhere(weight):
+    w, x = W.copy(), X[:8].copy()
+    w[5, 7], x[2:] = weight, 0
+    x[-1] = -0.0
+    found = product(x, packed := unweight.encode(w))
+    np.testing.assert_array_equal(found, product(x[::-1], packed)[::-1])
+    assert found[2:].any() == np.isinf(weight)
+
+
 @pytest.mark.parametrize("tokens", [4, 300])
 def test_no_choice_changes_a_bit(tokens):
     packed = unweight.encode(W)
