@@ -14,22 +14,18 @@ import contextlib
 import itertools
 import math
 import os
-import random
 import statistics
-import subprocess
-import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from pathlib import Path
-from pydoc_data.topics import topics
 from typing import Any
 
 import numpy as np
 
 from infire_jax import Client, SamplingParams, Unavailable
+from infire_jax.bench.prose import Prose
+from infire_jax.bench.servers import launch
 from infire_jax.checkpoint import locate
 from infire_jax.text.tokenizer import Tokenizer
 
@@ -38,40 +34,8 @@ STREAM_PROMPT_TOKENS = 32
 REPLY_TOKENS = 16  # to a long prompt
 
 
-class Prose:
-    """Prompts of real text, Python's manual, no two of which share a page."""
-
-    def __init__(self, model: str) -> None:
-        text = " ".join(" ".join(topics[name].split()) for name in sorted(topics))
-        self._ids = Tokenizer(locate(model, weights=False)).encode(text)
-        self._chance, self._used = random.Random(0), set[tuple[int, ...]]()
-
-    def take(self, tokens: int) -> list[int]:
-        while True:
-            start = self._chance.randrange(len(self._ids) - tokens)
-            if (beginning := tuple(self._ids[start : start + 8])) not in self._used:
-                self._used.add(beginning)
-                return self._ids[start : start + tokens]
-
-
-@contextlib.contextmanager
-def process(cores: list[int], *arguments: object) -> Iterator[Callable[[], str]]:
-    """Starts `infire`, and gives a function that waits for its address."""
-    command = ["taskset", "--cpu-list", ",".join(map(str, cores)), sys.executable, "-m", "serve.cli"]
-    command += [*map(str, arguments), "--grpc-port=0", "--http-port=0"]
-    with tempfile.NamedTemporaryFile("w") as log, subprocess.Popen(command, stderr=log) as child:
-
-        def address() -> str:
-            while "ready: serving" not in (text := Path(log.name).read_text()):
-                if child.poll() is not None:
-                    sys.exit(text)
-                time.sleep(0.1)
-            return text.partition("ready: serving")[2].splitlines()[0].split()[-1]
-
-        try:
-            yield address
-        finally:
-            child.terminate()
+def prose_of(model: str) -> Prose:
+    return Prose(Tokenizer(locate(model, weights=False)).encode, seed=0)
 
 
 @contextlib.contextmanager
@@ -84,13 +48,13 @@ def service(setup: str, options: argparse.Namespace) -> Iterator[str]:
     with contextlib.ExitStack() as stack:
         if setup.startswith("workers"):
             serve += ["--cpu-threads=1", f"--max-num-batched-tokens={options.worker_chunk}"]
-            prefill = stack.enter_context(process(cores[:1], *serve, "--role=prefill"))
-            source = [f"--prefill={prefill()}"] if setup == "workers-direct" else []
-            decode = stack.enter_context(process(cores[-1:], *serve, "--role=decode", *source))
-            front = process(cores, "route", f"--prefill={prefill()}", f"--decode={decode()}")
+            prefill = stack.enter_context(launch(*serve, "--role=prefill", cores=cores[:1]))
+            source = [f"--prefill={prefill.address()}"] if setup == "workers-direct" else []
+            decode = stack.enter_context(launch(*serve, "--role=decode", *source, cores=cores[-1:]))
+            front = launch("route", f"--prefill={prefill.address()}", f"--decode={decode.address()}")
         else:
-            front = process(cores, *serve, f"--max-num-batched-tokens={setup.split('-')[1]}")
-        yield stack.enter_context(front)()
+            front = launch(*serve, f"--max-num-batched-tokens={setup.split('-')[1]}")
+        yield stack.enter_context(front).address()
 
 
 def greedy(tokens: int) -> SamplingParams:
@@ -191,7 +155,7 @@ def measure_wire(options: argparse.Namespace) -> None:
 
     config = EngineConfig(options.model, max_num_seqs=1, max_model_len=options.prompt_tokens)
     with contextlib.closing(Engine(config, role="prefill")) as engine:
-        job = PrefillJob("", tuple(Prose(options.model).take(options.prompt_tokens)), 0)
+        job = PrefillJob("", tuple(prose_of(options.model).take(options.prompt_tokens)), 0)
         blocks = [item for item in engine.prefill(job) if isinstance(item, KVBlock)]
     packer, size = BlockPacker(engine.kv_layout), blocks[-1].stop * token_bytes(engine.kv_layout)
 
@@ -240,7 +204,7 @@ def main() -> None:
     served = {"load": measure_load, "prefix": measure_prefix}
     measures = [served[name] for name in options.what if name in served]
     for setup in options.setups if measures else ():
-        prose = Prose(options.model)
+        prose = prose_of(options.model)
         with service(setup, options) as address:
             for measure in measures:
                 with Client(address) as client:

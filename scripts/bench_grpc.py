@@ -7,37 +7,15 @@ Throughput is new tokens a second, from the first request to the last token.
 """
 
 import argparse
-import contextlib
 import functools
 import json
-import subprocess
-import sys
-import tempfile
-import time
-from collections.abc import Iterator
-from pathlib import Path
 
 from infire_jax.bench import rounds
 from infire_jax.bench.prose import Prose
+from infire_jax.bench.servers import launch
 from infire_jax.bench.streams import stream_all
 from infire_jax.bench.subjects import Local, Remote
 from infire_jax.bench.workloads import SHORT_PROMPT, Workload, throughput
-
-
-@contextlib.contextmanager
-def serving(model: str, sequences: int) -> Iterator[str]:
-    """Gives the address, once the server is ready."""
-    command = [sys.executable, "-m", "serve.cli", "serve", "--grpc-port=0", "--http-port=0"]
-    command += [f"--model={model}", f"--max-num-seqs={sequences}"]
-    with tempfile.NamedTemporaryFile("w") as log, subprocess.Popen(command, stderr=log) as child:
-        try:
-            while "ready: serving" not in (text := Path(log.name).read_text()):
-                if child.poll() is not None:
-                    sys.exit(text)
-                time.sleep(0.1)
-            yield text.partition("ready: serving")[2].splitlines()[0].split()[-1]
-        finally:
-            child.terminate()
 
 
 def main() -> None:
@@ -49,8 +27,8 @@ def main() -> None:
     arguments = parser.parse_args()
     most = max(arguments.streams)
     with (
-        serving(arguments.model, most) as address,
-        Remote(address) as remote,
+        launch("serve", f"--model={arguments.model}", f"--max-num-seqs={most}") as server,
+        Remote(server.address()) as remote,
         Local(arguments.model, max_num_seqs=most) as local,
     ):
         local.warm_up()

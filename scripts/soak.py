@@ -15,18 +15,16 @@ import json
 import random
 import re
 import ssl
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import AsyncGenerator, Iterator
-from pathlib import Path
 from typing import Any
 
 import aiohttp
 import grpc
 from prometheus_client.parser import text_string_to_metric_families
 
+from infire_jax.bench.servers import launch
 from infire_jax.errors import InvalidRequest
 from infire_jax.rpc import inference_pb2 as pb
 from infire_jax.rpc import inference_pb2_grpc, links
@@ -176,19 +174,11 @@ class Soak:
 @contextlib.contextmanager
 def own_server(flags: list[str]) -> Iterator[tuple[str, str]]:
     """Gives its gRPC address and its URL. A traceback in its log is a failure too."""
-    command = [sys.executable, "-m", "serve.cli", "serve", "--grpc-port=0", "--http-port=0", *SIZES, *flags]
-    with tempfile.NamedTemporaryFile("w") as log:
-        with subprocess.Popen(command, stderr=log) as child:
-            try:
-                while "ready: serving" not in (text := Path(log.name).read_text()):
-                    if child.poll() is not None:
-                        sys.exit(text)
-                    time.sleep(0.2)
-                yield re.findall(r"listening on (\S+) \(gRPC\) and (\S+);", text)[0]
-            finally:
-                child.terminate()
-        if child.returncode or "Traceback" in (text := Path(log.name).read_text()):
-            sys.exit(f"the server ended with {child.returncode}\n{text[text.find('Traceback') :][:4000]}")
+    with launch("serve", *SIZES, *flags) as server:
+        yield server.address(), re.findall(r"listening on \S+ \(gRPC\) and (\S+);", server.log())[0]
+        status, text = server.stop(), server.log()
+    if status or "Traceback" in text:
+        sys.exit(f"the server ended with {status}\n{text[text.find('Traceback') :][:4000]}")
 
 
 async def soak(options: argparse.Namespace) -> list[str]:

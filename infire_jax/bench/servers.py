@@ -1,0 +1,46 @@
+"""`infire serve` or `infire route` in a process of its own, on free ports of loopback."""
+
+import contextlib
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from infire_jax.errors import Unavailable
+
+
+class Launched:
+    def __init__(self, process: subprocess.Popen[bytes], log: Path) -> None:
+        self.process, self._log = process, log
+
+    def log(self) -> str:
+        return self._log.read_text(errors="replace")
+
+    def address(self) -> str:
+        """That of gRPC, once the server is ready."""
+        while not (ready := re.search(r"ready: serving.* (\S+)\n", self.log())):
+            if self.process.poll() is not None:
+                raise Unavailable(f"the server ended before it was ready:\n{self.log()}")
+            time.sleep(0.1)
+        return ready[1]
+
+    def stop(self) -> int:
+        """Gives its exit status."""
+        self.process.terminate()
+        return self.process.wait()
+
+
+@contextlib.contextmanager
+def launch(*arguments: object, cores: Sequence[int] = ()) -> Iterator[Launched]:
+    """Returns at once, so that several can start together. Pinning to `cores` needs Linux."""
+    command = ["taskset", "--cpu-list", ",".join(map(str, cores))] if cores else []
+    command += [sys.executable, "-m", "serve.cli", str(arguments[0]), "--grpc-port=0", "--http-port=0"]
+    with tempfile.NamedTemporaryFile() as log:
+        server = Launched(subprocess.Popen([*command, *map(str, arguments[1:])], stderr=log), Path(log.name))
+        try:
+            yield server
+        finally:
+            server.stop()
