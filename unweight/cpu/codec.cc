@@ -1,4 +1,6 @@
 // Between a row-major matrix and its panels. The results equal those of layouts/panels.py, byte for byte.
+#include <utility>
+
 #include "unweight/cpu/panels.h"
 
 namespace unweight {
@@ -7,7 +9,7 @@ namespace {
 constexpr int64_t kSample = 1 << 17;
 constexpr int kBlockLines = 32;  // moved at a time, within the first-level cache
 constexpr int kShortLanes = 2 * kLanes;
-constexpr uint16_t kEscape = 16;
+constexpr uint8_t kEscape = 16;
 
 void ChooseTable(const uint16_t* w, int64_t size, uint8_t* table) {
   int64_t counts[256] = {};
@@ -19,15 +21,47 @@ void ChooseTable(const uint16_t* w, int64_t size, uint8_t* table) {
   }
 }
 
+#if defined(__AVX2__)
+// A high byte's upper nibble picks a page, and its lower one the code there. Trained weights fill few pages.
+class Coder {
+ public:
+  explicit Coder(const uint8_t* table) {
+    for (int code = 0; code < 16; ++code) {
+      int page = 0;
+      while (page < pages_ && uppers_[page][0] != table[code] >> 4) ++page;
+      if (page == pages_) {
+        uppers_[page] = Shorts{} + uint16_t(table[code] >> 4);
+        codes_[pages_++] = Bytes{} + kEscape;
+      }
+      for (int lane = table[code] & 15; lane < kVectorBytes; lane += 16) codes_[page][lane] = code;
+    }
+  }
+
+  // Each weight's index in the table, or kEscape.
+  Shorts Codes(Shorts weights) const {
+    const Bytes lower = Bytes(weights >> 8 & 15);
+    Shorts codes = Shorts{} + uint16_t{kEscape};
+    for (int page = 0; page < pages_; ++page) {
+      codes = weights >> 12 == uppers_[page] ? Shorts(LookUp(codes_[page], lower)) : codes;
+    }
+    return codes & 255;
+  }
+
+ private:
+  int pages_ = 0;
+  Shorts uppers_[16];
+  Bytes codes_[16];
+};
+#else
+// Plain x86 has no instruction for LookUp.
 class Coder {
  public:
   explicit Coder(const uint8_t* table) {
     for (int code = 0; code < 16; ++code) entries_[code] = Shorts{} + uint16_t(table[code]);
   }
 
-  // Each weight's index in the table, or kEscape.
   Shorts Codes(Shorts weights) const {
-    Shorts codes = Shorts{} + kEscape;
+    Shorts codes = Shorts{} + uint16_t{kEscape};
     UNWEIGHT_UNROLL for (uint16_t code = 0; code < 16; ++code) codes =
         weights >> 8 == entries_[code] ? Shorts{} + code : codes;
     return codes;
@@ -36,6 +70,7 @@ class Coder {
  private:
   Shorts entries_[16];
 };
+#endif
 
 int32_t CountEscapes(const uint16_t* w, int64_t size, const Coder& coder) {
   int32_t total = 0;
@@ -48,6 +83,47 @@ int32_t CountEscapes(const uint16_t* w, int64_t size, const Coder& coder) {
     for (int lane = 0; lane < kShortLanes; ++lane) total += counts[lane];
   }
   return total;
+}
+
+// The words of one half of `a` and of `b`, in turns.
+template <int kFirst, int... i>
+UNWEIGHT_INLINE inline Words Interleave(Words a, Words b, std::integer_sequence<int, i...>) {
+  return Words{(i % 2 ? b : a)[kFirst + i / 2]...};
+}
+
+UNWEIGHT_INLINE inline void Transpose(Words (&square)[kLanes]) {
+  constexpr int kHalf = kLanes / 2;
+  constexpr std::make_integer_sequence<int, kLanes> lanes;
+  UNWEIGHT_UNROLL for (int done = 1; done < kLanes; done *= 2) {
+    Words mixed[kLanes];
+    UNWEIGHT_UNROLL for (int i = 0; i < kHalf; ++i) {
+      mixed[2 * i] = Interleave<0>(square[i], square[kHalf + i], lanes);
+      mixed[2 * i + 1] = Interleave<kHalf>(square[i], square[kHalf + i], lanes);
+    }
+    UNWEIGHT_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = mixed[i];
+  }
+}
+
+// As GatherLines, for the block of lines from `first` on. A whole one of BF16 is a transposition of words.
+template <class T>
+void GatherBlock(const T* w, const Matrix& matrix, int64_t panel, int64_t first, T padding, T* lines) {
+  const bool whole = (panel + 1) * kPanelRows <= matrix.rows && 2 * (first + kBlockLines) <= matrix.columns;
+  if (!whole || Place<T>(0, 1) != 1) {
+    return GatherLines(w, matrix, panel, first, Min(kBlockLines, Lines(matrix) - first), padding, lines);
+  }
+  for (int row = 0; row < kPanelRows; row += kLanes) {
+    for (int line = 0; line < kBlockLines; line += kLanes) {
+      const T* corner = w + (panel * kPanelRows + row) * matrix.columns + 2 * (first + line);
+      Words square[kLanes];
+      UNWEIGHT_UNROLL for (int i = 0; i < kLanes; ++i) {
+        __builtin_prefetch(corner + i * matrix.columns + 2 * kBlockLines, 0, 2);
+        square[i] = Load<Words>(corner + i * matrix.columns);
+      }
+      Transpose(square);
+      T* to = lines + line * kLineWeights + 2 * row;
+      UNWEIGHT_UNROLL for (int i = 0; i < kLanes; ++i) Store(to + i * kLineWeights, square[i]);
+    }
+  }
 }
 
 void CodeLine(const Bf16* weights, int64_t line, const Coder& coder, uint8_t* to, uint32_t*& escapes) {
@@ -75,7 +151,7 @@ void CodePanel(const Bf16* w, const Matrix& matrix, int64_t panel) {
   for (int64_t first = 0; first < Lines(matrix); first += kBlockLines) {
     const int64_t count = Min(kBlockLines, Lines(matrix) - first);
     Bf16 block[kBlockLines * kLineWeights];
-    GatherLines(w, matrix, panel, first, count, Bf16{uint16_t(matrix.table[0] << 8)}, block);
+    GatherBlock(w, matrix, panel, first, Bf16{uint16_t(matrix.table[0] << 8)}, block);
     for (int64_t line = first; line < first + count; ++line) {
       uint8_t* to = matrix.data + (panel * Lines(matrix) + line) * kCodedLineBytes;
       CodeLine(block + (line - first) * kLineWeights, line, coder, to, escapes);
@@ -87,8 +163,7 @@ template <class T>
 void CopyPanel(const void* w, const Matrix& matrix, int64_t panel) {
   for (int64_t first = 0; first < Lines(matrix); first += kBlockLines) {
     T* to = reinterpret_cast<T*>(matrix.data) + (panel * Lines(matrix) + first) * kLineWeights;
-    GatherLines(static_cast<const T*>(w), matrix, panel, first, Min(kBlockLines, Lines(matrix) - first), T{},
-                to);
+    GatherBlock(static_cast<const T*>(w), matrix, panel, first, T{}, to);
   }
 }
 
