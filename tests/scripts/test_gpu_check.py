@@ -18,11 +18,9 @@ BARE = """
 import sys
 for name in ("zstandard", "grpc", "tokenizers", "huggingface_hub", "orbax.checkpoint"):
     sys.modules[name] = None
-for name in ("unweight.cpu._kernels", "infire_jax.layers._kernels", "infire_jax.layers.attention.cpu._kernels"):
-    sys.modules[name] = None
+for package in ("unweight.cpu", "infire_jax.layers", "infire_jax.layers.attention.cpu"):
+    sys.modules[f"{package}._kernels"] = None
 """
-# The run is nearly all compilation, and what it times on a CPU means nothing.
-HASTY = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 
 
 def gpu_check(folder, *flags, **environment):
@@ -33,7 +31,7 @@ def gpu_check(folder, *flags, **environment):
 @pytest.mark.slow
 def test_the_smoke_run_passes_with_nothing_built(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(BARE)
-    done = gpu_check(tmp_path, "--smoke", "--json", "results.json", PYTHONPATH=str(tmp_path), XLA_FLAGS=HASTY)
+    done = gpu_check(tmp_path, "--smoke", "--json", "results.json", PYTHONPATH=str(tmp_path))
     assert done.returncode == 0, done.stdout + done.stderr
     records = {record["check"]: record for record in json.loads((tmp_path / "results.json").read_text())}
     assert all(record["ok"] for record in records.values())

@@ -65,6 +65,7 @@ def test_a_mistake_is_named(call, error, message):
         call()
 
 
+@pytest.mark.optimized
 def test_the_reference_expands_one_block_at_a_time_however_deep_the_model():
     planned = unweight.plan(
         realistic(np.random.default_rng(0), (2048, 2048)), backend=unweight.backend_for(name="reference")

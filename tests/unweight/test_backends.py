@@ -36,6 +36,7 @@ def assert_is_product(result, x, w):
     assert (np.abs(np.asarray(result) - x @ w.T) / bound).max() <= 1
 
 
+@pytest.mark.optimized
 def test_every_bit_pattern_survives_as_an_escape_and_dense(backend):
     noise = np.random.default_rng(0).permutation(every_pattern(rows=0).ravel()).reshape(64, -1)
     for w, compressed in [(every_pattern(rows=2048), True), (noise, False)]:

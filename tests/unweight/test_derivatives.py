@@ -69,6 +69,7 @@ def through_layers(x, layers, *sizes):
     return x.astype(jnp.float32).sum()
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("kernels", [unweight.backend_for(), Backend()], ids=lambda each: each.name)
 def test_the_backward_pass_never_holds_a_whole_expanded_matrix(kernels):
     layers, x = [api.abstract((8192, 8192), BF16, kernels, 0)] * 4, jax.ShapeDtypeStruct((4, 8192), BF16)

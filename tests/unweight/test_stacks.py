@@ -102,6 +102,7 @@ def test_every_bit_pattern_survives_as_a_scale_and_as_a_weight():
     assert_same_bits([unweight.decode_member(stack, index) for index in range(COUNT)], list(noise))
 
 
+@pytest.mark.optimized
 @pytest.mark.transformers
 @pytest.mark.parametrize("backend", NATIVE)
 def test_int4_weights_are_those_of_compressed_tensors(backend):
@@ -159,6 +160,7 @@ def test_a_member_without_rows_is_never_read(backend, kind):
     assert touched_pages(memory)[between].all()
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("int4", [False, True])
 def test_a_full_size_stack_takes_twelve_bits_and_no_copy(int4):
     stack = stacks.abstract(384, (2048, 7168), BF16, unweight.backend_for(), 0, int4)

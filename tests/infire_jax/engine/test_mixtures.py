@@ -6,6 +6,8 @@ from infire_jax import LLM, MeshSpec, SamplingParams, ShardingSpec
 from tests.mixtures import write_mixture
 from tests.reference import random_prompts
 
+pytestmark = pytest.mark.optimized
+
 PROMPTS = random_prompts(1, 33, 70, 150)
 PARAMS = SamplingParams(max_tokens=60, ignore_eos=True, seed=7, logprobs=20)
 SETTINGS = {

@@ -15,6 +15,7 @@ def stage():
         yield llm._engine.pipelines["both"].stages[0]
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(("name", "size"), [("decode", 1), ("decode", 16), ("prefill", 64)])
 def test_a_step_neither_expands_the_weights_nor_copies_a_pool(stage, name, size):
     memory = stage.programs.compiled(name, size).memory_analysis()

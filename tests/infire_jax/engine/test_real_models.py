@@ -12,7 +12,7 @@ from infire_jax.planner.hardware import Hardware
 from infire_jax.planner.plan import plan
 from tests.reference import SMOL, assert_within_bound, prose
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 LOAD = """

@@ -7,6 +7,8 @@ from infire_jax import LLM, SamplingParams
 from tests.checkpoints import write_checkpoint
 from tests.reference import SMOL, random_prompts
 
+pytestmark = pytest.mark.optimized
+
 PROMPTS = random_prompts(1, 2, 5, 15, 16, 17, 20, 31, 33, 40, 47, 50, 64, 65, 70, 100)
 SIZES = {"max_num_seqs": 16, "max_num_batched_tokens": 128}
 

@@ -11,6 +11,8 @@ from infire_jax.engine import sampler
 from infire_jax.engine.inputs import CERTAINTY, Draws
 from sharding import Axis
 
+pytestmark = pytest.mark.optimized
+
 VOCAB, ROWS = 50, 4000
 LOGITS = (2 * np.random.default_rng(0).standard_normal(VOCAB)).astype(np.float32)
 sample = jax.jit(functools.partial(sampler.sample, Axis(VOCAB)))

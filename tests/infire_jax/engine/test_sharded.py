@@ -71,13 +71,22 @@ def test_sizes_that_do_not_divide_meet_the_bound(model, spec):
         assert_within_bound(llm, model, random_prompts(96, 96), 48)
 
 
-def test_the_padding_of_a_vocabulary_is_never_sampled_or_listed(model):
+def test_four_devices_make_two_all_reduces_a_layer(model):
     with LLM(model, tensor_parallel_size=4, **SIZES) as llm:
-        result = llm.generate(
-            "a", SamplingParams(max_tokens=400, temperature=50, seed=0, logprobs=20, ignore_eos=True)
-        )
         assert_two_all_reduces_a_layer(llm._engine.pipelines["both"].stages[0].programs, 3, 144, 4)
-    assert 320 < max(*result.token_ids, *itertools.chain(*result.top_logprobs)) < 331
+
+
+def test_the_padding_of_a_vocabulary_is_never_sampled_or_listed_and_changes_no_score(tmp_path):
+    """In float32, so that another order of the sums changes next to nothing."""
+    model = write_checkpoint(tmp_path, dtype="float32", vocab_size=257, num_hidden_layers=1)
+    params = SamplingParams(max_tokens=500, temperature=5, seed=0, logprobs=20, ignore_eos=True)
+    with LLM(model, **SIZES) as alone:
+        for ways in (2, 4):
+            with LLM(model, tensor_parallel_size=ways, **SIZES) as llm:
+                result = llm.generate([1], params)
+            assert max(*result.token_ids, *itertools.chain(*result.top_logprobs)) == 256
+            scored = alone.generate([1, *result.token_ids], SamplingParams(max_tokens=0, prompt_logprobs=0))
+            np.testing.assert_allclose(result.logprobs, scored.prompt_logprobs[1:], atol=1e-4)
 
 
 @pytest.mark.h100
@@ -136,6 +145,7 @@ def on_one_device():
         return llm.generate([prose("execmodel", 40)], SamplingParams(max_tokens=32, seed=0, logprobs=5))
 
 
+@pytest.mark.optimized
 @pytest.mark.slow
 @pytest.mark.transformers
 @pytest.mark.parametrize(("tensor", "pipeline"), [(2, 1), (3, 1), (4, 1), (1, 2), (1, 3), (2, 2)])

@@ -160,6 +160,7 @@ def test_kv_is_resharded_between_different_layouts(tmp_path, prefill, decode):
         assert_within_bound(llm, model, random_prompts(150, 40), 48)
 
 
+@pytest.mark.optimized
 @pytest.mark.slow
 @pytest.mark.transformers
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ import pytest
 
 from infire_jax.layers.repeatable import inverse_rms, total
 
+pytestmark = pytest.mark.optimized
+
 
 @pytest.mark.parametrize("size", [1, 7, 8, 579])
 def test_a_sum_is_the_nearest_float32_in_any_batch(size):
