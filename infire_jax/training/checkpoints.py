@@ -62,7 +62,7 @@ class Checkpoints:
         return State(factors, first, second, tuple(record["losses"]), held_out)
 
     def save(self, run: dict[str, Any], state: State) -> None:
-        if state.step in (0, self._saved):
+        if state.step == 0 or (not self._overwrite and state.step == self._manager.latest_step()):
             return
         record = {
             "version": VERSION,
@@ -72,17 +72,15 @@ class Checkpoints:
         }
         vectors = ocp.args.StandardSave({name: getattr(state, name) for name in VECTORS})
         try:
-            if (
-                self._overwrite and self._saved is None
-            ):  # only now, so that a mistake in the command costs nothing
+            if self._overwrite:  # only now, so that a mistake in the command costs nothing
                 for step in list(self._manager.all_steps()):
                     self._manager.delete(step)
+                self._overwrite = False
             self._manager.save(
                 state.step, args=ocp.args.Composite(run=ocp.args.JsonSave(record), vectors=vectors)
             )
         except (OSError, ValueError) as error:  # the second is TensorStore's type for every failure
             raise CheckpointError(f"cannot write a checkpoint into {self._output}: {error!s:.200}") from error
-        self._saved = state.step
 
     def _read(self, item: str, how: Any) -> Any:
         try:
@@ -134,7 +132,7 @@ def _check(folder: Path, overwrite: bool) -> None:
         raise ConfigError(f"{folder} exists and is not a folder")
     if (folder / "config.json").exists():
         raise ConfigError(f"{folder} holds a model; give the adapter a folder of its own")
-    steps = [path for path in folder.glob(f"{FOLDER}/*") if path.name.isdigit()]
+    steps = [path for path in folder.glob(f"{FOLDER}/*") if path.name.isdigit()]  # Orbax deletes old ones
     if foreign := [path for path in steps if not {"run", "vectors"} & {each.name for each in path.glob("*")}]:
         raise ConfigError(f"{foreign[0]} is not a checkpoint of `infire finetune`; choose another output")
     if (folder / peft.CONFIG).exists() and not steps and not overwrite:

@@ -11,6 +11,10 @@ from safetensors.numpy import load_file, save_file
 
 from infire_jax import LLM, CheckpointError, MeshSpec, SamplingParams, ShardingSpec, compress, load_model
 from infire_jax.checkpoint import open_tensors, read_json
+from infire_jax.engine.config import EngineConfig
+from infire_jax.engine.engine import Engine
+from infire_jax.engine.identity import shared_options
+from infire_jax.engine.placement import sharding_of
 from infire_jax.loading import TextTensors
 from infire_jax.lora.base import fingerprint
 from infire_jax.lora.fitting import check_fit
@@ -203,3 +207,15 @@ def test_where_the_base_is_not_at_hand_the_names_decide(tiny_model, adapter, cap
         check(theirs, tiny_model, "owner/Tiny-Instruct")
     check(theirs, tiny_model)  # a folder may be called anything
     assert "its base (owner/Tiny) is not here to compare" in caplog.text
+
+
+def test_workers_and_hosts_compare_the_adapter_and_not_its_path(tiny_model, adapter, tmp_path):
+    def compared(lora):
+        config = EngineConfig(tiny_model, lora=lora, kernels="reference", weights="dense", max_num_seqs=1)
+        with contextlib.closing(Engine(config, role="prefill")) as engine:
+            return engine.kv_layout, shared_options(config, sharding_of(config))
+
+    copy = shutil.copytree(adapter, tmp_path / "copy")
+    assert compared(copy) == compared(adapter) != compared(None)
+    edit_json(copy / CONFIG, lora_alpha=3)
+    assert compared(copy) != compared(adapter)
