@@ -14,6 +14,7 @@ from infire_jax.layers.repeatable import settled, total
 from sharding import Axis
 
 BROKEN = -1  # in place of a token, where the model gave NaN or infinity
+BLOCK = 256  # tokens
 
 
 def adjust(
@@ -38,8 +39,10 @@ def restrict(
 
 def greedy(vocab: Axis, logits: Float[Array, "rows local"]) -> Int[Array, " rows"]:
     """Devices exchange only their best token. The lowest id wins a tie."""
-    best = jnp.argmax(logits, axis=-1, keepdims=True)
-    peaks = vocab.stack(jnp.take_along_axis(logits, best, axis=-1))[..., 0]
+    # Two plain reductions, which the CPU does several times faster than one argmax.
+    peak = jnp.where(jnp.isnan(logits), jnp.inf, logits).max(-1, keepdims=True)
+    best = jnp.where(logits == peak, jnp.arange(vocab.local), vocab.local).min(-1, keepdims=True)
+    peaks = vocab.stack(peak)[..., 0]
     ids = vocab.stack(best + vocab.shard() * vocab.local)[..., 0]
     tokens = jnp.take_along_axis(ids, jnp.argmax(peaks, axis=-1, keepdims=True), axis=-1)[:, 0]
     return jnp.where(jnp.isfinite(peaks).any(-1) & (peaks < jnp.inf).all(-1), tokens, BROKEN)
@@ -62,10 +65,19 @@ def sample(vocab: Axis, logits: Float[Array, "rows local"], draws: Draws) -> Int
     mass = jnp.round(settled(weights / total(weights)) * CERTAINTY).astype(jnp.int32)
     mass = cut(mass, mass, draws.top_p, draws.top_p < CERTAINTY)
     mass = jnp.where(weights >= draws.min_p[:, None], mass, 0)
-    kept = mass.sum(-1)
-    target = jnp.minimum((draws.uniform * kept).astype(jnp.int32) + 1, kept)
-    drawn = search(jnp.arange(vocab.size), mass, target, vocab.size.bit_length())
+    drawn = draw(mass, draws.uniform)
     return jnp.where((draws.temperature == 0) | (best == BROKEN), best, drawn)
+
+
+def draw(mass: Int[Array, "rows n"], uniform: Float[Array, " rows"]) -> Int[Array, " rows"]:
+    """The first token up to which the mass exceeds that share of it all: its block, and then its place."""
+    blocks = jnp.pad(mass, ((0, 0), (0, -mass.shape[1] % BLOCK))).reshape(len(mass), -1, BLOCK)
+    sums = blocks.sum(-1)
+    kept = sums.sum(-1, keepdims=True)
+    target = jnp.minimum((uniform[:, None] * kept).astype(jnp.int32) + 1, kept)
+    before = sums.cumsum(-1) < target
+    block, target = before.sum(-1), target - jnp.where(before, sums, 0).sum(-1, keepdims=True)
+    return block * BLOCK + (blocks[jnp.arange(len(mass)), block].cumsum(-1) < target).sum(-1)
 
 
 def search(

@@ -71,6 +71,15 @@ def test_a_banned_token_is_never_drawn_even_at_either_end():
     assert not shares(logits, temperature=1e30)[[0, 20, -1]].any()
 
 
+def test_a_draw_by_blocks_is_the_inverse_of_the_cumulative_mass():
+    """Small whole numbers, most of them 0, so that draws fall on the very edges of blocks."""
+    mass = np.random.default_rng(0).integers(-5, 3, 3 * sampler.BLOCK + 7).clip(0).astype(np.int32)
+    mass[sampler.BLOCK : 2 * sampler.BLOCK] = 0
+    units = np.arange(mass.sum())
+    drawn = jax.jit(sampler.draw)(np.tile(mass, (len(units), 1)), np.float32((units + 0.5) / len(units)))
+    np.testing.assert_array_equal(drawn, np.repeat(np.arange(len(mass)), mass))
+
+
 def test_greedy_takes_the_lowest_of_equal_tokens():
     assert shares(np.float32(np.arange(VOCAB) % 10 == 3), temperature=0)[3] == 1
 
