@@ -137,7 +137,9 @@ def test_two_hosts_make_a_pipeline_and_a_signal_to_either_drains_and_stops_both(
 
 @pytest.mark.slow
 def test_two_hosts_share_each_layer_and_one_is_killed(cluster, model, on_two_devices):
+    """Host 0 also holds a draft model, which changes no answer."""
     options = {"model": model, "tensor_parallel_size": 2}
+    options |= {"draft_model": model, "num_speculative_tokens": 1, "speculate": "always"}
     assert_serves(hosts := cluster(options, options), on_two_devices)
     assert_nothing_hangs_when_one_is_lost(hosts, signal.SIGKILL)
 

@@ -1,9 +1,11 @@
 """What the compiled programs hold, by XLA's own analysis."""
 
 import jax
+import numpy as np
 import pytest
 
 from infire_jax import LLM, SamplingParams
+from infire_jax.engine.inputs import blank_forward
 from infire_jax.loading import bytes_of
 from tests.checkpoints import write_checkpoint
 from tests.reference import SMOL, random_prompts
@@ -24,6 +26,14 @@ def test_a_step_neither_expands_the_weights_nor_copies_a_pool(stage, name, size)
     assert memory.argument_size_in_bytes < weights + pools + 2**20
     one_layer = 2 * 576 * (960 + 576 + 3 * 1536)  # in BF16; one layer's pool is seven times as large
     assert memory.temp_size_in_bytes < one_layer
+
+
+def test_padding_is_zeros_throughout_so_that_the_matmul_can_skip_it(stage):
+    ids, batches = blank_forward(stage.programs._buckets, 64, decode=False)
+    ids[0], batches[0].starts[1:] = 5, 1
+    tokens = np.zeros(64, np.int32)
+    hidden, stage.pools = stage.run("prefill", 64, stage.weights, stage.pools, ids, batches, tokens)
+    assert np.asarray(hidden).any(axis=1).tolist() == [True] + [False] * 63
 
 
 def test_nothing_is_compiled_after_warm_up(tmp_path):

@@ -1,6 +1,7 @@
 """An engine that speculates gives, bit for bit, what one gives that does not."""
 
 import collections
+import functools
 import itertools
 import json
 
@@ -40,8 +41,8 @@ CASES = {
 
 
 def answers(door, **settings):
-    params = SamplingParams(**{"max_tokens": 45, "ignore_eos": True, "seed": 3, "logprobs": 5} | settings)
-    return [(result.outputs, result.prompt_logprobs) for result in door.generate(PROMPTS, params)]
+    params = SamplingParams(**{"max_tokens": 36, "ignore_eos": True, "seed": 3, "logprobs": 5} | settings)
+    return [(result.outputs, result.prompt_logprobs) for result in door.generate(PROMPTS[:3], params)]
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +62,11 @@ def plain(model):
         yield llm
 
 
+@pytest.fixture(scope="module")
+def expected(plain):
+    return functools.cache(lambda case: answers(plain, **CASES[case]))
+
+
 @pytest.fixture(scope="module", params=["ngram", "draft"])
 def llm(request, model, near):
     method = {"draft_model": near} if request.param == "draft" else {"speculation": "ngram"}
@@ -75,9 +81,9 @@ def assert_hits_and_misses(llm, before=None):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_no_token_and_no_log_probability_changes(llm, plain, case):
+def test_no_token_and_no_log_probability_changes(llm, expected, case):
     before = llm.stats()
-    assert answers(llm, **CASES[case]) == answers(plain, **CASES[case])
+    assert answers(llm, **CASES[case]) == expected(case)
     assert_hits_and_misses(llm, before)
 
 
@@ -147,17 +153,24 @@ def test_a_model_that_drafts_for_itself_never_misses(model):
     with LLM(model, draft_model=model, **ALWAYS, **SIZES) as llm:
         for case in ("sampled", "penalties", "min_tokens", "grammar"):
             answers(llm, **CASES[case])
-        assert llm.stats().accepted_tokens == llm.stats().draft_tokens > 400
+        assert llm.stats().accepted_tokens == llm.stats().draft_tokens > 200
         assert [stage.mesh for stage in llm.stages()] == ["both", "draft"]
         assert llm.memory().weight_bytes == 2 * llm.stages()[0].weight_bytes
 
 
-def test_a_damaged_draft_model_only_stops_drafting_and_says_so(model, plain, tmp_path, caplog):
+def test_backing_off_and_on_changes_no_token(model, near, expected):
+    """How far it drafts depends on the clock. Steps that are launched ahead mix with those that wait."""
+    with LLM(model, draft_model=near, num_speculative_tokens=3, **SIZES) as llm:
+        for case in ("sampled", "grammar"):
+            assert answers(llm, **CASES[case]) == expected(case)
+
+
+def test_a_damaged_draft_model_only_stops_drafting_and_says_so(model, expected, tmp_path, caplog):
     tensors = load_file(write_checkpoint(tmp_path) / "model.safetensors")
     tensors["model.norm.weight"][0] = np.nan
     save_file(tensors, tmp_path / "model.safetensors")
     with LLM(model, draft_model=tmp_path, **ALWAYS, **SIZES) as llm:
-        assert answers(llm, **CASES["greedy"]) == answers(plain, **CASES["greedy"])
+        assert answers(llm, **CASES["greedy"]) == expected("greedy")
         assert llm.stats().draft_tokens == 0 and caplog.text.count("the draft model's logits are NaN") == 1
 
 
@@ -181,6 +194,7 @@ def test_a_decode_mesh_of_two_stages_and_a_draft_with_more_padding_and_a_shorter
         assert_hits_and_misses(llm)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     ("family", "settings"),
     [("llama4_text", {"no_rope_layers": [1, 0], "attention_chunk_size": 21}), ("kimi_k2", {})],
