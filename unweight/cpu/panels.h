@@ -36,10 +36,13 @@ constexpr int Place<Bf16>(int row, int column) {
 template <class T>
 void GatherLines(const T* w, const Matrix& matrix, int64_t panel, int64_t first, int64_t count, T padding,
                  T* lines) {
-  for (int row = 0; row < kPanelRows; ++row) {
-    const int64_t source = panel * kPanelRows + row;
-    const int64_t present = source < matrix.rows ? Min(matrix.columns - 2 * first, 2 * count) : 0;
-    const T* from = present ? w + source * matrix.columns + 2 * first : w;
+  const int64_t rows = Min(kPanelRows, matrix.rows - panel * kPanelRows);
+  const int64_t present = Min(matrix.columns - 2 * first, 2 * count);
+  if (rows < kPanelRows) {
+    for (int64_t i = 0; i < count * kLineWeights; ++i) lines[i] = padding;
+  }
+  for (int row = 0; row < rows; ++row) {
+    const T* from = w + (panel * kPanelRows + row) * matrix.columns + 2 * first;
     for (int64_t line = 0; line < present / 2; ++line) {
       T* to = lines + line * kLineWeights + Place<T>(row, 0);
       if constexpr (Place<T>(0, 1) == 1) {
