@@ -5,7 +5,9 @@ The safetensors package maps whole files, cannot fill a given array, and has no 
 
 import dataclasses
 import json
+import os
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +27,7 @@ from infire_jax.errors import CheckpointError
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 METADATA = "__metadata__"
+PIECE_BYTES, MOST_READERS = 4 << 20, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +84,15 @@ class Safetensors(Checkpoint):
 
     def read_bytes(self, name: str, offset: int, out: np.ndarray) -> None:
         file, start = self._places[name]
-        file.read_into(start + offset, out, f"tensor {name}")
+
+        def read_piece(first: int) -> None:
+            file.read_into(start + offset + first, out[first : first + PIECE_BYTES], f"tensor {name}")
+
+        if out.size <= PIECE_BYTES:
+            return read_piece(0)
+        # From the page cache, a read is bound by one core's copying and its faults on the fresh buffer.
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_READERS), "infire-read") as readers:
+            list(readers.map(read_piece, range(0, out.size, PIECE_BYTES)))
 
     def close(self) -> None:
         for file in self._files:

@@ -31,6 +31,16 @@ def test_shards_read_as_one_model_and_other_files_are_left_alone(sharded):
     assert read_all(sharded) == expected
 
 
+def test_a_large_tensor_is_read_in_pieces_and_a_fault_in_the_last_is_reported(tmp_path):
+    large = np.arange(2500 * 1001, dtype=np.float32).reshape(2500, 1001)
+    write_safetensors(path := tmp_path / "model.safetensors", {"large": large})
+    with contextlib.closing(open_tensors(tmp_path)) as source:
+        assert np.array_equal(source.read("large", slice(7, None)), large[7:])
+        os.truncate(path, path.stat().st_size - 1)
+        with pytest.raises(CheckpointError, match="ends within tensor large"):
+            source.read("large")
+
+
 def test_a_lone_file_of_another_name_is_the_model(tmp_path):
     write_safetensors(tmp_path / "adapter_model.safetensors", PAIR)
     assert read_all(tmp_path) == {name: array.tobytes() for name, array in PAIR.items()}
