@@ -25,9 +25,8 @@ GATE_UP_BYTES = 2 * 28672 * 4096
 
 
 @pytest.mark.pallas
-def test_two_layers_on_the_interpreted_kernels_match_the_cpu(tmp_path, caplog, monkeypatch):
+def test_two_layers_on_the_interpreted_kernels_match_the_cpu(tmp_path, caplog):
     """The prompt takes a large batch and then a small one, and decode crosses into the second page."""
-    monkeypatch.setattr(logging.getLogger("infire_jax"), "propagate", True)
     sizes = {"intermediate_size": 128, "vocab_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
     config = EngineConfig(
         write_checkpoint(tmp_path, **sizes), max_model_len=128, max_num_seqs=1, max_num_batched_tokens=48

@@ -1,7 +1,6 @@
 import dataclasses
 import io
 import json
-import logging
 import signal
 import subprocess
 import sys
@@ -22,12 +21,8 @@ PARAMS = SamplingParams(max_tokens=8, seed=3, temperature=0.7)
 
 
 @pytest.fixture
-def infire(capsys, monkeypatch):
+def infire(capsys):
     """Runs the command in this process, and gives its status, output and errors."""
-    for name in ("handlers", "level", "propagate"):  # the command sets these, and other tests read logs
-        monkeypatch.setattr(
-            logging.getLogger("infire_jax"), name, getattr(logging.getLogger("infire_jax"), name)
-        )
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
 
     def run(*arguments):

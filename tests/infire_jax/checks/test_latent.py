@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +42,6 @@ def test_a_wrong_kernel_gives_way_to_latent_attention_in_plain_xla(tmp_path, cap
             return super().__call__(q.at[..., self.rank :].set(0), *step, scale)
 
     monkeypatch.setattr(cpu, "CpuAttention", IgnoresTheRotatedPart)
-    monkeypatch.setattr(logging.getLogger("infire_jax"), "propagate", True)  # the command turns it off
     model = write_mixture(tmp_path, "deepseek_v3", num_hidden_layers=1)
     config = EngineConfig(model, max_num_seqs=1, max_num_batched_tokens=16, weights="dense")
     with contextlib.closing(Engine(config, on_this_cpu())) as engine:

@@ -40,8 +40,7 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture
-def warnings(caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("infire_jax"), "propagate", True)  # the command turns it off
+def warnings(caplog):
     return lambda: "\n".join(each.getMessage() for each in caplog.records if each.levelno >= logging.WARNING)
 
 

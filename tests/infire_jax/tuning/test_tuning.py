@@ -41,8 +41,6 @@ def hurried(monkeypatch, tmp_path):
     monkeypatch.setattr(throughput, "LEAST_PREFILL_SECONDS", 0.02)
     monkeypatch.setattr(throughput, "DECODE_STEPS", 8)
     monkeypatch.setattr(tuner, "LOADS", 1)
-    for name, value in (("propagate", True), ("handlers", [])):  # the command sets both
-        monkeypatch.setattr(logging.getLogger("infire_jax"), name, value)
 
 
 @dataclasses.dataclass(frozen=True)

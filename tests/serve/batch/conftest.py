@@ -1,5 +1,4 @@
 import json
-import logging
 
 import pytest
 
@@ -43,8 +42,5 @@ class Files:
 
 
 @pytest.fixture
-def job(tmp_path, capsys, monkeypatch):
-    logger = logging.getLogger("infire_jax")
-    for name in ("handlers", "level", "propagate"):  # the command sets these, and other tests read logs
-        monkeypatch.setattr(logger, name, getattr(logger, name))
+def job(tmp_path, capsys):
     return Files(tmp_path, capsys)

@@ -1,5 +1,4 @@
 import json
-import logging
 import shutil
 
 import pytest
@@ -12,9 +11,7 @@ BUNDLE = RELEASED / "v1/llama"
 
 
 @pytest.fixture
-def infire(capsys, monkeypatch):
-    for name in ("handlers", "level", "propagate"):  # the command sets these, and other tests read logs
-        monkeypatch.setattr(logging.getLogger("infire"), name, getattr(logging.getLogger("infire"), name))
+def infire(capsys):
     return lambda *arguments: (main([str(argument) for argument in arguments]), *capsys.readouterr())
 
 

@@ -5,8 +5,8 @@ from serve.router.pool import MAX_SESSIONS, SESSION_SLACK, Member, Pool, Work, p
 
 
 def pool_of(*loads, pages=100):
-    members = [Member(str(index), None, 1000, pages, 10, load) for index, load in enumerate(loads)]
-    return Pool("decode", members)
+    sizes = {"max_model_len": 1000, "pages": pages, "page_size": 10}
+    return Pool("decode", [Member(str(index), None, load=load, **sizes) for index, load in enumerate(loads)])
 
 
 def work(tokens, session=""):
