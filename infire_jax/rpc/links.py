@@ -41,7 +41,9 @@ WORKER_OPTIONS = (*_SERVER, *_WORKER_PINGS)
 
 
 def client_channel(address: str, credentials: Credentials) -> grpc.Channel:
-    return _channel(grpc, addresses.check(address), credentials, CLIENT_OPTIONS)
+    """A stream's reader polls for itself. A thread in between would add two wake-ups to every token."""
+    options = (*CLIENT_OPTIONS, ("SingleThreadedUnaryStream", 1))
+    return _channel(grpc, addresses.check(address), credentials, options)
 
 
 def async_client_channel(address: str, credentials: Credentials) -> grpc.aio.Channel:
