@@ -16,6 +16,7 @@ from infire_jax.bench.servers import launch
 from infire_jax.bench.streams import stream_all
 from infire_jax.bench.subjects import Local, Remote
 from infire_jax.bench.workloads import SHORT_PROMPT, Workload, throughput
+from serve.engine_flags import flag
 
 
 def main() -> None:
@@ -25,11 +26,13 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    most = max(arguments.streams)
+    # Small enough that free memory limits neither pool, so both run the same programs.
+    sizes = {"max_num_seqs": max(arguments.streams), "max_model_len": SHORT_PROMPT + arguments.tokens}
+    flags = [f"{flag(name)}={value}" for name, value in sizes.items()]
     with (
-        launch("serve", f"--model={arguments.model}", f"--max-num-seqs={most}") as server,
+        launch("serve", f"--model={arguments.model}", *flags) as server,
         Remote(server.address()) as remote,
-        Local(arguments.model, max_num_seqs=most) as local,
+        Local(arguments.model, **sizes) as local,
     ):
         local.warm_up()
         prose = Prose(local.encode)

@@ -1,5 +1,6 @@
 """transformers, in a bare loop over the model, so that `generate` is not charged to it."""
 
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ class Transformers:
         self._torch.set_num_threads(threads)
         self._transformers.logging.disable_progress_bar()
         self._folder = folder
+        self._loaded = weakref.WeakValueDictionary[str, Any]()  # float32 goes with its last session
         self._usual = self._load("bfloat16")
         config = self._usual.config
         self.experts = list(dict.fromkeys([config._experts_implementation, "eager"]))
@@ -31,12 +33,13 @@ class Transformers:
         return [[{name: value} for value in values] for name, values in lists.items()]
 
     def open(self, workload: Workload, settings: Settings, copies: int = 1) -> "Cached":
-        model = self._usual if settings["dtype"] == "bfloat16" else self._load(settings["dtype"])
-        return Cached(model, settings, workload.prompt_tokens + workload.new_tokens)
+        return Cached(self._load(settings["dtype"]), settings, workload.prompt_tokens + workload.new_tokens)
 
     def _load(self, dtype: str) -> Any:
-        models = self._transformers.AutoModelForCausalLM
-        return models.from_pretrained(self._folder, dtype=getattr(self._torch, dtype))
+        if (model := self._loaded.get(dtype)) is None:
+            load = self._transformers.AutoModelForCausalLM.from_pretrained
+            model = self._loaded[dtype] = load(self._folder, dtype=getattr(self._torch, dtype))
+        return model
 
 
 class Cached:
