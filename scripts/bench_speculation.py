@@ -21,6 +21,7 @@ from typing import Any
 import jax
 
 from infire_jax import LLM, Result, SamplingParams
+from infire_jax.frontend.prompts import read_chat
 
 PROMPTS = tomllib.loads(Path(__file__).with_name("speculation_prompts.toml").read_text(encoding="utf-8"))
 TURN = 8  # tokens
@@ -34,7 +35,7 @@ class Run:
         self.whole = self.decode = 0.0  # seconds
         self.drafted = self.accepted = 0
         self.done = False
-        self._llm, self._job = llm, llm._prepare([{"role": "user", "content": prompt}], params)
+        self._llm, self._job = llm, llm._prepare(read_chat([{"role": "user", "content": prompt}]), params)
         self._before, self._first = llm.stats(), 0.0
         self._resumed: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._paused: queue.SimpleQueue[float | Exception] = queue.SimpleQueue()
@@ -112,7 +113,7 @@ def main() -> None:
         "draft": {"draft_model": arguments.draft_model},
     }
     with contextlib.ExitStack() as stack:
-        sizes = {"max_num_seqs": 1, "max_model_len": 384 + length}
+        sizes = {"max_num_seqs": 1, "max_model_len": max(512, 384 + length)}
         llms = {
             name: stack.enter_context(LLM(arguments.model, **sizes, **own)) for name, own in methods.items()
         }
