@@ -1,4 +1,4 @@
-"""The devices of this process, their free memory, and the compile cache."""
+"""The devices of this process, and their free memory."""
 
 import contextlib
 import logging
@@ -8,7 +8,6 @@ from pathlib import Path
 
 import jax
 import psutil
-from jax.experimental.compilation_cache import compilation_cache
 
 from infire_jax.engine.budget import OUTSIDE_XLA, reserve_of
 from infire_jax.errors import ConfigError
@@ -17,25 +16,6 @@ log = logging.getLogger("infire_jax")
 
 SHARE_SETTINGS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")  # JAX refuses both at once
 BLIND_SHARE = 0.92  # of a card of unknown size, for XLA
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "infire-jax")
-
-
-def use_compile_cache() -> None:
-    """Keep compiled programs on disk, unless the user has chosen a cache of their own."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-        compilation_cache.reset_cache()  # JAX decides at its first compile, which may be past
-
-
-def shun_compile_cache() -> None:
-    """For hosts that share a stage. Only rank 0 would write the cache, and to gloo a program that was read
-    from it is another than the same one freshly compiled."""
-    jax.config.update("jax_enable_compilation_cache", False)
-    compilation_cache.reset_cache()
 
 
 def find_devices(cpu_devices: int | None) -> list[jax.Device]:

@@ -1,7 +1,6 @@
-"""Where each layer lies, and how much room is left for the KV cache."""
+"""Where each layer lies."""
 
 import dataclasses
-import logging
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,11 +9,9 @@ import jax
 from jax.sharding import Mesh
 
 from infire_jax.columns import format_table
-from infire_jax.engine import budget
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.contract import StageReport
-from infire_jax.engine.devices import free_memory, room_on
-from infire_jax.engine.paging import Paging
+from infire_jax.engine.devices import room_on
 from infire_jax.errors import ConfigError
 from infire_jax.handover.contract import Role
 from infire_jax.hosts.group import Hosts
@@ -22,9 +19,6 @@ from infire_jax.loading import bytes_of
 from infire_jax.models import Decoder, ModelConfig
 from sharding import Cost, MeshSpec, ShardingError, ShardingSpec, balance, check_fit, read_sharding, spans_of
 
-log = logging.getLogger("infire_jax")
-
-CPU_SHARE = 0.25  # of the host's free memory, for the KV cache
 # Every token of a decode step meets the head, but only a prompt's last. A shared mesh lies between.
 HEAD_SHARE: dict[Role, float] = {"decode": 1.0, "both": 0.5, "prefill": 0.0}
 
@@ -126,57 +120,6 @@ def cut_layers(role: Role, spec: MeshSpec, sizes: Footprint, limits: Sequence[fl
     if spec.stage_layers:
         check_fit(layers, limits, first, last, spec.stage_layers)
     return spec.stage_layers or balance(layers, limits, first, last)
-
-
-def size_cache(
-    config: EngineConfig,
-    role: Role,
-    model: ModelConfig,
-    meshes: Sequence[Mesh],
-    page_bytes: Sequence[int],
-    paging: Paging,
-    hosts: Hosts,
-) -> tuple[int, int]:
-    """The pages of the KV cache, and the longest sequence. `page_bytes` is per stage, over its devices."""
-    length = config.max_model_len or model.context
-    if meshes[0].devices.flat[0].platform == "cpu":
-        local = sum(
-            size * len(mesh.local_devices) / mesh.size for mesh, size in zip(meshes, page_bytes, strict=True)
-        )
-        most = int(free_memory(jax.local_devices(backend="cpu")[0]) // local)
-        share = steady(int(most * CPU_SHARE), paging.pages_for(length))
-        usual = max(share, min(most, paging.pages_for(config.max_model_len or 0)))
-    else:
-        staged = budget.staged_pages(role, config.max_num_seqs, paging)
-        most = usual = min(
-            budget.pages_in(room_on(device), size // mesh.size) - staged * mesh.size
-            for mesh, size in zip(meshes, page_bytes, strict=True)
-            for device in mesh.local_devices
-        )
-    most, usual = map(min, zip(*hosts.gather([most, usual]), strict=True))
-    if config.kv_cache_tokens is None:
-        pages = min(usual, config.max_num_seqs * paging.pages_for(length))
-    elif (pages := paging.pages_for(config.kv_cache_tokens)) > most:
-        raise ConfigError(
-            f"kv_cache_tokens is {config.kv_cache_tokens}, but free memory holds only {paging.capacity(most)}"
-        )
-    if not (tokens := paging.capacity(pages)):
-        raise ConfigError("the weights leave no memory for the KV cache; use more devices")
-    if tokens < length:
-        if config.max_model_len:
-            raise ConfigError(f"max_model_len is {length}, but the KV cache holds only {tokens} tokens")
-        log.warning("the KV cache limits a sequence to %d of the model's %d tokens", tokens, length)
-    return pages, min(length, tokens)
-
-
-def steady(pages: int, longest: int) -> int:
-    """Rounded down to three leading bits, though never to less than the `longest` sequence if that fitted.
-
-    Programs are compiled for the pool's size. If it followed free memory closely, no start would find its
-    programs in the compile cache.
-    """
-    spare = max(pages.bit_length() - 3, 0)
-    return max(pages >> spare << spare, longest if pages >= longest else 0)
 
 
 def device_names(mesh: Mesh, hosts: int) -> tuple[str, ...]:

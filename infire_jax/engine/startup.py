@@ -14,13 +14,15 @@ from jax.sharding import Mesh
 from infire_jax import loading
 from infire_jax.checkpoint import TensorSource, locate, open_tensors, read_json
 from infire_jax.engine import identity, placement, usage
+from infire_jax.engine.compile_cache import shun_compile_cache, use_compile_cache
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.contract import EngineInfo, Memory, StageReport
-from infire_jax.engine.devices import find_devices, report_share, shun_compile_cache, use_compile_cache
+from infire_jax.engine.devices import find_devices, report_share
 from infire_jax.engine.inputs import Buckets
 from infire_jax.engine.kernels import choose_matmul, settle_kernels
 from infire_jax.engine.paging import Paging
 from infire_jax.engine.pipeline import Pipeline
+from infire_jax.engine.pool_size import size_cache
 from infire_jax.engine.programs import Duty, Programs, paging_of, pool_shape
 from infire_jax.engine.stage import Stage
 from infire_jax.errors import ConfigError
@@ -290,9 +292,7 @@ def allocate(
     page_bytes, role = plan.page_bytes, cast(Role, plan.role)
     if draft:  # on one device, but the fullest one limits them all
         page_bytes[draft.beside] += draft.plan.page_bytes[0] * plan.meshes[draft.beside].size
-    pages, length = placement.size_cache(
-        config, role, plan.model, plan.meshes, page_bytes, plan.paging, hosts
-    )
+    pages, length = size_cache(config, role, plan.model, plan.meshes, page_bytes, plan.paging, hosts)
     side = assemble(config, plan, parts, hosts, pages, length)
     if draft:
         reach = min(length, draft.plan.model.context, draft.plan.paging.capacity(pages))
