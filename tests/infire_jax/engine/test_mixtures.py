@@ -43,12 +43,14 @@ def test_prefill_and_the_prefix_cache_give_what_decode_gave(alone):
 def test_dense_weights_in_a_batch_handed_over_and_preempted(family, alone, tmp_path):
     """The checkpoint is the language model alone, with its INT4 unpacked."""
     model = write_mixture(tmp_path, family, published=False, **SETTINGS[family])
-    sizes = {"max_num_seqs": 3, "max_num_batched_tokens": 13, "kv_cache_tokens": 272}
+    tokens = 272 if family == "llama4_text" else 224  # room to admit several, but not for all to finish
+    sizes = {"max_num_seqs": 3, "max_num_batched_tokens": 13, "kv_cache_tokens": tokens}
     with LLM(
         model, weights="dense", sharding=ShardingSpec(prefill=MeshSpec(), decode=MeshSpec()), **sizes
     ) as llm:
-        assert bits(llm.generate(PROMPTS, PARAMS)) == alone[1]
+        for _ in range(8):  # how far the sequences overlap depends on the two meshes' threads
+            assert bits(llm.generate(PROMPTS, PARAMS)) == alone[1]
         assert llm._engine.stats().preemptions
-        # 17 pages for a layer that keeps all, and 4 for each that has a chunk of 40; and then the null page.
-        pages, values = (17 + 2 * 4, 2 * 2 * 32) if family == "llama4_text" else (17, 2 * (64 + 16))
+        # All pages for a layer that keeps them, and 4 for each that has a chunk of 40; and the null page.
+        pages, values = (17 + 2 * 4, 2 * 2 * 32) if family == "llama4_text" else (14, 2 * (64 + 16))
         assert llm.stages()[-1].kv_cache_bytes == (pages + 1) * 16 * values * 2
