@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from infire_jax.checkpoint import locate
 from infire_jax.errors import ConfigError, InfireError
-from infire_jax.text.tokenizer import Tokenizer
 
 
 @contextlib.contextmanager
@@ -20,6 +19,8 @@ def naming_the_draft(name: str) -> Iterator[None]:
 
 def check_vocabulary(model: str, size: int, draft: str, draft_size: int) -> None:
     """Each id must spell the same. The sizes may differ, since families pad their embeddings differently."""
+    from infire_jax.text.tokenizer import Tokenizer  # an engine that takes only ids needs no tokenizers
+
     ours, theirs = (Tokenizer(locate(name, weights=False)) for name in (model, draft))
     for token in range(max(size, draft_size)):
         expected = ours.token_bytes(token) if token < size else b""

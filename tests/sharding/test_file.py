@@ -20,6 +20,8 @@ def test_the_examples_lay_out_what_they_say():
         "tensor": {"both": [[0, 1]]},
         "pipeline": {"both": [[0, 1], [2, 3]]},
         "disaggregated": {"prefill": [[0], [1]], "decode": [[2, 3]]},
+        "llama4-scout-2xh200": {"both": [[0, 1]]},
+        "kimi-k2.5-8xh100": {"both": [[0, 1], [2, 3], [4, 5], [6, 7]]},
     }
 
 
