@@ -14,6 +14,8 @@ namespace {
 
 constexpr int kTableBytes = 16;
 
+int64_t PanelsOf(int64_t rows) { return (rows + kPanelRows - 1) / kPanelRows; }
+
 int64_t Get(const ffi::Dictionary& attributes, const char* name) {
   return attributes.get<int64_t>(name).value();
 }
@@ -42,7 +44,7 @@ Matrix Describe(const ffi::Dictionary& attributes, const BufferAt& buffer_at, in
   Matrix matrix{Get(attributes, "rows"), Get(attributes, "columns"), Dtype(Get(attributes, "dtype")),
                 Layout(Get(attributes, "layout")), part()};
   if (matrix.layout == Layout::kCodedPanels) {
-    const int64_t starts = (matrix.rows + kPanelRows - 1) / kPanelRows + 1;
+    const int64_t starts = PanelsOf(matrix.rows) + 1;
     matrix.capacity = buffer_at(next).element_count() / count - kTableBytes / 4 - starts;
     matrix.table = part();
     matrix.starts = reinterpret_cast<int32_t*>(matrix.table + kTableBytes);
@@ -68,7 +70,7 @@ ffi::Error CountEscapes(ffi::BufferR2<ffi::BF16> w, ffi::ResultBufferR0<ffi::S32
   if (!Supports(call.path)) return kUnsupported;
   const int64_t rows = w.dimensions()[0];
   uint8_t table[kTableBytes];
-  std::vector<int32_t> starts((rows + kPanelRows - 1) / kPanelRows + 1);
+  std::vector<int32_t> starts(PanelsOf(rows) + 1);
   const Matrix matrix{rows,  w.dimensions()[1], Dtype::kBf16, Layout::kCodedPanels, nullptr,
                       table, starts.data()};
   UNWEIGHT_ON_PATH(call.path, Survey)(w.typed_data(), matrix, call.threads);
@@ -84,7 +86,7 @@ ffi::Error EncodeMatrix(ffi::AnyBuffer w, ffi::RemainingRets arrays, ffi::Dictio
   AdviseHugePages(matrix.data, buffer_at(0).size_bytes());
   if (matrix.layout == Layout::kCodedPanels) {
     UNWEIGHT_ON_PATH(call.path, Survey)(static_cast<const uint16_t*>(w.untyped_data()), matrix, call.threads);
-    if (matrix.starts[(matrix.rows + kPanelRows - 1) / kPanelRows] > matrix.capacity) {
+    if (matrix.starts[PanelsOf(matrix.rows)] > matrix.capacity) {
       return ffi::Error::InvalidArgument("the matrix has more escapes than its layout has room for");
     }
     std::memset(matrix.escapes, 0, matrix.capacity * sizeof(uint32_t));
@@ -101,7 +103,7 @@ ffi::Error DecodeMatrix(ffi::RemainingArgs arrays, ffi::ResultBufferR2<ffi::BF16
   return ffi::Error::Success();
 }
 
-// Zen 5's own prefetcher follows a coded panel at the memory's limit. Hints far ahead of it cost a fifth of
+// Zen 4's own prefetcher follows a coded panel at the memory's limit. Hints far ahead of it cost a fifth of
 // that.
 int64_t PrefetchBytes(const Matrix& matrix, Path path, int64_t asked) {
 #if defined(__x86_64__)
