@@ -25,6 +25,7 @@ class GrpcDoor:
         options = links.WORKER_OPTIONS if is_worker else links.SERVER_OPTIONS
         self.server = grpc.aio.server(options=options, interceptors=[_KeyCheck(api_key)] if api_key else None)
         self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_a_fault)
 
     async def start(self, names: list[str], host: str, port: int, certificate: Certificate | None) -> int:
         """Returns the port that was really bound."""
@@ -51,6 +52,17 @@ class GrpcDoor:
         statuses = health_pb2.HealthCheckResponse
         for name in ("", *self._names):
             await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
+
+
+def _is_a_fault(record: logging.LogRecord) -> bool:
+    """A send to a caller that has left can fail before gRPC learns why, and gRPC then logs a traceback.
+
+    A handler cannot catch them all, since the last send comes after it has returned.
+    """
+    if record.exc_info and type(record.exc_info[1]).__name__ == "ExecuteBatchError":
+        logger.info("a call ended before its reply was sent")
+        return False
+    return True
 
 
 class _KeyCheck(grpc.aio.ServerInterceptor):

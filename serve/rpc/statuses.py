@@ -1,6 +1,5 @@
 """Ends a call with the gRPC status that belongs to an error."""
 
-import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator
@@ -15,7 +14,6 @@ logger = logging.getLogger("infire_jax")
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
-_CANCELLATION_SECONDS = 5.0
 _CODES: dict[type[Exception], grpc.StatusCode] = {
     InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
     Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,  # before its base
@@ -29,10 +27,6 @@ _CODES: dict[type[Exception], grpc.StatusCode] = {
 async def statuses(context: Context) -> AsyncIterator[None]:
     try:
         yield
-    except grpc.aio.InternalError:
-        # A write can fail a moment before gRPC cancels the call's task, and would be logged as a fault.
-        await asyncio.sleep(_CANCELLATION_SECONDS)
-        raise
     except tuple(_CODES) as error:
         code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
         logger.info("a call from %s got %s", context.peer(), code.name)  # the message may quote the request
