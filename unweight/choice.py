@@ -8,7 +8,7 @@ import jax
 from unweight import cpu
 from unweight.backend import Backend
 
-log = logging.getLogger("unweight")
+logger = logging.getLogger("unweight")
 
 
 def backend_for(device: jax.Device | None = None, name: str = "auto", threads: int | None = None) -> Backend:
@@ -47,4 +47,4 @@ def backend_for(device: jax.Device | None = None, name: str = "auto", threads: i
 
 @functools.cache
 def warn_once(message: str) -> None:
-    log.warning(message)
+    logger.warning(message)

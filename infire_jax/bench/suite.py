@@ -13,7 +13,7 @@ from infire_jax.bench.subjects import Local, Remote
 from infire_jax.bench.workloads import Reply, Workload, duration
 from infire_jax.errors import ConfigError
 
-log = logging.getLogger("infire_jax")
+logger = logging.getLogger("infire_jax")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +46,7 @@ def measure(
             report["workloads"].append({"name": name, **sizes, "tokens_per_second": speed})
             continue
         for rate in rates or [float(f"{1 / duration(run(next(prompts)[:1], new)):.2g}")]:
-            log.info("load: %d requests over %.0f s", workload.requests, workload.requests / rate)
+            logger.info("load: %d requests over %.0f s", workload.requests, workload.requests / rate)
             loads.append(run(next(prompts), new, load.arrivals(workload.requests, rate)))
             report["load"].append({"requests_per_second": rate, **sizes, **load.summary(loads[-1])})
     return Findings(report, loads)

@@ -7,7 +7,7 @@ from infire_jax.checkpoint.files import SMALL_FILES, TEMPLATES, code_files, matc
 from infire_jax.checkpoint.manifest import MANIFEST, WEIGHTS, holds_bundle
 from infire_jax.checkpoint.source import Checkpoint
 
-log = logging.getLogger("infire_jax")
+logger = logging.getLogger("infire_jax")
 
 NAMED = 5  # in a warning
 
@@ -20,7 +20,7 @@ def warn_of_strays(source: Checkpoint, fate: str) -> None:
     if strays:
         more = f" and {len(strays) - NAMED} more" * (len(strays) > NAMED)
         listed = ", ".join(strays[:NAMED]) + more
-        log.warning("In %s, these are no part of the model and were %s: %s", source.folder, fate, listed)
+        logger.warning("In %s, these are no part of the model and were %s: %s", source.folder, fate, listed)
 
 
 def not_of_a_model(folder: Path) -> list[str]:

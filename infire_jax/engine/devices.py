@@ -12,7 +12,7 @@ import psutil
 from infire_jax.engine.budget import OUTSIDE_XLA, reserve_of
 from infire_jax.errors import ConfigError
 
-log = logging.getLogger("infire_jax")
+logger = logging.getLogger("infire_jax")
 
 SHARE_SETTINGS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")  # JAX refuses both at once
 BLIND_SHARE = 0.92  # of a card of unknown size, for XLA
@@ -58,9 +58,9 @@ def report_share(device: jax.Device) -> None:
         return
     limit, smallest = stats["bytes_limit"], min(card_sizes(), default=None)
     if smallest is None:
-        log.warning("nvidia-smi does not tell the card's size, so XLA may not have all that it could")
+        logger.warning("nvidia-smi does not tell the card's size, so XLA may not have all that it could")
     elif limit < 0.99 * (smallest[0] - OUTSIDE_XLA):
-        log.warning(
+        logger.warning(
             "XLA has only %.1f GiB of a card of %.1f, since %s is set or JAX started before the engine",
             *(limit / 2**30, smallest[0] / 2**30, SHARE_SETTINGS[0]),
         )

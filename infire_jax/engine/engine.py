@@ -22,7 +22,7 @@ from infire_jax.speculation.lookup import Lookup
 from infire_jax.speculation.speculator import Speculator
 from unweight.backend import Backend
 
-log = logging.getLogger("infire_jax")
+logger = logging.getLogger("infire_jax")
 
 # The tokens from which a step is bound by arithmetic rather than by reading the weights.
 LEAST_MICRO_BATCH = {"cpu": 4, "gpu": 64}
@@ -106,7 +106,7 @@ def follow(config: EngineConfig, hosts: Hosts) -> None:
         (side,), _, _ = start(config, "both", hosts)
         side.pipeline.warm_up()
         hosts.gather("compiled")
-        log.info("ready: host %d follows host 0", hosts.rank)
+        logger.info("ready: host %d follows host 0", hosts.rank)
         while True:
             side.pipeline.launch(hosts.receive(0, "order"))
 
@@ -124,7 +124,9 @@ def loop_for(config: EngineConfig, side: Side) -> Loop:
     if not config.speculation or side.pipeline.role == "prefill":
         return Loop(scheduler, side.pipeline, None)
     drafter = DraftModel(side.draft.pipeline, side.draft.pages, side.vocab_size) if side.draft else Lookup()
-    log.info("speculating by %s, up to %d tokens", config.draft_model or "n-gram look-up", config.most_drafts)
+    logger.info(
+        "speculating by %s, up to %d tokens", config.draft_model or "n-gram look-up", config.most_drafts
+    )
     always = config.speculate == "always"
     speculator = Speculator(scheduler, drafter, config.most_drafts, config.decode_tokens, always)
     return Loop(scheduler, side.pipeline, speculator)

@@ -30,7 +30,7 @@ from infire_jax.tuning import cache
 from unweight.backend import Backend
 from unweight.cpu import Cpu, cores
 
-log = logging.getLogger("infire_jax")
+logger = logging.getLogger("infire_jax")
 
 Devices: TypeAlias = tuple[jax.Device, ...]
 
@@ -87,9 +87,9 @@ def settle_matmul(config: EngineConfig, matmul: Backend, devices: Devices, whole
     path = cache.path_for(matmul, devices[0], config.weights)
     if (tuned := cache.apply(path, matmul, {use.shape for use in uses})) != matmul:
         if not (fault := fault_of(tuned)):
-            log.info("using %d tuned choices from %s", len(tuned.tuned - matmul.tuned), path)
+            logger.info("using %d tuned choices from %s", len(tuned.tuned - matmul.tuned), path)
             return tuned
-        log.warning("ignoring the tuning in %s, since %s", path, fault)
+        logger.warning("ignoring the tuning in %s, since %s", path, fault)
     if not (fault := fault_of(matmul)):
         return matmul
     give_up(config, fault, "on the slow path, which keeps weights compressed and rebuilds them in plain XLA")
@@ -104,7 +104,7 @@ def give_up(config: EngineConfig, fault: str, instead: str) -> None:
     """Kernels that were asked for by name are not replaced."""
     if config.kernels != "auto":
         raise ConfigError(f"the start-up check failed: {fault}; --kernels auto would go on in plain XLA")
-    log.warning("the start-up check failed: %s; %s", fault, instead)
+    logger.warning("the start-up check failed: %s; %s", fault, instead)
 
 
 def first_fault(jobs: Sequence[tuple[Any, ...]], backend: Backend, devices: Devices) -> str | None:
@@ -143,5 +143,5 @@ def choose_attention(matmul: Backend, shapes: Collection[KVShape]) -> PagedAtten
         if not (obstacle := next(filter(None, obstacles), None)):
             return HopperAttention(interpret=matmul.interpret, rank=rank)  # type: ignore[attr-defined]
     if obstacle:
-        log.warning("attention is on the slow path, in plain XLA: %s", obstacle)
+        logger.warning("attention is on the slow path, in plain XLA: %s", obstacle)
     return PagedAttention(rank=rank)

@@ -24,7 +24,7 @@ from infire_jax.handover.exports import Export, Exports
 from infire_jax.handover.fetches import Fetches
 from infire_jax.speculation.speculator import Speculator
 
-log = logging.getLogger("infire_jax")
+logger = logging.getLogger("infire_jax")
 
 
 class Ticket:
@@ -89,7 +89,7 @@ class Loop:
             first, self._open = self._open, False
             self.failure = error if first else self.failure
         if first:
-            log.error(
+            logger.error(
                 "the engine stopped: %s", error, exc_info=None if isinstance(error, Unavailable) else error
             )
         self._turn_away()
@@ -209,7 +209,7 @@ class Loop:
         try:
             sequence.sink(event)
         except Exception as error:
-            log.exception("request %s could not take its tokens", sequence.request.request_id)
+            logger.exception("request %s could not take its tokens", sequence.request.request_id)
             if not isinstance(event, Exception):
                 self._fail(sequence, error)
 

@@ -15,7 +15,7 @@ from infire_jax.handover.contract import Role
 from infire_jax.hosts.group import Hosts
 from infire_jax.models import ModelConfig
 
-log = logging.getLogger("infire_jax")
+logger = logging.getLogger("infire_jax")
 
 CPU_SHARE = 0.25  # of the host's free memory, for the KV cache
 
@@ -57,7 +57,7 @@ def size_cache(
     if tokens < length:
         if config.max_model_len:
             raise ConfigError(f"max_model_len is {length}, but the KV cache holds only {tokens} tokens")
-        log.warning("the KV cache limits a sequence to %d of the model's %d tokens", tokens, length)
+        logger.warning("the KV cache limits a sequence to %d of the model's %d tokens", tokens, length)
     return pages, min(length, tokens)
 
 

@@ -38,7 +38,7 @@ from infire_jax.speculation.pairing import check_vocabulary, naming_the_draft
 from sharding import MeshSpec, Partition, ShardingError, stage_meshes
 from unweight.backend import Backend
 
-log = logging.getLogger("infire_jax")
+logger = logging.getLogger("infire_jax")
 
 
 @dataclasses.dataclass
@@ -123,7 +123,7 @@ def _start(
     model = read_config(settings)
     placement.check_model(config, specs.values(), model)
     if config.speculation and role == "prefill":
-        log.warning("a prefill worker does not speculate; give those options to the decode workers")
+        logger.warning("a prefill worker does not speculate; give those options to the decode workers")
     if drafts := config.draft_model is not None and role != "prefill" and hosts.rank == 0:
         check_draft(config, model)
     if adapter := None if config.lora is None else read_adapter(config.lora):
@@ -190,7 +190,7 @@ def _start(
     )
     if config.weights == "unweight":
         report_dense(list(loaded[-1].values()))
-    log.info(
+    logger.info(
         "%s: weights at %.1f%% of the checkpoint's size, %s kernels, KV cache of %d tokens\n%s",
         *(
             info.model,
@@ -297,7 +297,7 @@ def allocate(
     if draft:
         reach = min(length, draft.plan.model.context, draft.plan.paging.capacity(pages))
         if reach < length:
-            log.warning("the draft model guesses only within the first %d of %d tokens", reach, length)
+            logger.warning("the draft model guesses only within the first %d of %d tokens", reach, length)
         side.draft = assemble(config, draft.plan, draft.parts, Hosts(), pages, max(reach, 1))
     return side
 
@@ -334,4 +334,4 @@ def report_dense(parts: list[Decoder]) -> None:
             if dtypes
             else "they would not shrink"
         )
-        log.warning("%d of %d matrices stay dense: %s", len(dense), len(matrices), why)
+        logger.warning("%d of %d matrices stay dense: %s", len(dense), len(matrices), why)

@@ -8,7 +8,7 @@ from collections import deque
 from infire_jax.engine.contract import Span
 from infire_jax.hosts.messages import sendable
 
-log = logging.getLogger("infire_jax")
+logger = logging.getLogger("infire_jax")
 
 KEPT_SPANS = 4096
 REPORT_SECONDS = 30
@@ -37,7 +37,7 @@ class Timeline:
                     for busy, then in zip(self.busy_seconds, before, strict=True)
                 )
                 listed = ", ".join(f"{min(share, 1):.0%}" for share in shares)
-                log.info("%s busy over the last %.0f s: %s", self._title, now - since, listed)
+                logger.info("%s busy over the last %.0f s: %s", self._title, now - since, listed)
                 self._reported = None
 
     def spans(self) -> list[Span]:

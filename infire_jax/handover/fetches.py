@@ -13,7 +13,7 @@ from infire_jax.engine.sequence import Sequence
 from infire_jax.errors import InfireError, Unavailable
 from infire_jax.handover.contract import BLOCK_TOKENS, KVBlock, Prefilled, PrefillJob, Transfer
 
-log = logging.getLogger("infire_jax")
+logger = logging.getLogger("infire_jax")
 
 STAGED_BLOCKS = 16  # on the devices beside the pool, waiting for the running step to end
 
@@ -86,7 +86,7 @@ class Fetches:
             outcome: Prefilled | Exception = self._receive(fetch)
         except Exception as error:
             if not isinstance(error, InfireError):
-                log.exception("the KV of request %s could not be fetched", fetch.job.request_id)
+                logger.exception("the KV of request %s could not be fetched", fetch.job.request_id)
             outcome = error if isinstance(error, InfireError) else Unavailable(f"prefill failed: {error}")
         self._errand(lambda: self._finish(fetch, outcome))
 

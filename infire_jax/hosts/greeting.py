@@ -11,7 +11,7 @@ from typing import Any
 
 from infire_jax.errors import ConfigError
 
-log = logging.getLogger("infire_jax")
+logger = logging.getLogger("infire_jax")
 
 GREETING_SECONDS = 5
 PATIENCE_SECONDS = 60  # for a host that greets others first
@@ -46,7 +46,7 @@ def welcome(link: socket.socket, key: str, origin: str) -> dict[str, Any] | None
         if type((hello := hear(link, GREETING_SECONDS)).get("rank")) is not int:
             return None
         if not proves(hello, key, "caller", ours):
-            log.warning("a host at %s was turned away: it has another API key", origin)
+            logger.warning("a host at %s was turned away: it has another API key", origin)
             say(link, {})
             return None
         say(link, {"proof": proof(key, "called", hello.get("challenge"))})

@@ -15,7 +15,7 @@ from infire_jax.errors import ConfigError
 from infire_jax.hosts.greeting import GREETING_SECONDS, callers, greet, hear, say
 from infire_jax.hosts.group import Hosts
 
-log = logging.getLogger("infire_jax")
+logger = logging.getLogger("infire_jax")
 
 MEETING_SECONDS = 600
 
@@ -54,7 +54,7 @@ def convene(host: str, port: int, count: int, key: str, deadline: float) -> dict
     links: dict[int, socket.socket] = {}
     doors, refusal = {}, None
     with listen(host, port) as door:
-        log.info("host 0 of %d: waiting for the others on %s:%d", count, *door.getsockname()[:2])
+        logger.info("host 0 of %d: waiting for the others on %s:%d", count, *door.getsockname()[:2])
         for link, hello in callers(door, key, deadline):
             if hello.get("count") != count:
                 refusal = (
@@ -81,7 +81,7 @@ def attend(
     host: str, port: int, count: int, rank: int, key: str, deadline: float
 ) -> dict[int, socket.socket]:
     """Each host calls those before it, and is called by those after it."""
-    log.info("host %d of %d: waiting for the coordinator on %s:%d", rank, count, host, port)
+    logger.info("host %d of %d: waiting for the coordinator on %s:%d", rank, count, host, port)
     links = {0: call(host, port, deadline)}
     with listen(links[0].getsockname()[0], 0) as door:
         try:

@@ -14,7 +14,7 @@ from infire_jax.layers.stored import CODES, SCALES, UNPACKED_SHAPE, Stored, Stor
 from infire_jax.models import Decoder, ModelConfig
 from unweight.api import DTYPES
 
-log = logging.getLogger("infire_jax")
+logger = logging.getLogger("infire_jax")
 
 REDUNDANT = ("inv_freq", f"{ModelConfig.head_name}.weight", UNPACKED_SHAPE)
 INT4_DTYPES = {CODES: "I32", SCALES: "BF16"}
@@ -43,7 +43,7 @@ def resolve_tying(config: ModelConfig, tensors: TensorSource) -> ModelConfig:
         tensors.read(head, rows).tobytes() == tensors.read(embedding, rows).tobytes() for rows in blocks
     ):
         return config
-    log.warning("tie_word_embeddings is set, but %s differs from the embedding, so it is used", head)
+    logger.warning("tie_word_embeddings is set, but %s differs from the embedding, so it is used", head)
     return dataclasses.replace(config, head_name=ModelConfig.head_name)
 
 
@@ -61,7 +61,7 @@ def check_tensors(model: Decoder, tensors: TensorSource) -> int:
     for name, shape in shapes.items():
         check_tensor(name, tensors.infos[name], shape)
     if unused:
-        log.warning("config.json has no use for the tensor %s", some(unused))
+        logger.warning("config.json has no use for the tensor %s", some(unused))
     return sum(tensors.infos[name].nbytes for name in shapes)
 
 

@@ -15,7 +15,7 @@ from infire_jax.loading import TextTensors
 from infire_jax.lora.adapter import Adapter
 from infire_jax.lora.peft import CONFIG
 
-log = logging.getLogger("infire_jax")
+logger = logging.getLogger("infire_jax")
 
 SAMPLED = re.compile(r"model\.layers\.\d+\.(self_attn|mlp|feed_forward)\.[a-z_]+_proj\.weight")
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -44,7 +44,7 @@ def check_base(adapter: Adapter, model: str, tensors: TensorSource) -> None:
             f"{other_base(adapter, model)};"
             f" if the two are the same, set base_model_name_or_path in its {CONFIG}"
         )
-    log.warning(
+    logger.warning(
         "the adapter %s fits the shapes of %s, but its base (%s) is not here to compare the weights with",
         *(adapter.source, model, named or "which it does not name"),
     )

@@ -23,7 +23,7 @@ from infire_jax.engine.tables import Tables
 from infire_jax.speculation.drafter import Drafter
 from infire_jax.speculation.estimates import Costs, HitRate
 
-log = logging.getLogger("infire_jax")
+logger = logging.getLogger("infire_jax")
 
 # A sequence's hit rate starts from that of all sequences, and that from a hope. Lives are in decode steps.
 HOPE, HOPE_WEIGHT, SHARED_HALF_LIFE = 0.7, 2, 256
@@ -184,7 +184,7 @@ class DraftModel(Drafter):
         tokens = {sequence: int(outcome.tokens[row]) for sequence, row in rows.items()}
         if BROKEN in tokens.values() and not self._warned:
             self._warned = True
-            log.warning("the draft model's logits are NaN or infinite; such steps go on without drafts")
+            logger.warning("the draft model's logits are NaN or infinite; such steps go on without drafts")
         return tokens
 
 

@@ -17,7 +17,7 @@ from infire_jax.progress import progress
 from infire_jax.training.examples import ChatEncoder, Row
 from infire_jax.training.options import TrainingOptions
 
-log = logging.getLogger("infire_jax")
+logger = logging.getLogger("infire_jax")
 
 Source: TypeAlias = str | os.PathLike[str] | Iterable[Any]
 
@@ -39,7 +39,7 @@ class Data:
             return cls._split(rows, held_out, options.seed)
         data = cls(rows, read_rows(held_out, "held_out", encoder, options))
         if shared := len(set(data.held_out) & set(rows)):
-            log.warning("%d of the held-out rows are also trained on", shared)
+            logger.warning("%d of the held-out rows are also trained on", shared)
         return data
 
     @classmethod
@@ -98,7 +98,7 @@ def read_rows(source: Source, name: str, encoder: ChatEncoder, options: Training
         if not (options.skip_bad_rows and rows):
             advice = "; --skip-bad-rows (skip_bad_rows=True) leaves them out" if rows else ""
             raise ConfigError(f"{summary}{advice}:{listed}")
-        log.warning("%s, and are left out:%s", summary, listed)
+        logger.warning("%s, and are left out:%s", summary, listed)
     if not rows:
         raise ConfigError(f"{name} has no rows")
     return rows

@@ -18,7 +18,7 @@ from infire_jax.training.examples import Row
 from infire_jax.training.objective import Objective
 from infire_jax.training.options import TrainingOptions
 
-log = logging.getLogger("infire_jax")
+logger = logging.getLogger("infire_jax")
 
 WARM_UP_SHARE = 0.1
 MOST_NORM = 1.0  # of a step's gradient
@@ -34,7 +34,7 @@ def train(
         if not data.held_out:
             return state
         loss = _finite(objective.loss(state.factors, data.held_out), state.step)
-        log.info("step %d of %d: held-out loss %.4f", state.step, steps, loss)
+        logger.info("step %d of %d: held-out loss %.4f", state.step, steps, loss)
         return dataclasses.replace(state, held_out_losses=(*state.held_out_losses, (state.step, loss)))
 
     state = state if state.step else measured(state)
@@ -54,7 +54,7 @@ def train(
     except KeyboardInterrupt:
         save(state)
         without = ", without --overwrite," * options.overwrite
-        log.info("stopped after step %d of %d; the same command%s resumes", state.step, steps, without)
+        logger.info("stopped after step %d of %d; the same command%s resumes", state.step, steps, without)
         raise
     return state
 

@@ -24,7 +24,7 @@ from infire_jax.training.loop import train
 from infire_jax.training.objective import Objective
 from infire_jax.training.options import TrainingOptions
 
-log = logging.getLogger("infire_jax")
+logger = logging.getLogger("infire_jax")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +75,7 @@ def finetune(
         if not isinstance(model, Model):
             model = loader.load()
         objective = Objective(model if given else model.with_factors(dict(start.factors)))
-        log.info(
+        logger.info(
             "training %s parameters for %d steps on %d rows, with %d held out%s",
             *(f"{objective.start.size:,}", run["steps"], len(rows.trained), len(rows.held_out)),
             f"; resuming after step {state.step}" if state else "",

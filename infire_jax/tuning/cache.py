@@ -21,7 +21,7 @@ from unweight.backend import Backend
 from unweight.cpu import Cpu
 from unweight.packed import Shape
 
-log = logging.getLogger("infire_jax")
+logger = logging.getLogger("infire_jax")
 
 Key: TypeAlias = tuple[Shape, int]  # a matrix, and a bucket of batch sizes
 
@@ -55,7 +55,9 @@ def apply(path: Path, backend: Backend, shapes: Collection[Shape]) -> Backend:
         else:
             stale += 1
     if stale:
-        log.warning("this version has no kernel for %d choices in %s; run `infire tune` again", stale, path)
+        logger.warning(
+            "this version has no kernel for %d choices in %s; run `infire tune` again", stale, path
+        )
     return backend
 
 
@@ -68,7 +70,7 @@ def read(path: Path) -> dict[Key, str]:
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except (OSError, ValueError, RecursionError) as error:
-        log.warning("ignoring the tuning in %s, which cannot be read: %s", path, error)
+        logger.warning("ignoring the tuning in %s, which cannot be read: %s", path, error)
         return {}
 
 

@@ -15,7 +15,7 @@ from unweight.backend import Backend
 from unweight.cpu import Cpu
 from unweight.packed import Shape
 
-log = logging.getLogger("infire_jax")
+logger = logging.getLogger("infire_jax")
 
 LEAST_GAIN = 1.03  # below this, a win is as likely to be noise
 
@@ -64,7 +64,7 @@ def search(bench: Bench, backend: Backend, use: Use, tokens: int, device: jax.De
         except KernelFault as fault:
             if choice == default:
                 raise
-            log.warning("left out: %s", fault)
+            logger.warning("left out: %s", fault)
 
     seconds = dict(zip(timers, race(list(timers.values())), strict=True))
     best = min(seconds, key=seconds.__getitem__)

@@ -22,7 +22,7 @@ from infire_jax.tuning.throughput import Workload
 from infire_jax.tuning.timing import Bench
 from unweight.backend import Backend
 
-log = logging.getLogger("infire_jax")
+logger = logging.getLogger("infire_jax")
 
 LEAST_CONFIRMED_GAIN = 1.01
 # Weights name their back end, so each engine loads its own. They alternate, to cancel a drift in speed.
@@ -113,7 +113,7 @@ def confirm(config: EngineConfig, backend: Backend, findings: Sequence[Finding])
         tuned = tuned.with_choice(finding.shape, finding.batch, finding.best)
     speeds: Mapping[Backend, dict[Workload, list[float]]] = {default: {}, tuned: {}}
     for number, contender in enumerate([default, tuned] * LOADS, 1):
-        log.info("confirming end to end: engine %d of %d", number, 2 * LOADS)
+        logger.info("confirming end to end: engine %d of %d", number, 2 * LOADS)
         with contextlib.closing(Engine(config, contender)) as engine:
             if engine.info.kernels != backend.name:
                 raise KernelFault("the tuned kernels failed the start-up check, so nothing was stored")

@@ -10,7 +10,7 @@ from infire_jax.bench.peers.peer import Peer, Settings, decode
 from infire_jax.bench.prose import Prose
 from infire_jax.bench.workloads import Workload
 
-log = logging.getLogger("infire_jax")
+logger = logging.getLogger("infire_jax")
 
 PASSAGE = 125  # tokens that are really computed of a long context
 LEAST_SECONDS = 1.5
@@ -27,7 +27,7 @@ def best_settings(peer: Peer, workload: Workload, prose: Prose) -> Settings:
     def speed(settings: Settings) -> float:
         if (name := describe(settings)) not in speeds:
             speeds[name] = trial(peer, workload, settings, prose)
-            log.info("%s with %s: %.1f tokens/s", peer.name, name, speeds[name])
+            logger.info("%s with %s: %.1f tokens/s", peer.name, name, speeds[name])
         return speeds[name]
 
     for each in choices:
