@@ -21,6 +21,7 @@ from infire_jax.checks.launch import workers_for
 from infire_jax.engine import usage
 from infire_jax.engine.config import EngineConfig
 from infire_jax.errors import ConfigError
+from infire_jax.layers import repeatable
 from infire_jax.layers.attention import cpu
 from infire_jax.layers.attention.layer import KVShape
 from infire_jax.layers.attention.paged import PagedAttention
@@ -74,6 +75,8 @@ def settle_matmul(config: EngineConfig, matmul: Backend, devices: Devices, whole
     """The first that passes of the tuned kernels, the untuned ones, and plain XLA."""
     uses, on_cpu = usage.matmuls(config, whole), devices[0].platform == "cpu"
     usage.report(usage.Survey(matmul, devices[0], uses))
+    if isinstance(matmul, Cpu) and (obstacle := repeatable.unsupported()):
+        logger.warning("norms are in plain XLA, so a token's bits may depend on its batch: %s", obstacle)
     # A CPU back end's lookup is the reference's, unless it has its own, and takes long to compile.
     lookups = [] if on_cpu and type(matmul).lookup is Backend.lookup else usage.lookups(whole)
 

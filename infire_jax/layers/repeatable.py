@@ -50,7 +50,7 @@ def _inverse_rms_jvp(epsilon: float, primals: tuple[Array], tangents: tuple[Arra
 
 def computed_once(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """On the CPU, XLA computes a value again inside each of its users, even across a barrier."""
-    if not _built():
+    if unsupported():
         return x
     result = jax.ShapeDtypeStruct(x.shape, x.dtype)
     keep = jax.ffi.ffi_call("infire_keep", result, vmap_method="expand_dims", input_output_aliases={0: 0})
@@ -59,7 +59,7 @@ def computed_once(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
 
 def _in_order(handler: str, x: Array, plain: Callable[[Array], Array], **attributes: np.float32) -> Array:
     """Only the CPU kernels promise the same bits, so elsewhere the order is left to XLA."""
-    if not _built() or x.dtype != jnp.float32:
+    if unsupported() or x.dtype != jnp.float32:
         return plain(x)
     result = jax.ShapeDtypeStruct((*x.shape[:-1], 1), x.dtype)
     call = jax.ffi.ffi_call(handler, result, vmap_method="expand_dims")
@@ -67,6 +67,7 @@ def _in_order(handler: str, x: Array, plain: Callable[[Array], Array], **attribu
 
 
 @functools.cache
-def _built() -> bool:
-    handlers = ("infire_total", "infire_inverse_rms", "infire_keep")
-    return not isinstance(load("infire_jax.layers._kernels", handlers), str)
+def unsupported() -> str | None:
+    """Load the library, or say why that is not possible."""
+    loaded = load("infire_jax.layers._kernels", ("infire_total", "infire_inverse_rms", "infire_keep"))
+    return loaded if isinstance(loaded, str) else None

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import sys
 import types
 
 import jax
@@ -15,6 +16,7 @@ from infire_jax.engine import kernels
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.engine import Engine
 from infire_jax.errors import ConfigError
+from infire_jax.layers import repeatable
 from infire_jax.layers.attention import cpu as cpu_attention
 from infire_jax.tuning import cache
 from tests.checkpoints import write_checkpoint
@@ -84,6 +86,15 @@ def test_wrong_attention_is_replaced_and_the_matmul_kept(tiny_model, warnings, m
     monkeypatch.undo()
     with started(tiny_model, on_this_cpu()) as engine:
         np.testing.assert_allclose(scores, continued(engine, PROMPT, 0)[1], atol=0.02)
+
+
+def test_norms_whose_library_alone_is_missing_say_so(tiny_model, warnings, monkeypatch, request):
+    monkeypatch.setitem(sys.modules, "infire_jax.layers._kernels", None)
+    repeatable.unsupported.cache_clear()
+    request.addfinalizer(repeatable.unsupported.cache_clear)
+    with started(tiny_model, on_this_cpu()) as engine:
+        assert engine.info.kernels == on_this_cpu().name
+    assert "norms are in plain XLA" in warnings() and "were not built" in warnings()
 
 
 def test_kernels_that_were_named_are_not_replaced(tiny_model):
