@@ -104,13 +104,10 @@ ffi::Error DecodeMatrix(ffi::RemainingArgs arrays, ffi::ResultBufferR2<ffi::BF16
 }
 
 // Zen 4's own prefetcher follows a coded panel at the memory's limit. Hints far ahead of it cost a fifth of
-// that.
+// that. On Zen 5 it is the near hints that cost a fifth.
 int64_t PrefetchBytes(const Matrix& matrix, Path path, int64_t asked) {
-#if defined(__x86_64__)
   const bool coded = matrix.layout == Layout::kCodedPanels && !matrix.codes;
-  if (coded && path >= Path::kAvx512 && __builtin_cpu_is("amd")) return asked / 8;
-#endif
-  return asked;
+  return coded && path >= Path::kAvx512 && IsZen4() ? asked / 8 : asked;
 }
 
 // The first sizes[0] rows of x meet the first of `count` members, and so on. Other rows become zero.

@@ -3,6 +3,10 @@
 
 #include <cstdint>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 namespace unweight {
 
 enum class Path : int64_t { kPortable, kAvx2, kAvx512, kAvx512Bf16 };
@@ -18,6 +22,21 @@ static inline bool Supports(Path path) {
   if (path == Path::kAvx512Bf16) return avx512 && __builtin_cpu_supports("avx512bf16");
 #endif
   return path == Path::kPortable;
+}
+
+// AMD's family 19h with AVX-512. Older compilers have no name for it, and CPUID is slow in a virtual machine.
+static inline bool IsZen4() {
+#if defined(__x86_64__)
+  static const bool zen4 = [] {
+    unsigned signature = 0, unused;
+    __get_cpuid(1, &signature, &unused, &unused, &unused);
+    const unsigned family = (signature >> 8 & 0xF) + (signature >> 20 & 0xFF);
+    return __builtin_cpu_is("amd") && family == 0x19 && Supports(Path::kAvx512);
+  }();
+  return zen4;
+#else
+  return false;
+#endif
 }
 
 }  // namespace unweight
