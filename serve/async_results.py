@@ -9,6 +9,7 @@ from infire_jax.errors import Overloaded
 from infire_jax.frontend.results import Result
 from infire_jax.frontend.text_engine import TextEngine
 from infire_jax.frontend.validator import Job
+from serve.event_loop import call_on
 
 LAG_SECONDS = 60.0
 
@@ -59,8 +60,7 @@ class _Backlog:
             self._timer.cancel()
 
     def _deliver(self, outcome: Result | Exception) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is waiting
-            self._loop.call_soon_threadsafe(self._put, outcome)
+        call_on(self._loop, self._put, outcome)
 
     def _put(self, outcome: Result | Exception) -> None:
         if not self._closed:
