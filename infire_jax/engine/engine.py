@@ -13,7 +13,8 @@ from infire_jax.engine.loop import Loop
 from infire_jax.engine.pages import PageAllocator
 from infire_jax.engine.pipeline import Pipeline
 from infire_jax.engine.scheduler import Limits, Scheduler
-from infire_jax.engine.startup import Side, start
+from infire_jax.engine.sides import Side
+from infire_jax.engine.startup import start
 from infire_jax.errors import InvalidRequest
 from infire_jax.handover.contract import Prefiller, PrefillJob, Role, Transfer
 from infire_jax.hosts.group import Dismissed, Hosts

@@ -1,9 +1,10 @@
 """Where each layer lies."""
 
+import contextlib
 import dataclasses
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import jax
 from jax.sharding import Mesh
@@ -23,6 +24,16 @@ from sharding import Cost, MeshSpec, ShardingError, ShardingSpec, balance, check
 HEAD_SHARE: dict[Role, float] = {"decode": 1.0, "both": 0.5, "prefill": 0.0}
 
 
+@contextlib.contextmanager
+def as_config_error() -> Iterator[None]:
+    """`sharding` stands alone, so its error is not one that the front doors know."""
+    try:
+        yield
+    except ShardingError as error:
+        raise ConfigError(str(error)) from None
+
+
+@as_config_error()
 def sharding_of(config: EngineConfig) -> ShardingSpec:
     sizes = {"tensor": config.tensor_parallel_size, "pipeline": config.pipeline_parallel_size}
     if config.sharding is None:
@@ -33,12 +44,7 @@ def sharding_of(config: EngineConfig) -> ShardingSpec:
         )
     if not isinstance(config.sharding, ShardingSpec | str | os.PathLike):
         raise ConfigError(f"sharding must be a file's path or a ShardingSpec, not {config.sharding!r}")
-    try:
-        return (
-            config.sharding if isinstance(config.sharding, ShardingSpec) else read_sharding(config.sharding)
-        )
-    except ShardingError as error:
-        raise ConfigError(str(error)) from None
+    return config.sharding if isinstance(config.sharding, ShardingSpec) else read_sharding(config.sharding)
 
 
 def check_hosts(meshes: Mapping[str, Sequence[Mesh]], hosts: int) -> None:

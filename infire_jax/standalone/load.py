@@ -22,7 +22,7 @@ from infire_jax.models import Decoder, read_config
 from infire_jax.progress import progress
 from infire_jax.standalone.model import Model, Origin
 from infire_jax.text.tokenizer import Tokenizer
-from sharding import Partition, ShardingError, stage_meshes
+from sharding import Partition, stage_meshes
 from unweight.backend import Backend
 from unweight.cpu import Cpu
 
@@ -86,8 +86,6 @@ def _lay_out(config: EngineConfig) -> tuple[Mesh, Partition]:
         raise ConfigError(
             "a model outside the engine lies on one [mesh] with no pipeline; use tensor or expert parallelism"
         )
-    try:
+    with placement.as_config_error():
         (mesh,) = stage_meshes(spec.mesh, find_devices(config.cpu_devices))
-    except ShardingError as error:
-        raise ConfigError(str(error)) from None
     return mesh, Partition(mesh.size, spec.rules, spec.mesh.expert)

@@ -1,0 +1,83 @@
+"""From loaded weights to a pipeline that can run: its KV cache and its programs."""
+
+import dataclasses
+import logging
+from typing import cast
+
+from infire_jax.engine import placement
+from infire_jax.engine.config import EngineConfig
+from infire_jax.engine.contract import StageReport
+from infire_jax.engine.inputs import Buckets
+from infire_jax.engine.pipeline import Pipeline
+from infire_jax.engine.pool_size import size_cache
+from infire_jax.engine.programs import Programs
+from infire_jax.engine.stage import Stage
+from infire_jax.engine.weights import Plan
+from infire_jax.handover.contract import Role
+from infire_jax.hosts.group import Hosts
+from infire_jax.loading import bytes_of
+from infire_jax.models import Decoder
+
+logger = logging.getLogger("infire_jax")
+
+
+@dataclasses.dataclass
+class Draft:
+    """A draft model's weights. It lies whole on one device of rank 0, so it needs no other host."""
+
+    plan: Plan
+    parts: dict[int, Decoder]
+    dense_bytes: int
+    beside: int  # the stage of the model that shares its device
+
+
+@dataclasses.dataclass
+class Side:
+    """One mesh, loaded."""
+
+    pipeline: Pipeline
+    platform: str
+    pages: int
+    length: int  # of the longest sequence
+    vocab_size: int
+    reports: list[StageReport]
+    draft: "Side | None" = None
+
+
+def allocate(
+    config: EngineConfig, plan: Plan, parts: dict[int, Decoder], hosts: Hosts, draft: Draft | None
+) -> Side:
+    """Give the KV cache the memory that the weights have left. A draft model gets as many pages."""
+    page_bytes, role = plan.page_bytes, cast(Role, plan.role)
+    if draft:  # on one device, but the fullest one limits them all
+        page_bytes[draft.beside] += draft.plan.page_bytes[0] * plan.meshes[draft.beside].size
+    pages, length = size_cache(config, role, plan.model, plan.meshes, page_bytes, plan.paging, hosts)
+    side = assemble(config, plan, parts, hosts, pages, length)
+    if draft:
+        reach = min(length, draft.plan.model.context, draft.plan.paging.capacity(pages))
+        if reach < length:
+            logger.warning("the draft model guesses only within the first %d of %d tokens", reach, length)
+        side.draft = assemble(config, draft.plan, draft.parts, Hosts(), pages, max(reach, 1))
+    return side
+
+
+def assemble(
+    config: EngineConfig, plan: Plan, parts: dict[int, Decoder], hosts: Hosts, pages: int, length: int
+) -> Side:
+    meshes, attention = plan.meshes, plan.attention
+    rows = config.max_num_seqs if plan.role == "prefill" else config.decode_tokens
+    buckets = Buckets(rows, config.max_num_batched_tokens, plan.paging, length)
+    stages = {
+        index: Stage(part, Programs(part, meshes[index], attention, pages, buckets), hosts.fail)
+        for index, part in parts.items()
+    }
+    sizes = hosts.gather(
+        [[index, bytes_of(stage.weights), bytes_of(stage.pools)] for index, stage in stages.items()]
+    )
+    by_stage = {index: rest for host in sizes for index, *rest in host}
+    reports = [
+        StageReport(plan.role, index, placement.device_names(mesh, hosts.count), layers, *by_stage[index])
+        for index, (mesh, layers) in enumerate(zip(meshes, plan.cuts, strict=True))
+    ]
+    pipeline = Pipeline(stages, plan.ranks, buckets, hosts, plan.role)
+    return Side(pipeline, meshes[0].devices.flat[0].platform, pages, length, plan.model.vocab_size, reports)
