@@ -168,5 +168,5 @@ def test_serve_stops_cleanly_on_a_signal_while_it_loads(tiny_model):
             output, errors = process.communicate(timeout=120)
         finally:
             process.kill()
-    assert (process.returncode, output) == (0, "")
-    assert "Traceback" not in errors
+    assert (process.returncode, output) == (0, ""), errors
+    assert "Traceback" not in errors and "ready: serving" not in errors
