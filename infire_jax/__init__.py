@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from infire_jax.llm import LLM
     from infire_jax.standalone import Activations, Model, load_model
     from infire_jax.training.run import Finetuning, finetune
-    from sharding import MeshSpec, ShardingSpec
+    from infire_sharding import MeshSpec, ShardingSpec
 
 __all__ = [
     "LLM",
@@ -76,7 +76,7 @@ _EXPORTS = {
     ".llm": ("LLM",),
     ".standalone": ("Activations", "Model", "load_model"),
     ".training.run": ("Finetuning", "finetune"),
-    "sharding": ("MeshSpec", "ShardingSpec"),
+    "infire_sharding": ("MeshSpec", "ShardingSpec"),
 }
 
 

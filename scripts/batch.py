@@ -2,7 +2,7 @@
 
 import sys
 
-from serve.cli import main
+from infire_serve.cli import main
 
 if __name__ == "__main__":
     sys.exit(main(["batch", *sys.argv[1:]]))

@@ -16,7 +16,7 @@ from infire_jax.bench.servers import launch
 from infire_jax.bench.streams import stream_all
 from infire_jax.bench.subjects import Local, Remote
 from infire_jax.bench.workloads import SHORT_PROMPT, Workload, throughput
-from serve.engine_flags import flag
+from infire_serve.engine_flags import flag
 
 
 def main() -> None:

@@ -54,7 +54,7 @@ def timed(arguments: list[str | Path], cache: str) -> tuple[float, float, str]:
 
 
 def generate(folder: Path, *flags: str) -> list[str | Path]:
-    return ["-m", "serve.cli", "generate", PROMPT, "--model", folder, *flags]
+    return ["-m", "infire_serve.cli", "generate", PROMPT, "--model", folder, *flags]
 
 
 def warm(folder: Path, rounds: int) -> dict[str, object]:

@@ -18,7 +18,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # it needs nothing installed or built
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "sharding"))
 
 # Each part's share of the time. What one does not use goes to the next.
 SHARES = {"attention": 0.12, "matmuls": 0.28, "experts": 0.18, "engine": 0.42}

@@ -11,6 +11,7 @@ from typing import Any
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # it needs nothing installed or built
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "sharding"))
 
 import jax
 import jax.numpy as jnp

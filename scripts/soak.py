@@ -29,7 +29,7 @@ from infire_jax.errors import InvalidRequest
 from infire_jax.rpc import inference_pb2 as pb
 from infire_jax.rpc import inference_pb2_grpc, links
 from infire_jax.rpc.credentials import Credentials
-from serve.client_flags import add_client_flags, credentials_of
+from infire_serve.client_flags import add_client_flags, credentials_of
 
 # Too few pages for all that may run, so that there are preemptions too.
 SIZES = ("--max-num-seqs=32", "--max-num-batched-tokens=128", "--max-model-len=512", "--kv-cache-tokens=2048")

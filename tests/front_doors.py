@@ -16,8 +16,8 @@ def is_idle(stats):
 
 def local_server(worker=None, router=None, **options):
     """On two free ports of loopback, once it is entered."""
-    from serve.options import ServerOptions
-    from serve.server import Server
+    from infire_serve.options import ServerOptions
+    from infire_serve.server import Server
 
     return Server(ServerOptions(**{"grpc_port": 0, "http_port": 0} | options), worker=worker, router=router)
 

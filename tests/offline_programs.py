@@ -10,7 +10,7 @@ from infire_jax.engine.paging import Paging
 from infire_jax.engine.programs import Programs
 from infire_jax.layers.attention.hopper import HopperAttention
 from infire_jax.models import Decoder, read_config
-from sharding import MeshSpec, Partition, stage_meshes
+from infire_sharding import MeshSpec, Partition, stage_meshes
 from unweight.hopper import Hopper, offline
 
 __all__ = ["LLAMA_8B", "offline_stage"]

@@ -15,9 +15,9 @@ from infire_jax import Client
 from infire_jax.engine.config import EngineConfig
 from infire_jax.frontend.text_engine import TextEngine
 from infire_jax.rpc import worker_pb2, worker_pb2_grpc
-from serve.engine_flags import flag
-from serve.router.router import Router
-from serve.worker.service import WorkerService
+from infire_serve.engine_flags import flag
+from infire_serve.router.router import Router
+from infire_serve.worker.service import WorkerService
 from tests.front_doors import is_idle, local_server
 
 SIZES = {"max_num_seqs": 4, "max_num_batched_tokens": 64, "max_model_len": 4096, "kv_cache_tokens": 8192}
@@ -108,7 +108,7 @@ class Process(contextlib.ExitStack):
             "-X",
             "importtime",
             "-m",
-            "serve.cli",
+            "infire_serve.cli",
             *self._arguments,
             port,
             "--http-port=0",

@@ -12,7 +12,7 @@ import numpy as np
 
 from infire_jax.checks.problem import SPREAD
 from infire_jax.models import Decoder, read_config
-from sharding import Partition
+from infire_sharding import Partition
 
 POOL_WEIGHTS = 4_194_301  # a prime, so that no two rows start at the same place of the pool
 

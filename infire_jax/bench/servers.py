@@ -37,7 +37,7 @@ class Launched:
 def launch(*arguments: object, cores: Sequence[int] = ()) -> Iterator[Launched]:
     """Returns at once, so that several can start together. Pinning to `cores` needs Linux."""
     command = ["taskset", "--cpu-list", ",".join(map(str, cores))] if cores else []
-    command += [sys.executable, "-m", "serve.cli", str(arguments[0]), "--grpc-port=0", "--http-port=0"]
+    command += [sys.executable, "-m", "infire_serve.cli", str(arguments[0]), "--grpc-port=0", "--http-port=0"]
     with tempfile.NamedTemporaryFile() as log:
         server = Launched(subprocess.Popen([*command, *map(str, arguments[1:])], stderr=log), Path(log.name))
         try:

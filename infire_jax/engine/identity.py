@@ -16,7 +16,7 @@ from infire_jax.hosts.group import Hosts
 from infire_jax.layers.attention.paged import PagedAttention
 from infire_jax.layers.stored import StoredStack
 from infire_jax.models import Decoder
-from sharding import ShardingSpec
+from infire_sharding import ShardingSpec
 from unweight.backend import Backend
 from unweight.cpu import Cpu
 

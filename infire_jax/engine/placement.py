@@ -18,7 +18,16 @@ from infire_jax.handover.contract import Role
 from infire_jax.hosts.group import Hosts
 from infire_jax.loading import bytes_of
 from infire_jax.models import Decoder, ModelConfig
-from sharding import Cost, MeshSpec, ShardingError, ShardingSpec, balance, check_fit, read_sharding, spans_of
+from infire_sharding import (
+    Cost,
+    MeshSpec,
+    ShardingError,
+    ShardingSpec,
+    balance,
+    check_fit,
+    read_sharding,
+    spans_of,
+)
 
 # Every token of a decode step meets the head, but only a prompt's last. A shared mesh lies between.
 HEAD_SHARE: dict[Role, float] = {"decode": 1.0, "both": 0.5, "prefill": 0.0}

@@ -24,7 +24,7 @@ from infire_jax.handover.contract import Role
 from infire_jax.layers.attention.cache import Caches
 from infire_jax.layers.attention.paged import Batch, PagedAttention
 from infire_jax.models import Decoder
-from sharding import MESH_AXES
+from infire_sharding import MESH_AXES
 
 Name: TypeAlias = Literal[
     "prefill", "decode", "pick", "head", "adjust", "greedy", "sample", "score", "extract", "insert"

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, UInt8
 from infire_jax.engine.contract import MAX_TOP_LOGPROBS
 from infire_jax.engine.inputs import CERTAINTY, Adjustments, Draws
 from infire_jax.layers.repeatable import settled, total
-from sharding import Axis
+from infire_sharding import Axis
 
 BROKEN = -1  # in place of a token, where the model gave NaN or infinity
 BLOCK = 256  # tokens

@@ -25,7 +25,7 @@ from infire_jax.lora.fitting import adapted
 from infire_jax.lora.peft import read_adapter
 from infire_jax.models import Decoder, ModelConfig, read_config
 from infire_jax.speculation.pairing import check_vocabulary, naming_the_draft
-from sharding import MeshSpec, Partition, stage_meshes
+from infire_sharding import MeshSpec, Partition, stage_meshes
 from unweight.backend import Backend
 
 logger = logging.getLogger("infire_jax")

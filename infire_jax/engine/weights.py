@@ -19,7 +19,7 @@ from infire_jax.layers.attention.paged import PagedAttention
 from infire_jax.loading import bytes_of
 from infire_jax.models import Decoder, ModelConfig
 from infire_jax.progress import progress
-from sharding import MeshSpec, Partition
+from infire_sharding import MeshSpec, Partition
 from unweight.backend import Backend
 
 

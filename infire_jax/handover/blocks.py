@@ -12,7 +12,7 @@ from jaxtyping import Array, Int, Shaped
 
 from infire_jax.handover.contract import BLOCK_TOKENS
 from infire_jax.layers.attention.paged import PagedAttention
-from sharding import Axis
+from infire_sharding import Axis
 
 
 def shape(kernel: PagedAttention, heads: int, pool: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 import unweight
 from infire_jax.layers.low_rank import LowRank
 from infire_jax.layers.stored import Stored, StoredStack
-from sharding import Axis
+from infire_sharding import Axis
 
 
 class Frozen(nnx.Variable[Any]):

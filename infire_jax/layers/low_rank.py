@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 import unweight
 from infire_jax.layers.repeatable import scaled
-from sharding import Axis
+from infire_sharding import Axis
 
 
 class LowRank(nnx.Module):

@@ -15,7 +15,7 @@ from infire_jax.layers.linear import Linear, Stacked
 from infire_jax.layers.mlp import SwiGLU
 from infire_jax.layers.repeatable import settled, total
 from infire_jax.layers.stored import INT4_GROUP, Apart, Stored, StoredStack, Together
-from sharding import Axis, Partition
+from infire_sharding import Axis, Partition
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from infire_jax.layers.linear import Linear
-from sharding import Axis
+from infire_sharding import Axis
 
 
 class SwiGLU(nnx.Module):

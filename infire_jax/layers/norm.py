@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from infire_jax.layers.repeatable import inverse_rms
 from infire_jax.layers.stored import Stored
-from sharding import Axis
+from infire_sharding import Axis
 
 
 class RMSNorm(nnx.Module):

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from sharding import Axis
+from infire_sharding import Axis
 
 # How compressed-tensors stores a linear layer in INT4.
 CODES, SCALES, UNPACKED_SHAPE = ".weight_packed", ".weight_scale", ".weight_shape"

@@ -14,7 +14,7 @@ from infire_jax.layers.stored import Stored, StoredStack
 from infire_jax.loading.inventory import declared, dtype_of, stored_bytes
 from infire_jax.loading.shards import read_members, read_shards
 from infire_jax.models import Decoder
-from sharding import MESH_AXES
+from infire_sharding import MESH_AXES
 from unweight import api, stacks
 from unweight.backend import Backend
 

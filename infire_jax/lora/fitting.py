@@ -13,7 +13,7 @@ from infire_jax.lora.adapter import Adapter
 from infire_jax.lora.base import check_base, other_base
 from infire_jax.models import Decoder, ModelConfig
 from infire_jax.models.projections import ADAPTABLE, projections
-from sharding import Partition
+from infire_sharding import Partition
 
 
 def check_fit(adapter: Adapter, name: str, config: ModelConfig, tensors: TensorSource) -> None:

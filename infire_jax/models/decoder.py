@@ -20,7 +20,7 @@ from infire_jax.layers.rope import Rope, Rotation
 from infire_jax.models.projections import projections
 from infire_jax.models.rope_settings import read_rope
 from infire_jax.models.settings import Settings
-from sharding import Axis, Partition
+from infire_sharding import Axis, Partition
 
 
 class Block(nnx.Module):

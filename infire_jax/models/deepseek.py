@@ -13,7 +13,7 @@ from infire_jax.models.decoder import ModelConfig, read_decoder
 from infire_jax.models.mixture_settings import read_mixture
 from infire_jax.models.rope_settings import score_gain
 from infire_jax.models.settings import Settings
-from sharding import Partition
+from infire_sharding import Partition
 
 DEFAULTS = {
     "max_position_embeddings": 4096,

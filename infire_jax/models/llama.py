@@ -7,7 +7,7 @@ from infire_jax.layers.mixture import Mixture
 from infire_jax.layers.mlp import SwiGLU
 from infire_jax.models.decoder import ModelConfig, read_decoder
 from infire_jax.models.settings import Settings
-from sharding import Partition
+from infire_sharding import Partition
 
 # What transformers assumes of each family where config.json is silent.
 DEFAULTS = {

@@ -9,7 +9,7 @@ from infire_jax.layers.linear import Linear
 from infire_jax.layers.low_rank import LowRank
 from infire_jax.layers.mixture import Router
 from infire_jax.layers.stored import LORA_A, LORA_B, Stored
-from sharding import Axis
+from infire_sharding import Axis
 
 if TYPE_CHECKING:
     from infire_jax.models.decoder import Decoder

@@ -8,7 +8,7 @@ from infire_jax.models.decoder import read_decoder
 from infire_jax.models.llama import LlamaConfig, read_heads
 from infire_jax.models.mixture_settings import read_mixture
 from infire_jax.models.settings import Settings
-from sharding import Partition
+from infire_sharding import Partition
 
 DEFAULTS = {
     "max_position_embeddings": 32768,

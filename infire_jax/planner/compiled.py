@@ -12,7 +12,7 @@ from infire_jax.loading import bytes_of
 from infire_jax.planner.estimate import Estimate
 from infire_jax.planner.hardware import CARDS, CARDS_A_HOST
 from infire_jax.progress import progress
-from sharding import MeshSpec, stage_meshes
+from infire_sharding import MeshSpec, stage_meshes
 from unweight import hopper
 from unweight.hopper import offline
 

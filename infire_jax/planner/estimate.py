@@ -18,7 +18,7 @@ from infire_jax.layers.attention.paged import PagedAttention
 from infire_jax.layers.mixture import Mixture
 from infire_jax.loading import abstract_stage, bytes_of
 from infire_jax.models import Decoder, ModelConfig, read_config, text_settings
-from sharding import MeshSpec, Partition, ShardingError, cheapest_cut, spans_of
+from infire_sharding import MeshSpec, Partition, ShardingError, cheapest_cut, spans_of
 from unweight.hopper import Hopper
 
 attention_for = functools.cache(choose_attention)  # so that a slow path is reported once

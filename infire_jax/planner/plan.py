@@ -10,7 +10,7 @@ from infire_jax.errors import ConfigError
 from infire_jax.planner import compiled, search
 from infire_jax.planner.estimate import Estimate, Subject
 from infire_jax.planner.hardware import CARDS_A_HOST, Hardware
-from sharding import MeshSpec, ShardingSpec, format_sharding
+from infire_sharding import MeshSpec, ShardingSpec, format_sharding
 
 
 def plan(config: EngineConfig, hardware: Hardware, compile: bool = False) -> dict[str, Any]:

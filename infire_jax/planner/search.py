@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from infire_jax.engine import budget
 from infire_jax.planner.estimate import Estimate, Subject, shares_of
 from infire_jax.planner.hardware import CARDS, CARDS_A_HOST, MOST_CARDS, Hardware
-from sharding import MeshSpec
+from infire_sharding import MeshSpec
 
 LEAST_LENGTH = 4096  # tokens that must fit, where no length is asked for
 AS_GOOD = 0.75  # of the most tokens that any layout holds

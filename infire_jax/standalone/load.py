@@ -22,7 +22,7 @@ from infire_jax.models import Decoder, read_config
 from infire_jax.progress import progress
 from infire_jax.standalone.model import Model, Origin
 from infire_jax.text.tokenizer import Tokenizer
-from sharding import Partition, stage_meshes
+from infire_sharding import Partition, stage_meshes
 from unweight.backend import Backend
 from unweight.cpu import Cpu
 

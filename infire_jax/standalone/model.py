@@ -24,7 +24,7 @@ from infire_jax.models import Decoder, ModelConfig
 from infire_jax.models.projections import Projection, projections
 from infire_jax.standalone import forward
 from infire_jax.text.tokenizer import Tokenizer
-from sharding import Partition
+from infire_sharding import Partition
 
 
 class Activations(NamedTuple):

@@ -19,9 +19,9 @@ import pytest
 
 from infire_jax.engine.config import DEFAULT_MODEL, EngineConfig
 from infire_jax.engine.placement import sharding_of
-from serve.cli import build_parser, main
-from serve.engine_flags import engine_options
-from sharding.file import parse_sharding
+from infire_serve.cli import build_parser, main
+from infire_serve.engine_flags import engine_options
+from infire_sharding.file import parse_sharding
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.docs.pages import PAGES, ROOT, commands
 from tests.tool_templates import with_tools

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from infire_jax import SamplingParams
-from serve.cli import build_parser
+from infire_serve.cli import build_parser
 from tests.docs.pages import PAGES, ROOT, Page
 from tests.probes import metrics_of
 

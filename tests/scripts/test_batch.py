@@ -16,7 +16,7 @@ SCRIPT = str(Path(__file__).parents[2] / "scripts" / "batch.py")
 # Not getrusage, whose peak begins at the parent's size.
 MEASURED = """
 import sys
-from serve.cli import main
+from infire_serve.cli import main
 assert main(sys.argv[1:]) == 0
 print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
 """

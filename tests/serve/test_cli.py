@@ -9,13 +9,13 @@ import pytest
 
 from infire_jax import SamplingParams
 from infire_jax.engine.config import EngineConfig
-from serve.cli import build_parser, main
-from serve.engine_flags import engine_options, flag
-from serve.options import server_options
+from infire_serve.cli import build_parser, main
+from infire_serve.engine_flags import engine_options, flag
+from infire_serve.options import server_options
 from tests.front_doors import SIZES, local_server
 from tests.probes import write_certificates
 
-INFIRE = [sys.executable, "-m", "serve.cli"]
+INFIRE = [sys.executable, "-m", "infire_serve.cli"]
 SEEDED = ["--max-tokens", "8", "--seed", "3", "--temperature", "0.7"]
 PARAMS = SamplingParams(max_tokens=8, seed=3, temperature=0.7)
 

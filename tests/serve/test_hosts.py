@@ -18,8 +18,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from safetensors.numpy import load_file, save_file
 
 from infire_jax import LLM, Client, SamplingParams, Unavailable
-from serve.cli import main
-from serve.engine_flags import flag
+from infire_serve.cli import main
+from infire_serve.engine_flags import flag
 from tests.checkpoints import write_checkpoint
 from tests.reference import random_prompts
 
@@ -50,7 +50,14 @@ class Cluster:
         coordinator, port = f"127.0.0.1:{free_port()}", free_port()
         self.address, self.logs, self.processes = f"127.0.0.1:{port}", [], []
         for rank, own in enumerate(options):
-            command = [sys.executable, "-m", "serve.cli", "serve", f"--grpc-port={port}", "--http-port=0"]
+            command = [
+                sys.executable,
+                "-m",
+                "infire_serve.cli",
+                "serve",
+                f"--grpc-port={port}",
+                "--http-port=0",
+            ]
             command += [f"--coordinator={coordinator}", f"--num-hosts={len(options)}", f"--host-rank={rank}"]
             command += [f"{flag(name)}={value}" for name, value in (SIZES | own).items()]
             self.logs.append(folder / f"host{rank}.log")

@@ -16,7 +16,7 @@ class Doomed:
 """
 SERVER = """
 import threading, time, weakref
-from serve.lifetime import until_stopped
+from infire_serve.lifetime import until_stopped
 from signalled import Doomed, work
 
 with until_stopped():
@@ -49,7 +49,7 @@ def test_a_signal_unwinds_once_and_only_after_a_place_that_cannot_take_an_except
 
 
 def test_a_process_whose_engine_cannot_be_closed_exits_all_the_same():
-    program = "import threading; from serve import lifetime; lifetime.CLOSING_SECONDS = 0.1\n"
+    program = "import threading; from infire_serve import lifetime; lifetime.CLOSING_SECONDS = 0.1\n"
     program += "lifetime.close_or_exit(threading.Event().wait)"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
     assert done.returncode == 1 and "the engine did not stop" in done.stderr

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sharding import Cost, ShardingError, balance, check_fit
+from infire_sharding import Cost, ShardingError, balance, check_fit
 
 costs = st.builds(Cost, st.integers(0, 9), st.integers(0, 9))
 

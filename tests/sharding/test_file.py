@@ -3,7 +3,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from sharding import MeshSpec, ShardingError, ShardingSpec, parse_sharding, read_sharding, stage_meshes
+from infire_sharding import MeshSpec, ShardingError, ShardingSpec, parse_sharding, read_sharding, stage_meshes
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "sharding"
 

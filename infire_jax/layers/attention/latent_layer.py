@@ -17,7 +17,7 @@ from infire_jax.layers.linear import Linear, Stacked
 from infire_jax.layers.norm import RMSNorm
 from infire_jax.layers.rope import Rotation
 from infire_jax.layers.stored import StoredStack, Together
-from sharding import Axis, Partition
+from infire_sharding import Axis, Partition
 
 EPSILON = 1e-6  # of the two latent norms, whatever the model's other norms use
 

@@ -13,7 +13,7 @@ from infire_jax.layers.linear import Linear
 from infire_jax.layers.norm import RMSNorm, normalise
 from infire_jax.layers.repeatable import settled
 from infire_jax.layers.rope import Rotation
-from sharding import Axis, Partition
+from infire_sharding import Axis, Partition
 
 
 @dataclasses.dataclass(frozen=True)

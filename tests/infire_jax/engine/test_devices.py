@@ -12,7 +12,7 @@ from infire_jax.engine.paging import Paging
 from infire_jax.hosts.group import Hosts
 from infire_jax.models import read_config
 from infire_jax.planner.estimate import Estimate, Subject
-from sharding import MeshSpec, stage_meshes
+from infire_sharding import MeshSpec, stage_meshes
 from tests.full_size import KIMI
 
 MIB, GIB = 2**20, 2**30

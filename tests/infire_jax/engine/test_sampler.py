@@ -9,7 +9,7 @@ import pytest
 from infire_jax import SamplingParams
 from infire_jax.engine import sampler
 from infire_jax.engine.inputs import CERTAINTY, Draws
-from sharding import Axis
+from infire_sharding import Axis
 
 pytestmark = pytest.mark.optimized
 

@@ -14,7 +14,7 @@ from infire_jax import LLM, MeshSpec, SamplingParams, ShardingSpec
 from infire_jax.checkpoint import open_tensors
 from infire_jax.loading import TextTensors, check_tensors
 from infire_jax.models import Decoder, read_config
-from sharding import Partition
+from infire_sharding import Partition
 from tests.checkpoints import edit_json
 from tests.mixtures import write_mixture
 from tests.reference import BOUND, logprobs, random_prompts

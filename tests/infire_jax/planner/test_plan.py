@@ -12,8 +12,8 @@ from infire_jax.layers.stored import CODES, SCALES
 from infire_jax.models import Decoder, read_config
 from infire_jax.planner.hardware import Hardware
 from infire_jax.planner.plan import plan
-from serve.cli import main
-from sharding import Partition, parse_sharding, read_sharding
+from infire_serve.cli import main
+from infire_sharding import Partition, parse_sharding, read_sharding
 from tests.checkpoints import write_json
 from tests.full_size import KIMI, SCOUT, changed
 

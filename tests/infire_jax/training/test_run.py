@@ -14,7 +14,7 @@ from infire_jax.lora.peft import TENSORS, read_adapter
 from infire_jax.training.checkpoints import checkpoints_in
 from infire_jax.training.examples import Example
 from infire_jax.training.objective import Objective
-from serve.cli import main
+from infire_serve.cli import main
 from tests.checkpoints import write_checkpoint
 from tests.reference import random_prompts
 

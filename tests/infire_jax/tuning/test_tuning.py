@@ -18,7 +18,7 @@ from infire_jax.engine.usage import Use
 from infire_jax.tuning import cache, throughput, timing, tuner
 from infire_jax.tuning.search import Finding, search
 from infire_jax.tuning.throughput import Workload
-from serve import cli
+from infire_serve import cli
 from tests.checkpoints import write_checkpoint
 from tests.wrong_kernels import ForgetsEscapes, WrongWithOneChoice, on_this_cpu
 from unweight import api, cpu

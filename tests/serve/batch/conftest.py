@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from serve.cli import main
+from infire_serve.cli import main
 
 
 class Files:

@@ -6,10 +6,10 @@ import json
 import pytest
 
 from infire_jax import ConfigError
-from serve.batch.inputs import read_rows
-from serve.batch.ledger import ledger_of
-from serve.batch.rows import RowMaker
-from serve.openai.fields import CHAT, COMPLETIONS
+from infire_serve.batch.inputs import read_rows
+from infire_serve.batch.ledger import ledger_of
+from infire_serve.batch.rows import RowMaker
+from infire_serve.openai.fields import CHAT, COMPLETIONS
 
 PROMPTS = ["Café, s'il vous plaît", 'say "hi"; or not', "  two\nlines"]
 CSV = 'custom_id,prompt\na,"Café, s\'il vous plaît"\nb,"say ""hi""; or not"\nc,"  two\nlines"\n'

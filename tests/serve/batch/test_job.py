@@ -8,7 +8,7 @@ import pytest
 
 from infire_jax import SamplingParams
 from infire_jax.rpc.wire import MAX_REQUEST_BYTES
-from serve.engine_flags import flag
+from infire_serve.engine_flags import flag
 from tests.front_doors import CONTEXT, SIZES, local_server
 from tests.workers import Front, eventually
 

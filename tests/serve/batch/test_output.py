@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from serve.batch.output import OutputFile
+from infire_serve.batch.output import OutputFile
 
 RELEASED = Path(__file__).parent / "released"
 ROWS = [{"custom_id": name, "prompt": name} for name in "abc"]

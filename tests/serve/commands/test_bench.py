@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from serve.cli import main
-from serve.engine_flags import flag
+from infire_serve.cli import main
+from infire_serve.engine_flags import flag
 from tests.front_doors import CONTEXT, SIZES, local_server
 
 SMALL = ["--rounds=2", "--max-tokens=4", "--prompt-tokens=16", "--context=32", "--requests=2"]

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from serve.cli import main
+from infire_serve.cli import main
 from tests.bundles import RELEASED, contents, flip
 from tests.checkpoints import write_checkpoint
 

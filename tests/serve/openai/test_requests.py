@@ -3,8 +3,8 @@ from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 
 from infire_jax import InvalidRequest, SamplingParams
-from serve.openai.fields import CHAT, COMPLETIONS, FIELDS
-from serve.openai.requests import read_ask, spelling
+from infire_serve.openai.fields import CHAT, COMPLETIONS, FIELDS
+from infire_serve.openai.requests import read_ask, spelling
 
 BODIES = {COMPLETIONS: {"prompt": "x"}, CHAT: {"messages": [{"role": "user", "content": "x"}]}}
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}

@@ -15,8 +15,8 @@ from infire_jax.rpc import worker_pb2
 from infire_jax.rpc.credentials import Credentials
 from infire_jax.rpc.inference_pb2_grpc import InferenceStub
 from infire_jax.rpc.wire import MAX_REQUEST_BYTES
-from serve.operations.access import read_certificate, warn_if_exposed
-from serve.worker.sources import Sources
+from infire_serve.operations.access import read_certificate, warn_if_exposed
+from infire_serve.worker.sources import Sources
 from tests.front_doors import local_server
 from tests.probes import fetch, write_certificates
 from tests.workers import Front, Worker, stub_of

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 
 from infire_jax.engine.compile_cache import use_compile_cache
-from serve.operations.compilations import compilations, start_counting
+from infire_serve.operations.compilations import compilations, start_counting
 
 
 def test_any_program_that_jax_needs_counts_once_even_from_the_disk_cache():

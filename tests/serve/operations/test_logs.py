@@ -1,7 +1,7 @@
 import logging
 import os
 
-from serve.operations.logs import server_log
+from infire_serve.operations.logs import server_log
 
 
 def test_a_traceback_has_its_places_and_kinds_but_no_message(capfd):
@@ -25,7 +25,7 @@ def test_a_traceback_has_its_places_and_kinds_but_no_message(capfd):
 
 
 def test_a_log_that_nobody_reads_drops_lines_and_holds_up_nobody(monkeypatch):
-    monkeypatch.setattr("serve.operations.logs.BACKLOG_LINES", 10)
+    monkeypatch.setattr("infire_serve.operations.logs.BACKLOG_LINES", 10)
     logger, (reading, writing) = logging.getLogger("infire_jax"), os.pipe()
     with os.fdopen(reading) as reader, os.fdopen(writing, "w") as writer:
         monkeypatch.setattr("sys.stderr", writer)

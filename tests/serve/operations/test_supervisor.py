@@ -92,7 +92,7 @@ def test_draining_refuses_new_requests_and_lets_open_ones_finish(serving, served
 
 def test_readers_that_stall_lose_their_streams_and_hold_nothing(serving, served_client, monkeypatch):
     """The sockets' buffers are kept small, and each delta large, so that the server soon has to wait."""
-    monkeypatch.setattr("serve.async_results.LAG_SECONDS", 0.5)
+    monkeypatch.setattr("infire_serve.async_results.LAG_SECONDS", 0.5)
     server, sampling = serving(), ENDLESS | {"logprobs": 20}
     small = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
     with grpc.insecure_channel(server.address, small) as channel, socket.socket() as raw:

@@ -1,7 +1,7 @@
 import pytest
 
 from infire_jax import Unavailable
-from serve.router.pool import MAX_SESSIONS, SESSION_SLACK, Member, Pool, Work, prefix_keys
+from infire_serve.router.pool import MAX_SESSIONS, SESSION_SLACK, Member, Pool, Work, prefix_keys
 
 
 def pool_of(*loads, pages=100):

@@ -7,7 +7,7 @@ import time
 import grpc
 import pytest
 
-from serve.rpc.server import GrpcDoor
+from infire_serve.rpc.server import GrpcDoor
 
 LEFT = "a call ended before its reply was sent"
 

@@ -1,6 +1,6 @@
 import pytest
 
-from serve.worker.compression import Link, Links
+from infire_serve.worker.compression import Link, Links
 
 BLOCK = 3 << 20
 GIGABIT = 125e6

@@ -6,7 +6,7 @@ import pytest
 from infire_jax import SamplingParams
 from infire_jax.handover.exports import BLOCKS_AHEAD
 from infire_jax.rpc import worker_pb2 as pb
-from serve.worker.compression import Link
+from infire_serve.worker.compression import Link
 from tests.checkpoints import write_checkpoint
 from tests.workers import Cable, Worker, eventually, fall_idle, status_of, stub_of
 

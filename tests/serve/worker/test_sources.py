@@ -9,8 +9,8 @@ import pytest
 from infire_jax import SamplingParams, Unavailable
 from infire_jax.rpc import worker_pb2 as pb
 from infire_jax.rpc.wire import MAX_REQUEST_BYTES
-from serve.worker import parts
-from serve.worker.sources import Sources
+from infire_serve.worker import parts
+from infire_serve.worker.sources import Sources
 from tests.workers import TOKEN_BYTES, Cable, Front, Worker, fall_idle, stub_of
 
 PARAMS = SamplingParams(max_tokens=4, seed=1, prompt_logprobs=2, ignore_eos=True)

@@ -1,0 +1,109 @@
+"""One run of a job: what the output already has, and what is added to it."""
+
+import logging
+import time
+from typing import Any
+
+from infire_jax.errors import ConfigError
+from infire_jax.progress import progress
+from infire_serve.batch.dispatch import Dispatcher
+from infire_serve.batch.ledger import Ledger
+from infire_serve.batch.output import Entry, OutputFile
+from infire_serve.batch.rows import Row
+from infire_serve.openai.errors import error_body
+
+logger = logging.getLogger("infire_jax")
+
+_ERRORS_SHOWN = 5
+
+
+class BatchJob:
+    def __init__(self, ledger: Ledger, output: OutputFile) -> None:
+        self._ledger, self._output = ledger, output
+        self.rows = len(ledger)
+        self.done = 0
+        self._errors = self._errors_shown = 0
+        self._prompt_tokens = self._new_tokens = 0
+        self._model: str | None = None  # of the answers of earlier runs
+
+    def resume(self, retry_errors: bool) -> None:
+        """The output is changed only once all of it has proved to be this job's."""
+
+        def standing_row(entry: Entry) -> Row | None:
+            row = self._ledger.find(entry.custom_id)
+            if entry.status == 200 and (row is None or row.id != entry.id):
+                raise self._not_ours(entry, row)
+            final = entry.status == 200 or (entry.status < 500 and not retry_errors)
+            return row if final and row and row.id == entry.id else None
+
+        outdated = 0
+        for entry in self._output.entries():
+            if not (row := standing_row(entry)):
+                outdated += 1
+            elif self._ledger.mark_done(row):
+                self.done += 1
+                self._errors += entry.status != 200
+                self._model = entry.model or self._model
+        self._output.mend_end()
+        if outdated:
+            logger.info("dropping %d error rows, whose requests have changed or get another try", outdated)
+            self._output.keep_only(lambda entry: standing_row(entry) is not None)
+        if self.done:
+            by = f", answered by {self._model}" if self._model else ""
+            logger.info("%s already has %d of %d rows%s", self._output.name, self.done, self.rows, by)
+
+    def record_bad_rows(self) -> None:
+        """First of all, so that a fault in the file shows before the model has loaded."""
+        for row in self._ledger.to_do(bad=True):
+            self._record(row, 400, error_body(400, "invalid_row", str(row.problem)))
+
+    async def run(self, dispatcher: Dispatcher) -> None:
+        start = time.monotonic()
+
+        def speed() -> str:
+            seconds = time.monotonic() - start
+            new, read = self._new_tokens / seconds, self._prompt_tokens / seconds
+            return f"{new:.1f} tokens/s, and {read:.1f} of prompts"
+
+        with progress("batch", self.rows - self.done, "row") as bar:
+
+            def record(row: Row, status: int, body: dict[str, Any]) -> None:
+                self._record(row, status, body)
+                bar.set_postfix_str(speed(), refresh=False)
+                bar.update()
+
+            await dispatcher.run(self._ledger.to_do(bad=False), record)
+        logger.info("%d new tokens in %.1f s: %s", self._new_tokens, time.monotonic() - start, speed())
+
+    def report(self) -> None:
+        counts = f"{self._output.name} has all {self.rows} rows"
+        if self._errors:
+            logger.warning("%s, %d of them errors; --retry-errors runs those again", counts, self._errors)
+        else:
+            logger.info("%s, and no errors", counts)
+
+    def _record(self, row: Row, status: int, body: dict[str, Any]) -> None:
+        self._output.append(row, status, body)
+        self.done += 1
+        if status != 200:
+            self._errors += 1
+            self._errors_shown += 1
+            if self._errors_shown <= _ERRORS_SHOWN:
+                logger.warning("line %d: %s", row.line, body["error"]["message"])
+            return
+        self._prompt_tokens += body["usage"]["prompt_tokens"]
+        self._new_tokens += body["usage"]["completion_tokens"]
+        if self._model not in (None, body["model"]):
+            logger.warning("earlier rows were answered by %s, but these by %s", self._model, body["model"])
+        self._model = None
+
+    def _not_ours(self, entry: Entry, row: Row | None) -> ConfigError:
+        why = (
+            f"line {row.line} of the input, or a flag, now asks for something else"
+            if row
+            else "the input lacks it"
+        )
+        return ConfigError(
+            f"{self._output.name} has an answer for the custom_id {entry.custom_id!r}, but {why}. "
+            "Nothing was changed: resume with the same input and flags, or choose another output"
+        )

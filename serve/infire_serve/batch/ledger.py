@@ -1,0 +1,62 @@
+"""A job's rows, and which of them are done. They lie in a temporary file, so memory does not grow with them.
+
+SQLite unlinks that file at once, so not even a kill leaves it behind. The output alone outlives a run.
+"""
+
+import contextlib
+import reprlib
+import sqlite3
+from collections.abc import Iterable, Iterator
+
+from infire_jax.errors import ConfigError
+from infire_serve.batch.rows import Row
+
+_COLUMNS = "line, custom_id, url, body, problem"
+
+
+class Ledger:
+    def __init__(self, database: sqlite3.Connection, rows: Iterable[Row]) -> None:
+        self._execute = database.execute
+        self._execute("PRAGMA journal_mode = OFF")
+        self._execute("CREATE TABLE rows (line INTEGER PRIMARY KEY, custom_id UNIQUE, url, body, problem)")
+        self._execute("CREATE TABLE done (line INTEGER PRIMARY KEY)")
+        for row in rows:
+            self._add(row)
+        # Last, so that a line's number never takes the id that a later row has chosen.
+        name, prefix = "UPDATE OR IGNORE rows SET custom_id = ? || line WHERE custom_id IS NULL", ""
+        while self.find(None):
+            self._execute(name, (prefix,))
+            prefix += "line "
+
+    def __len__(self) -> int:
+        return int(self._execute("SELECT count(*) FROM rows").fetchone()[0])
+
+    def find(self, custom_id: str | None) -> Row | None:
+        found = self._execute(f"SELECT {_COLUMNS} FROM rows WHERE custom_id IS ?", (custom_id,)).fetchone()
+        return Row(*found) if found else None
+
+    def mark_done(self, row: Row) -> bool:
+        """Whether it was still to do."""
+        return bool(self._execute("INSERT OR IGNORE INTO done VALUES (?)", (row.line,)).rowcount)
+
+    def to_do(self, *, bad: bool) -> Iterator[Row]:
+        query = (
+            f"SELECT {_COLUMNS} FROM rows WHERE line NOT IN done AND (problem IS NOT NULL) = ? ORDER BY line"
+        )
+        return (Row(*found) for found in self._execute(query, (bad,)))
+
+    def _add(self, row: Row) -> None:
+        if row.custom_id is not None and (first := self.find(row.custom_id)):
+            problem = f"line {first.line} already has the custom_id {reprlib.repr(row.custom_id)}"
+            row = Row(row.line, problem=problem)
+        fields = (row.line, row.custom_id, row.url, row.body, row.problem)
+        self._execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", fields)
+
+
+@contextlib.contextmanager
+def ledger_of(rows: Iterable[Row]) -> Iterator[Ledger]:
+    try:
+        with contextlib.closing(sqlite3.connect("")) as database:
+            yield Ledger(database, rows)
+    except sqlite3.OperationalError as error:
+        raise ConfigError(f"cannot keep a copy of the input: {error}; TMPDIR names a folder for it") from None

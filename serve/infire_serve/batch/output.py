@@ -1,0 +1,148 @@
+"""The output file: OpenAI's batch output lines, appended one by one. It is all that a job resumes from."""
+
+import contextlib
+import fcntl
+import json
+import logging
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, Self
+
+from infire_jax.errors import ConfigError
+from infire_jax.frontend import values
+from infire_serve.batch.rows import ID_PREFIX, Row
+from infire_serve.openai.bodies import encode
+
+logger = logging.getLogger("infire_jax")
+
+_OPENING = f'{{"id":"{ID_PREFIX}'.encode()
+
+
+class Entry(NamedTuple):
+    """What a later run needs of a line."""
+
+    id: str
+    custom_id: str
+    status: int
+    model: str | None
+    text: bytes
+
+
+class OutputFile:
+    """A context manager, which keeps other jobs out of the file."""
+
+    def __init__(self, path: str) -> None:
+        self.name = path
+        self._whole_bytes = 0  # up to the end of the last whole line
+
+    def __enter__(self) -> Self:
+        with self._reporting():
+            if self.name == "-" or (Path(self.name).exists() and not Path(self.name).is_file()):
+                raise ConfigError(
+                    f"the output must be a file, since a job resumes from it; {self.name} is none"
+                )
+            self._path = Path(os.path.realpath(self.name))
+            self._file = self._open_locked(self._path)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._reporting(), self._file:
+            os.fsync(self._file.fileno())
+
+    def entries(self) -> Iterator[Entry]:
+        """Changes nothing. A last line that a kill has torn is left out."""
+        self._whole_bytes = 0
+        with self._reporting():
+            self._file.seek(0)
+            for number, text in enumerate(self._file, 1):
+                if entry := _read_entry(text):
+                    yield entry
+                elif not text.endswith(b"\n") and _is_torn(text, first=number == 1):
+                    return
+                elif text.strip():
+                    raise ConfigError(
+                        f"{self.name} exists, and its line {number} was not written by `infire batch`; "
+                        "it is left as it is, so choose another output"
+                    )
+                self._whole_bytes += len(text)
+
+    def mend_end(self) -> None:
+        """Call it after all `entries` have been read."""
+        with self._reporting():
+            if self._file.seek(0, os.SEEK_END) > self._whole_bytes:
+                logger.info("the last line of %s was cut short; its row will run again", self.name)
+                self._file.truncate(self._whole_bytes)
+            if self._whole_bytes and os.pread(self._file.fileno(), 1, self._whole_bytes - 1) != b"\n":
+                self._file.write(b"\n")
+                self._file.flush()
+
+    def keep_only(self, keep: Callable[[Entry], bool]) -> None:
+        """By way of a copy, so that a kill leaves the old file or the new one."""
+        copy = self._path.with_name(f".{self._path.name}.infire-copy")
+        with self._reporting(), contextlib.ExitStack() as on_failure:
+            file = on_failure.enter_context(self._open_locked(copy))
+            on_failure.callback(copy.unlink)
+            shutil.copymode(self._path, copy)
+            file.truncate(0)
+            file.writelines(entry.text for entry in self.entries() if keep(entry))
+            file.flush()
+            os.fsync(file.fileno())
+            copy.replace(self._path)
+            on_failure.pop_all()
+            self._file.close()
+            self._file = file
+
+    def append(self, row: Row, status: int, body: dict[str, Any]) -> None:
+        error = None
+        if status != 200:
+            error = {"code": body["error"]["code"], "message": f"line {row.line}: {body['error']['message']}"}
+        response = {"status_code": status, "request_id": row.id, "body": body}
+        line = encode({"id": row.id, "custom_id": row.custom_id, "response": response, "error": error})
+        with self._reporting():
+            self._file.write(line + b"\n")
+            self._file.flush()
+
+    def _open_locked(self, path: Path) -> BinaryIO:
+        with contextlib.ExitStack() as on_failure:
+            file = on_failure.enter_context(path.open("a+b"))
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                taken = not os.path.samestat(os.fstat(file.fileno()), path.stat())  # by another's `keep_only`
+            except BlockingIOError:
+                taken = True
+            except OSError as error:
+                logger.warning("cannot lock %s (%s), so start no second job on it", path, error.strerror)
+                taken = False
+            if taken:
+                raise ConfigError(f"another job is writing to {self.name}")
+            on_failure.pop_all()
+            return file
+
+    @contextlib.contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise ConfigError(f"cannot write {self.name}: {error.strerror}") from None
+
+
+def _read_entry(text: bytes) -> Entry | None:
+    with contextlib.suppress(ValueError, RecursionError):
+        match json.loads(text):
+            case {
+                "id": str(name),
+                "custom_id": custom_id,
+                "response": {"status_code": int(status), "body": dict(body)},
+            } if name.startswith(ID_PREFIX):
+                return Entry(name, values.text("custom_id", custom_id), status, body.get("model"), text)
+    return None
+
+
+def _is_torn(text: bytes, first: bool) -> bool:
+    """After a power cut, some file systems have zeros where the last write should be."""
+    written = text.rstrip(b"\0")
+    if first:
+        return bool(written) and _OPENING.startswith(written[: len(_OPENING)])
+    return written[:1] in (b"", b"{")

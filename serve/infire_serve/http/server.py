@@ -1,0 +1,96 @@
+"""The HTTP door: health and metrics for anyone, and the API behind the key."""
+
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from infire_jax import addresses
+from infire_jax.errors import ConfigError
+from infire_jax.rpc.credentials import KEY_HEADER
+from infire_jax.rpc.wire import MAX_REQUEST_BYTES
+from infire_serve import options
+from infire_serve.http.errors import OPEN_PATHS, log_errors, shape_errors
+from infire_serve.operations.access import Certificate, check_authorization
+
+logger = logging.getLogger("infire_jax")
+
+BACKLOG = 2048
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp takes bytes that are not HTTP, such as gRPC's, for an error with a traceback."""
+    if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError):
+        logger.info("a caller of the HTTP port sent something that is not HTTP/1")
+        return False
+    return True
+
+
+_aiohttp_logger = logger.getChild("http")
+_aiohttp_logger.addFilter(_is_our_fault)
+
+
+class HttpDoor:
+    """Lives on the server's loop. `check_health` raises `Unavailable`."""
+
+    def __init__(
+        self,
+        routes: Iterable[web.RouteDef],
+        api_key: str | None,
+        check_health: Callable[[], None],
+        scrape: Callable[[], Awaitable[bytes]],
+    ) -> None:
+        self._key, self._check_health, self._scrape = api_key, check_health, scrape
+        self._app = web.Application(
+            middlewares=[log_errors, shape_errors, self._guard], client_max_size=MAX_REQUEST_BYTES
+        )
+        self._app.add_routes([web.get("/health", self._health), web.get("/metrics", self._metrics), *routes])
+        self._runner: web.AppRunner | None = None
+
+    async def start(
+        self, host: str, port: int | None, certificate: Certificate | None, grace_seconds: float
+    ) -> str | None:
+        """Returns its URL. With no `port` it takes the default one, or else stays shut."""
+        try:
+            sockets = addresses.listen(host, options.DEFAULT_HTTP_PORT if port is None else port)
+        except ConfigError as error:
+            if port is not None:
+                raise
+            logger.warning("serving gRPC only, with no HTTP or metrics: %s; --http-port sets another", error)
+            return None
+        # A caller that hangs up cancels its handler, and so its request.
+        self._runner = web.AppRunner(
+            self._app,
+            handler_cancellation=True,
+            access_log=None,
+            logger=_aiohttp_logger,
+            shutdown_timeout=grace_seconds,
+        )
+        await self._runner.setup()
+        context = certificate.context if certificate else None
+        for each in sockets:
+            await web.SockSite(self._runner, each, ssl_context=context, backlog=BACKLOG).start()
+        return f"{'https' if context else 'http'}://{addresses.join(host, sockets[0].getsockname()[1])}"
+
+    async def stop(self) -> None:
+        if self._runner:
+            await self._runner.cleanup()
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Both refusals come before the body is read."""
+        if request.path not in OPEN_PATHS:
+            check_authorization(request.headers.get(KEY_HEADER), self._key)
+            if (size := request.content_length or 0) > MAX_REQUEST_BYTES:
+                raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, size)
+        return await handler(request)
+
+    async def _health(self, request: web.Request) -> web.Response:
+        self._check_health()
+        return web.Response()
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        return web.Response(body=await self._scrape(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})

@@ -1,0 +1,180 @@
+"""The server: a gRPC and an HTTP door in front of one engine, worker or router.
+
+Its event loop has a thread of its own. The caller's thread stays free to load the model, during which the
+ports are already held and health says that it is not ready.
+"""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import copy
+import logging
+import threading
+import time
+from typing import TYPE_CHECKING, Self
+
+from infire_jax import addresses
+from infire_jax.errors import Unavailable
+from infire_jax.frontend.text_engine import TextEngine
+from infire_jax.rpc import inference_pb2, inference_pb2_grpc, worker_pb2, worker_pb2_grpc
+from infire_serve.batch.service import BATCH_NAME, add_batch_service
+from infire_serve.http.routes import routes
+from infire_serve.http.server import HttpDoor
+from infire_serve.openai.api import OpenAiApi
+from infire_serve.operations.access import read_certificate, warn_if_exposed
+from infire_serve.operations.compilations import compilations
+from infire_serve.operations.metrics import Metrics, Readings, render_process
+from infire_serve.operations.supervisor import Supervisor
+from infire_serve.options import OPEN_REQUESTS, OPEN_REQUESTS_OF_A_WORKER, ServerOptions
+from infire_serve.rpc.server import GrpcDoor
+from infire_serve.rpc.service import InferenceService
+
+if TYPE_CHECKING:
+    from infire_serve.router.router import Router
+    from infire_serve.worker.service import WorkerService
+
+logger = logging.getLogger("infire_jax")
+
+SERVICE_NAME = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
+WORKER_NAME = worker_pb2.DESCRIPTOR.services_by_name["Worker"].full_name
+GRACE_SECONDS = 3.0  # for callers to read their last words, once no request is open
+_WATCH_SECONDS = 0.1
+
+
+class Server:
+    """A context manager: it listens from entry to exit, and is ready from `serve` on."""
+
+    address: str  # of gRPC, as HOST:PORT, with the port that was really bound
+    url: str | None  # of HTTP; None if no port was asked for and the default one is taken
+
+    def __init__(
+        self, options: ServerOptions, *, worker: "WorkerService | None" = None, router: "Router | None" = None
+    ) -> None:
+        self._options, self._worker, self._router = options, worker, router
+        self._service = InferenceService()
+        self._supervisor: Supervisor | None = None
+        self._healthy: bool | None = None
+        self._stopping = asyncio.Event()
+        self._listening: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._thread = threading.Thread(target=lambda: asyncio.run(self._run()), name="doors", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        self._listening.result()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._loop.call_soon_threadsafe(self._stopping.set)
+        self._thread.join()
+        if self._worker:
+            self._worker.close()
+
+    @property
+    def places(self) -> str:
+        return f"{self.address} (gRPC)" + (f" and {self.url}" if self.url else "")
+
+    def serve(self, text_engine: TextEngine) -> None:
+        options, engine = self._options, text_engine.engine
+        self._metrics = Metrics(next(iter(options.served_model_name), engine.info.model))
+        most = options.max_open_requests or (OPEN_REQUESTS_OF_A_WORKER if self._worker else OPEN_REQUESTS)
+        supervised = copy.copy(text_engine)
+        supervised.engine = supervisor = Supervisor(engine, self._metrics, most, options.stall_seconds)
+        if self._worker:
+            self._worker.serve(text_engine, supervisor)
+        self._service.text_engine, self._supervisor = supervised, supervisor
+        asyncio.run_coroutine_threadsafe(self._update_health(), self._loop).result()
+
+    def drain(self) -> None:
+        """Refuse new requests, and wait for the open ones, up to the limit. Exit ends those that remain."""
+        if (supervisor := self._supervisor) is None:
+            return
+        supervisor.draining, seconds = True, self._options.drain_seconds
+        if count := supervisor.open_requests:
+            logger.info("%d open requests have %g s to finish; another signal ends them now", count, seconds)
+        deadline = time.monotonic() + seconds
+        while supervisor.open_requests and time.monotonic() < deadline:
+            time.sleep(_WATCH_SECONDS)
+
+    def _ready(self) -> TextEngine:
+        if self._service.text_engine is None:
+            raise Unavailable("the model is still loading")
+        return self._service.text_engine
+
+    def _check_health(self) -> None:
+        if failure := self._ready().engine.failure:
+            raise Unavailable(str(failure))
+
+    async def _scrape(self) -> bytes:
+        if (engine := self._supervisor) is None:
+            return render_process()
+        if self._router:
+            return self._metrics.render(await self._router.readings())
+        moved = self._worker.kv_bytes if self._worker else 0
+        weights = engine.info.memory.weight_bytes
+        return self._metrics.render(Readings(engine.stats(), weights, compilations(), moved))
+
+    async def _run(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        async with contextlib.AsyncExitStack() as stack:
+            try:
+                await self._open_doors(stack)
+            except Exception as error:
+                await stack.aclose()
+                self._listening.set_exception(error)
+                return
+            # The router runs on this loop, since grpc.aio does not share a process well between two.
+            works = [self._watch(), *([self._router.run()] if self._router else [])]
+            tasks = [asyncio.create_task(work) for work in works]
+            self._listening.set_result(None)
+            await self._stopping.wait()
+            if self._supervisor:
+                self._supervisor.draining = True
+                self._supervisor.fail_all("the server shut down before the request had finished")
+                await self._update_health()
+        for task in tasks:
+            task.cancel()
+        # The calls that were just cancelled must unwind: gRPC prints a traceback for any that the loop ends.
+        if calls := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(calls, timeout=GRACE_SECONDS)
+
+    async def _open_doors(self, stack: contextlib.AsyncExitStack) -> None:
+        options, certificate = self._options, None
+        if options.tls_cert is not None and options.tls_key is not None:
+            certificate = read_certificate(options.tls_cert, options.tls_key)
+        api, names = OpenAiApi(self._ready, options.served_model_name), [SERVICE_NAME, BATCH_NAME]
+        self._grpc = GrpcDoor(options.api_key, is_worker=self._worker is not None)
+        add_batch_service(self._grpc.server, api)
+        inference_pb2_grpc.add_InferenceServicer_to_server(self._service, self._grpc.server)
+        if self._worker:
+            worker_pb2_grpc.add_WorkerServicer_to_server(self._worker, self._grpc.server)
+            names.append(WORKER_NAME)
+        self._http = http = HttpDoor(routes(api), options.api_key, self._check_health, self._scrape)
+
+        async def close() -> None:
+            await asyncio.gather(self._grpc.server.stop(GRACE_SECONDS), http.stop())
+
+        port = await self._grpc.start(names, options.host, options.grpc_port, certificate)
+        stack.push_async_callback(close)
+        self.address = addresses.join(options.host, port)
+        self.url = await http.start(options.host, options.http_port, certificate, GRACE_SECONDS / 2)
+        warn_if_exposed(options.host, options.api_key, certificate)
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            await self._update_health()
+
+    async def _update_health(self) -> None:
+        if (supervisor := self._supervisor) is None:
+            return
+        supervisor.watch()
+        failure, was = supervisor.failure, self._healthy
+        self._healthy = failure is None
+        if self._healthy == was:
+            return
+        if failure:
+            level = logging.INFO if supervisor.draining else logging.ERROR
+            logger.log(level, "health is NOT_SERVING: %s", failure)
+        elif was is not None:
+            logger.info("health is SERVING again")
+        await self._grpc.set_health(self._healthy)
