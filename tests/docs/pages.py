@@ -14,7 +14,9 @@ class Page:
     path: Path
 
     def __str__(self):
-        return self.path.name
+        return (
+            self.path.name if self.path.parent.name != "manual" else f"{self.path.parts[-3]}-{self.path.name}"
+        )
 
     @property
     def text(self):
@@ -46,6 +48,17 @@ class Page:
 
 
 PAGES = [Page(path) for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))]
+
+
+def is_still_shown(released):
+    """Whether one of today's pages has all of its examples, word for word and in order."""
+    remainders = (iter(page.blocks) for page in PAGES)
+    return any(all(block in rest for block in released.blocks) for rest in remainders)
+
+
+# A program that follows a release's manual keeps working. Examples that today's manual repeats run only once.
+RELEASED = [Page(path) for path in sorted(ROOT.glob("tests/release/recorded/*/manual/*.md"))]
+EXAMPLES = [*PAGES, *(page for page in RELEASED if not is_still_shown(page))]
 
 
 def commands(script):

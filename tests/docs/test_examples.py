@@ -1,4 +1,4 @@
-"""The manual's examples, as they are written.
+"""The examples of the manual, and of each release's manual, as they are written.
 
 A page's blocks run in order, in a folder where each model that they name is a tiny checkpoint, and with the
 tests' server in place of one on the default ports. A command that would serve, measure or need another
@@ -23,7 +23,7 @@ from infire_serve.cli import build_parser, main
 from infire_serve.engine_flags import engine_options
 from infire_sharding.file import parse_sharding
 from tests.checkpoints import edit_json, write_checkpoint
-from tests.docs.pages import PAGES, ROOT, commands
+from tests.docs.pages import EXAMPLES, ROOT, commands
 from tests.tool_templates import with_tools
 
 MODEL = re.compile(r"(?:HuggingFaceTB|ibm-granite)/[\w.-]+")
@@ -32,7 +32,7 @@ FOREIGN = ("curl", "export", "jq", "pytest")  # of these, only the files that th
 
 
 def pages_with(*languages):
-    pages = [page for page in PAGES if any(language in languages for language, _ in page.blocks)]
+    pages = [page for page in EXAMPLES if any(language in languages for language, _ in page.blocks)]
     return pytest.mark.parametrize("page", pages, ids=str)
 
 
@@ -115,7 +115,7 @@ def test_the_commands_and_the_python_run(page, folder, served):
 
 @pytest.mark.grpcurl
 def test_the_grpcurl_commands_run(served):
-    scripts = [block for page in PAGES for language, block in page.blocks if language == "sh"]
+    scripts = [block for page in EXAMPLES for language, block in page.blocks if language == "sh"]
     calls = [
         words for words in commands(at_the_tests_server("".join(scripts), served)) if words[0] == "grpcurl"
     ]
