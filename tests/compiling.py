@@ -17,7 +17,11 @@ def hasty_options():
 
     # XLA reads XLA_FLAGS once. After this, the variable reaches only the processes that a test starts.
     compiler.get_compile_options(1, 1, backend=jax.devices()[0].client)
-    options = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+    options = {
+        "xla_backend_optimization_level": 0,
+        "xla_llvm_disable_expensive_passes": True,
+        "xla_cpu_parallel_codegen_split_count": 1,  # each of the usual 32 parts sets LLVM up again
+    }
     return options | ({"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {})
 
 
