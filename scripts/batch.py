@@ -5,4 +5,5 @@ import sys
 from infire_serve.cli import main
 
 if __name__ == "__main__":
-    sys.exit(main(["batch", *sys.argv[1:]]))
+    sys.argv.insert(1, "batch")
+    sys.exit(main())

@@ -1,26 +1,29 @@
-"""The `infire` command. Results go to standard output; progress, logs and errors to standard error."""
+"""The `infire` command. Results go to standard output; progress, logs and errors to standard error.
 
-import argparse
-import importlib
+Imports stand inside the functions, so that they come after the handler of Ctrl-C.
+"""
+
 import io
-import logging
 import os
-import pkgutil
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import TYPE_CHECKING
 
-from infire_jax.errors import InfireError
-from infire_serve import commands
+from infire_serve.interrupts import INTERRUPTED, hasten_exit, interruptible
 
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message} (see `{self.prog} --help`)\n")
+if TYPE_CHECKING:
+    import argparse
 
 
-def build_parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="infire", description="LLM inference on JAX, from losslessly compressed weights.")
+def build_parser() -> "argparse.ArgumentParser":
+    import importlib
+    import pkgutil
+
+    from infire_serve import commands
+    from infire_serve.parser import Parser, ShowVersion
+
+    parser = Parser(prog="infire", description="LLM inference on JAX, from losslessly compressed weights.")
+    parser.add_argument("--version", action=ShowVersion, nargs=0, help="show the version and exit")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in pkgutil.iter_modules(commands.__path__):
         importlib.import_module(f"{commands.__name__}.{module.name}").register(subparsers)
@@ -30,6 +33,22 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Without `argv` this is the whole program, and takes over the process's Ctrl-C."""
+    try:
+        if argv is not None:
+            return _run(argv)
+        with interruptible():
+            status = _run(sys.argv[1:])
+    except KeyboardInterrupt:
+        status = INTERRUPTED
+    if argv is None:
+        hasten_exit(status)
+    return status
+
+
+def _run(argv: Sequence[str]) -> int:
+    from infire_jax.errors import InfireError
+
     arguments = build_parser().parse_args(argv)
     _log_to_stderr()
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -40,8 +59,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except InfireError as error:
         print(f"infire: error: {error}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        return 130
     except BrokenPipeError:  # as in `infire generate ... | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more at exit
         return 141
@@ -49,6 +66,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _log_to_stderr() -> None:
+    import logging
+
     logger = logging.getLogger("infire_jax")
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%H:%M:%S"))

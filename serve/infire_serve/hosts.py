@@ -63,6 +63,8 @@ def among_hosts(arguments: argparse.Namespace, config: EngineConfig, key: str | 
         yield hosts
     except InfireError as error:
         _exit(hosts, error)
+    except KeyboardInterrupt:  # one that came during the imports above
+        _exit(hosts, Unavailable("interrupted"))
     except BaseException as error:
         time.sleep(0.2)  # a collective that loses a host fails a moment before the link does
         if hosts.failure is None:

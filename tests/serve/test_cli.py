@@ -1,4 +1,5 @@
 import dataclasses
+import importlib.metadata
 import io
 import json
 import signal
@@ -148,6 +149,14 @@ def test_help_imports_nothing_heavy():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "--max-model-len N" in done.stdout
+    assert imported & {"argparse", "jax", "grpc", "tokenizers"} == {"argparse"}
+
+
+def test_the_version_is_the_distributions_and_needs_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", *INFIRE[1:], "--version"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert done.stdout == f"infire {importlib.metadata.version('infire-jax')}\n"
     assert imported & {"argparse", "jax", "grpc", "tokenizers"} == {"argparse"}
 
 

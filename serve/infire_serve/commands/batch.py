@@ -12,6 +12,7 @@ from infire_jax.frontend import values
 from infire_jax.frontend.params import SamplingParams, given
 from infire_serve.client_flags import add_client_flags, credentials_of
 from infire_serve.engine_flags import add_engine_flags, engine_options, flag
+from infire_serve.interrupts import left_to_asyncio
 
 if TYPE_CHECKING:
     from infire_serve.batch.job import BatchJob
@@ -119,5 +120,5 @@ def _answer(job: "BatchJob", arguments: argparse.Namespace) -> None:
     else:
         target = targets.remote(arguments.server, credentials_of(arguments))
         most, patience = SERVER_CONCURRENCY, WAIT_SECONDS if arguments.wait is None else arguments.wait
-    with target as answer:
+    with target as answer, left_to_asyncio():
         asyncio.run(job.run(Dispatcher(answer, arguments.concurrency or most, patience)))
