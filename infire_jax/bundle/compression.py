@@ -54,6 +54,7 @@ def compress(
     model: str | Path,
     bundle: str | Path,
     *,
+    revision: str | None = None,
     overwrite: bool = False,
     threads: int | None = None,
     block_bytes: int = DEFAULT_BLOCK_BYTES,
@@ -64,7 +65,7 @@ def compress(
     threads = thread_count(threads)
     destination = Destination(bundle, overwrite, "a bundle", holds_bundle)
     with (
-        contextlib.closing(open_tensors(locate(model, code=True))) as source,
+        contextlib.closing(open_tensors(locate(model, code=True, revision=revision))) as source,
         destination.staged(source.folder) as folder,
     ):
         writer = _Writer(source, block_bytes, threads)

@@ -13,12 +13,17 @@ from infire_jax.progress import progress
 
 
 def export(
-    bundle: str | Path, folder: str | Path, *, overwrite: bool = False, threads: int | None = None
+    bundle: str | Path,
+    folder: str | Path,
+    *,
+    revision: str | None = None,
+    overwrite: bool = False,
+    threads: int | None = None,
 ) -> BundleSummary:
     """Write the original shards, config and tokenizer. The folder appears only when all of it is checked."""
     destination = Destination(folder, overwrite, "a safetensors model", _holds_safetensors)
     with (
-        contextlib.closing(open_bundle(bundle, threads)) as source,
+        contextlib.closing(open_bundle(bundle, revision, threads)) as source,
         destination.staged(source.folder) as staged,
         progress("Exporting", sum(info.nbytes for info in source.infos.values())) as bar,
     ):

@@ -54,11 +54,11 @@ class Inspection:
         )
 
 
-def inspect(model: str | Path) -> Inspection:
+def inspect(model: str | Path, *, revision: str | None = None) -> Inspection:
     """Read each tensor once. Nothing is written, and the architecture need not be one that runs."""
     with (
         concurrent.futures.ThreadPoolExecutor(1) as pool,
-        contextlib.closing(open_tensors(locate(model))) as source,
+        contextlib.closing(open_tensors(locate(model, revision=revision))) as source,
         progress("Inspecting", sum(info.nbytes for info in source.infos.values())) as bar,
     ):
         reports = []

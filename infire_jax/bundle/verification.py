@@ -8,34 +8,47 @@ import numpy as np
 
 from infire_jax.bundle.strays import warn_of_strays
 from infire_jax.bundle.summary import BundleSummary, summarize
-from infire_jax.checkpoint import locate, open_tensors
+from infire_jax.checkpoint import is_folder, locate, open_tensors, resolve
 from infire_jax.checkpoint.bundle import Bundle
 from infire_jax.checkpoint.files import INDEX_SUFFIX
 from infire_jax.checkpoint.manifest import MANIFEST, holds_bundle
 from infire_jax.checkpoint.source import Checkpoint
-from infire_jax.errors import CheckpointError
+from infire_jax.errors import CheckpointError, ConfigError
 from infire_jax.progress import progress
 
 
-def open_bundle(bundle: str | Path, threads: int | None) -> Bundle:
-    folder = locate(bundle, weights=False)  # a model that is no bundle is not worth its download
+def open_bundle(bundle: str | Path, revision: str | None, threads: int | None) -> Bundle:
+    revision = resolve(bundle, revision)
+    # A model that is no bundle is not worth its download.
+    folder = locate(bundle, weights=False, revision=revision)
     if not holds_bundle(folder):
         raise CheckpointError(f"{bundle} is not a bundle: it has no {MANIFEST}")
-    return Bundle(locate(bundle), threads)
+    return Bundle(locate(bundle, revision=revision), threads)
 
 
 def verify(
-    bundle: str | Path, against: str | Path | None = None, *, threads: int | None = None
+    bundle: str | Path,
+    against: str | Path | None = None,
+    *,
+    revision: str | None = None,
+    against_revision: str | None = None,
+    threads: int | None = None,
 ) -> BundleSummary:
     """Decode every tensor and check all checksums. Raises `CheckpointError` at the first fault.
 
     With `against`, the tensors, config and tokenizer must also equal that model's, however it is sharded.
+    `revision` is the bundle's, or that of `against` where the bundle is a folder.
     """
+    if against is None and against_revision is not None:
+        raise ConfigError("against_revision has no effect without against")
+    if against is not None and against_revision is None and is_folder(bundle):
+        revision, against_revision = None, revision
     with contextlib.ExitStack() as stack:
-        source = stack.enter_context(contextlib.closing(open_bundle(bundle, threads)))
+        source = stack.enter_context(contextlib.closing(open_bundle(bundle, revision, threads)))
         other = None
         if against is not None:
-            other = stack.enter_context(contextlib.closing(open_tensors(locate(against, code=True))))
+            folder = locate(against, code=True, revision=against_revision)
+            other = stack.enter_context(contextlib.closing(open_tensors(folder)))
             _compare_infos(source, other)
         bar = stack.enter_context(progress("Verifying", sum(info.nbytes for info in source.infos.values())))
         for name in source.infos:

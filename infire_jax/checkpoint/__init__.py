@@ -3,12 +3,22 @@
 from pathlib import Path
 
 from infire_jax.checkpoint.files import read_json
-from infire_jax.checkpoint.hub import locate
+from infire_jax.checkpoint.hub import commit_of, is_folder, locate, resolve
 from infire_jax.checkpoint.manifest import holds_bundle
 from infire_jax.checkpoint.safetensors import Safetensors
 from infire_jax.checkpoint.source import Checkpoint, TensorInfo, TensorSource, aligned_empty
 
-__all__ = ["TensorInfo", "TensorSource", "aligned_empty", "locate", "open_tensors", "read_json"]
+__all__ = [
+    "TensorInfo",
+    "TensorSource",
+    "aligned_empty",
+    "commit_of",
+    "is_folder",
+    "locate",
+    "open_tensors",
+    "read_json",
+    "resolve",
+]
 
 
 def open_tensors(folder: str | Path) -> Checkpoint:

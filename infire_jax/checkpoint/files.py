@@ -18,6 +18,12 @@ SMALL_FILES = (
     *("LICENSE", "LICENSE.md", "LICENSE.txt", "NOTICE", "NOTICE.md", "NOTICE.txt", "USE_POLICY.md"),
 )
 TEMPLATES = "additional_chat_templates"  # the one subfolder that belongs to a transformers model
+# Those of them that loading a model or an adapter reads.
+LOADED_FILES = (
+    *("config.json", "adapter_config.json", "generation_config.json", "chat_template.*", f"{TEMPLATES}/*"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("tokenizer.model", "tiktoken.model", "*.tiktoken"),
+)
 PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt", "*.pkl")
 SINGLE = "model.safetensors"
 INDEX_SUFFIX = ".index.json"

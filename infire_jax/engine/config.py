@@ -12,7 +12,9 @@ SPECULATIVE_TOKENS = 15
 VERIFIED_TOKENS = 64  # that a decode step can hold, however few sequences may run
 # Those that hold without an engine too, for `load_model` and `infire finetune`.
 STANDALONE_OPTIONS = (
+    "revision",
     "lora",
+    "lora_revision",
     "weights",
     "sharding",
     "tensor_parallel_size",
@@ -31,11 +33,17 @@ def count(default: int | None, description: str) -> Any:
     return option(default, description, type=int, metavar="N")
 
 
+def revision_of(what: str) -> Any:
+    metadata = {"help": f"a Hub branch, tag or commit of {what} (default: main)", "metavar": "REV"}
+    return dataclasses.field(default=None, kw_only=True, metadata=metadata)
+
+
 @dataclasses.dataclass(frozen=True)
 class EngineConfig:
     model: str | os.PathLike[str] = option(
         DEFAULT_MODEL, "a Hugging Face id, a local Hugging Face folder or a bundle", metavar="MODEL"
     )
+    revision: str | None = revision_of("the model")
     weights: str = option("unweight", "how weights lie in device memory", choices=("unweight", "dense"))
     sharding: Any = option(None, "a sharding file, which lays the model on devices", metavar="FILE")
     tensor_parallel_size: int | None = count(None, "devices that share each layer")
@@ -62,6 +70,7 @@ class EngineConfig:
     draft_model: str | os.PathLike[str] | None = option(
         None, "a small model with the same vocabulary; implies --speculation draft", metavar="MODEL"
     )
+    draft_revision: str | None = revision_of("the draft model")
     num_speculative_tokens: int | None = count(
         None, f"the most tokens guessed for a sequence in one step (default: {SPECULATIVE_TOKENS})"
     )
@@ -71,12 +80,16 @@ class EngineConfig:
     lora: str | os.PathLike[str] | None = option(
         None, "a LoRA adapter in PEFT's format, as a folder or a Hugging Face id", metavar="ADAPTER"
     )
+    lora_revision: str | None = revision_of("the adapter")
 
     def __post_init__(self) -> None:
         if not isinstance(self.lora, str | os.PathLike | None) or self.lora == "":
             raise ConfigError(f"lora must be a Hugging Face id or a folder's path, not {self.lora!r}")
         if not isinstance(self.model, str | os.PathLike):
             raise ConfigError(f"model must be a Hugging Face id or a folder's path, not {self.model!r}")
+        for name, owner in (("draft_revision", "draft_model"), ("lora_revision", "lora")):
+            if getattr(self, name) is not None and getattr(self, owner) is None:
+                raise ConfigError(f"{name} has no effect without {owner}")
         for field in dataclasses.fields(self):
             value, choices = getattr(self, field.name), field.metadata.get("choices")
             unset = value is None and field.default is None

@@ -20,8 +20,11 @@ from infire_sharding import ShardingSpec
 from unweight.backend import Backend
 from unweight.cpu import Cpu
 
-# A path may differ from host to host, and so may a processor.
-LOCAL_OPTIONS = ("model", "lora", "draft_model", "sharding", "cpu_threads", "cpu_devices", "kernels")
+# A path may differ from host to host, with the revision that goes with it, and so may a processor.
+LOCAL_OPTIONS = (
+    *("model", "revision", "lora", "lora_revision", "draft_model", "draft_revision"),
+    *("sharding", "cpu_threads", "cpu_devices", "kernels"),
+)
 PROVENANCE = ("_name_or_path", "transformers_version")
 
 

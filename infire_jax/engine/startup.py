@@ -1,15 +1,17 @@
 """From options to loaded stages. Every mistake that can be found before a weight is read, is."""
 
 import contextlib
+import dataclasses
 import logging
 import os
+from pathlib import Path
 from typing import cast
 
 from jax.sharding import Mesh
 
 from infire_jax import loading
-from infire_jax.checkpoint import locate, open_tensors, read_json
-from infire_jax.engine import identity, placement, usage
+from infire_jax.checkpoint import commit_of, locate, open_tensors, read_json, resolve
+from infire_jax.engine import identity, placement, revisions, usage
 from infire_jax.engine.compile_cache import shun_compile_cache, use_compile_cache
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.contract import EngineInfo, Memory
@@ -50,17 +52,19 @@ def start(
         shun_compile_cache()
     else:
         use_compile_cache()
-    settings = read_json(locate(os.fspath(config.model), weights=False) / "config.json")
+    config = revisions.pinned(config, hosts)
+    folder = locate(config.model, weights=False, revision=config.revision)
+    settings = read_json(folder / "config.json")
     model = read_config(settings)
     placement.check_model(config, specs.values(), model)
     if config.speculation and role == "prefill":
         logger.warning("a prefill worker does not speculate; give those options to the decode workers")
     if drafts := config.draft_model is not None and role != "prefill" and hosts.rank == 0:
-        check_draft(config, model)
-    if adapter := None if config.lora is None else read_adapter(config.lora):
+        config = check_draft(config, folder, model)
+    if adapter := None if config.lora is None else read_adapter(config.lora, config.lora_revision):
         settings |= {"lora": adapter.digest()}  # for the fingerprint
 
-    folder = locate(os.fspath(config.model))
+    locate(config.model, revision=config.revision)
     with contextlib.closing(loading.TextTensors(open_tensors(folder))) as tensors:
         model = loading.resolve_tying(model, tensors)
         whole = Decoder(model, Partition())
@@ -124,7 +128,7 @@ def start(
     logger.info(
         "%s: weights at %.1f%% of the checkpoint's size, %s kernels, KV cache of %d tokens\n%s",
         *(
-            info.model,
+            f"{info.model} at {commit}" if (commit := commit_of(config.revision)) else info.model,
             100 * weights / dense_bytes,
             kernels,
             memory.kv_cache_tokens,
@@ -134,11 +138,15 @@ def start(
     return sides, info, layout
 
 
-def check_draft(config: EngineConfig, model: ModelConfig) -> None:
+def check_draft(config: EngineConfig, folder: Path, model: ModelConfig) -> EngineConfig:
+    """Returns the options with the commit of the draft model that was checked."""
     name = os.fspath(config.draft_model or "")
     with naming_the_draft(name):
-        draft = read_config(read_json(locate(name, weights=False) / "config.json"))
-        check_vocabulary(os.fspath(config.model), model.vocab_size, name, draft.vocab_size)
+        revision = resolve(name, config.draft_revision)
+        draft_folder = locate(name, weights=False, revision=revision)
+        draft = read_config(read_json(draft_folder / "config.json"))
+        check_vocabulary(os.fspath(config.model), folder, model.vocab_size, draft_folder, draft.vocab_size)
+    return dataclasses.replace(config, draft_revision=revision)
 
 
 def load_draft(config: EngineConfig, beside: list[Mesh], matmul: Backend | None) -> Draft:
@@ -146,10 +154,9 @@ def load_draft(config: EngineConfig, beside: list[Mesh], matmul: Backend | None)
     stage = next(index for index, mesh in enumerate(beside) if mesh.local_devices)
     name, devices = os.fspath(config.draft_model or ""), beside[stage].local_devices[:1]
     meshes, matmul = stage_meshes(MeshSpec(), devices), matmul or choose_matmul(config, devices)
-    with (
-        naming_the_draft(name),
-        contextlib.closing(loading.TextTensors(open_tensors(folder := locate(name)))) as tensors,
-    ):
+    with naming_the_draft(name):
+        folder = locate(name, revision=config.draft_revision)
+    with naming_the_draft(name), contextlib.closing(loading.TextTensors(open_tensors(folder))) as tensors:
         model = loading.resolve_tying(read_config(read_json(folder / "config.json")), tensors)
         dense_bytes = loading.check_tensors(Decoder(model, Partition()), tensors)
         planned = plan(config, "draft", MeshSpec(), meshes, Partition(), model, tensors, matmul, Hosts())

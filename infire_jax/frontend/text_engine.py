@@ -1,9 +1,9 @@
 """A token engine together with its tokenizer and validator: what every front door is a skin over."""
 
-import os
+import dataclasses
 from typing import Any
 
-from infire_jax.checkpoint import locate
+from infire_jax.checkpoint import locate, resolve
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.contract import TokenEngine
 from infire_jax.frontend.generation import Deliver, Generation
@@ -30,7 +30,8 @@ class TextEngine:
     @classmethod
     def load(cls, config: EngineConfig, **engine_keywords: Any) -> "TextEngine":
         """The small files come first, so that a fault in them does not wait for the weights."""
-        folder = locate(os.fspath(config.model), weights=False)
+        config = dataclasses.replace(config, revision=resolve(config.model, config.revision))
+        folder = locate(config.model, weights=False, revision=config.revision)
         tokenizer, defaults = Tokenizer(folder), read_model_defaults(folder)
         from infire_jax.engine.engine import Engine  # JAX takes seconds to import
 

@@ -29,6 +29,7 @@ class Adapter:
     base_name: str | None
     base_fingerprint: str | None = None  # PEFT records none
     source: str = ""  # where it was read from
+    base_revision: str | None = None
 
     def digest(self) -> str:
         """Of all that changes a result."""

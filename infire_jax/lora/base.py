@@ -3,13 +3,12 @@
 import contextlib
 import hashlib
 import logging
-import os
 import re
 from pathlib import Path
 
 import numpy as np
 
-from infire_jax.checkpoint import TensorSource, open_tensors
+from infire_jax.checkpoint import TensorSource, is_folder, open_tensors
 from infire_jax.errors import CheckpointError
 from infire_jax.loading import TextTensors
 from infire_jax.lora.adapter import Adapter
@@ -33,13 +32,13 @@ def check_base(adapter: Adapter, model: str, tensors: TensorSource) -> None:
     """By the weights wherever those of the adapter's base are known, and else by the names."""
     named = adapter.base_name
     expected = adapter.base_fingerprint or (
-        None if named in (None, model) else _fingerprint_at_hand(str(named))
+        None if named in (None, model) else _fingerprint_at_hand(str(named), adapter.base_revision)
     )
     if expected and expected != fingerprint(tensors):
         raise CheckpointError(f"{other_base(adapter, model)}: their weights differ")
     if expected or (named and Path(named).name.casefold() == Path(model).name.casefold()):
         return
-    if named and HUB_ID.fullmatch(named) and not os.path.isdir(os.path.expanduser(model)):  # noqa: PTH111, PTH112
+    if named and HUB_ID.fullmatch(named) and not is_folder(model):
         raise CheckpointError(
             f"{other_base(adapter, model)};"
             f" if the two are the same, set base_model_name_or_path in its {CONFIG}"
@@ -52,17 +51,19 @@ def check_base(adapter: Adapter, model: str, tensors: TensorSource) -> None:
 
 def other_base(adapter: Adapter, model: str) -> str:
     base = f"the base model {adapter.base_name}" if adapter.base_name else "another base model"
+    base += f" at the revision {adapter.base_revision}" if adapter.base_revision else ""
     return f"the adapter {adapter.source} is for {base}, not for {model}"
 
 
-def _fingerprint_at_hand(model: str) -> str | None:
+def _fingerprint_at_hand(model: str, revision: str | None) -> str | None:
     """Of a model that is a folder here or wholly in the Hugging Face cache. Nothing is downloaded."""
     import huggingface_hub
 
     with contextlib.suppress(CheckpointError, OSError, ValueError):
         folder = Path(model)
         if not folder.is_dir():
-            if not isinstance(config := huggingface_hub.try_to_load_from_cache(model, "config.json"), str):
+            config = huggingface_hub.try_to_load_from_cache(model, "config.json", revision=revision)
+            if not isinstance(config, str):
                 return None
             folder = Path(config).parent
         with contextlib.closing(TextTensors(open_tensors(folder))) as tensors:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from infire_jax.checkpoint import TensorInfo, locate, read_json
+from infire_jax.checkpoint import TensorInfo, locate, read_json, resolve
 from infire_jax.checkpoint.files import File
 from infire_jax.checkpoint.safetensors import dump_header, read_header
 from infire_jax.checkpoint.source import Shard, as_bytes
@@ -28,21 +28,22 @@ FINGERPRINT = "infire_base_fingerprint"  # in the tensors' metadata, since PEFT 
 
 # Each variant of LoRA has a setting that is empty unless it is used, so any other that is set is refused.
 READ = (
-    *("peft_type", "task_type", "base_model_name_or_path", "init_lora_weights", "bias"),
+    *("peft_type", "task_type", "base_model_name_or_path", "revision", "init_lora_weights", "bias"),
     *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora"),
 )
 WITHOUT_EFFECT = (  # the tensors tell what is adapted, and the rest concerns only training or bookkeeping
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
     *("lora_dropout", "eva_config", "velora_config", "qalora_group_size", "megatron_core", "runtime_config"),
-    *("auto_mapping", "inference_mode", "peft_version", "revision"),
+    *("auto_mapping", "inference_mode", "peft_version"),
 )
 # PiSSA, OLoRA, LoftQ and the like change the base weights too.
 PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
-def read_adapter(source: str | os.PathLike[str]) -> Adapter:
+def read_adapter(source: str | os.PathLike[str], revision: str | None = None) -> Adapter:
     """From a folder or a Hugging Face id."""
-    folder = locate(os.fspath(source), weights=False)
+    revision = resolve(source, revision)
+    folder = locate(source, weights=False, revision=revision)
     if not (folder / CONFIG).is_file():
         raise CheckpointError(f"{source} is not a LoRA adapter in PEFT's format: it has no {CONFIG}")
     settings = Settings(read_json(folder / CONFIG), file=f"{source}/{CONFIG}")
@@ -52,12 +53,13 @@ def read_adapter(source: str | os.PathLike[str]) -> Adapter:
             f"{source} has its weights only as a pickle ({PICKLE}), which can run code and is never loaded;"
             " save it again with PEFT's `save_pretrained`"
         )
-    path = locate(os.fspath(source)) / TENSORS
+    path = locate(source, revision=revision) / TENSORS
     metadata, tensors = _read_tensors(path)
     modules = dict.fromkeys(name[len(PREFIX) : -len(".lora_A.weight")] for name in tensors)
     factors = {own_name(module): _factors(path, module, tensors, settings) for module in modules}
     name = settings.get("base_model_name_or_path") or None
-    return Adapter(factors, name, metadata.get(FINGERPRINT), os.fspath(source))
+    base_revision = str(settings.get("revision") or "") or None
+    return Adapter(factors, name, metadata.get(FINGERPRINT), os.fspath(source), base_revision)
 
 
 def _check(settings: Settings) -> None:
@@ -167,6 +169,7 @@ def _config(adapter: Adapter, every_name: Collection[str]) -> dict[str, Any]:
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": adapter.base_name,
+        **({"revision": adapter.base_revision} if adapter.base_revision else {}),
         "inference_mode": True,
         "r": rank,
         "lora_alpha": alpha,

@@ -19,7 +19,7 @@ def plan(config: EngineConfig, hardware: Hardware, compile: bool = False) -> dic
         compiled.check_compiler(hardware.card)
     given = given_sharding(config, hardware)
     subject = Subject.of(
-        read_json(locate(str(config.model), weights=False) / "config.json"),
+        read_json(locate(config.model, weights=False, revision=config.revision) / "config.json"),
         max_model_len=config.max_model_len,
         sequences=config.max_num_seqs,
         batched_tokens=config.max_num_batched_tokens,

@@ -2,8 +2,8 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 
-from infire_jax.checkpoint import locate
 from infire_jax.errors import ConfigError, InfireError
 
 
@@ -17,11 +17,11 @@ def naming_the_draft(name: str) -> Iterator[None]:
         raise
 
 
-def check_vocabulary(model: str, size: int, draft: str, draft_size: int) -> None:
+def check_vocabulary(model: str, folder: Path, size: int, draft_folder: Path, draft_size: int) -> None:
     """Each id must spell the same. The sizes may differ, since families pad their embeddings differently."""
     from infire_jax.text.tokenizer import Tokenizer  # an engine that takes only ids needs no tokenizers
 
-    ours, theirs = (Tokenizer(locate(name, weights=False)) for name in (model, draft))
+    ours, theirs = Tokenizer(folder), Tokenizer(draft_folder)
     for token in range(max(size, draft_size)):
         expected = ours.token_bytes(token) if token < size else b""
         found = theirs.token_bytes(token) if token < draft_size else b""

@@ -8,7 +8,7 @@ from typing import Any
 from jax.sharding import Mesh
 
 from infire_jax import loading
-from infire_jax.checkpoint import locate, open_tensors, read_json
+from infire_jax.checkpoint import commit_of, locate, open_tensors, read_json, resolve
 from infire_jax.engine import placement
 from infire_jax.engine.config import DEFAULT_MODEL, STANDALONE_OPTIONS, EngineConfig
 from infire_jax.engine.devices import find_devices
@@ -32,8 +32,8 @@ def load_model(model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) ->
 
     Args:
         model: A Hugging Face id, a local Hugging Face folder or a bundle.
-        **options: As for `LLM`: `lora`, `weights`, `kernels`, `tensor_parallel_size`, a `sharding` of one
-            stage, `cpu_threads` and `cpu_devices`.
+        **options: As for `LLM`: `revision`, `lora`, `lora_revision`, `weights`, `kernels`,
+            `tensor_parallel_size`, a `sharding` of one stage, `cpu_threads` and `cpu_devices`.
     """
     if unknown := [name for name in options if name not in STANDALONE_OPTIONS]:
         raise ConfigError(f"load_model has no option {unknown[0]}; it has {', '.join(STANDALONE_OPTIONS)}")
@@ -46,17 +46,19 @@ class Loader:
     def __init__(self, config: EngineConfig) -> None:
         self._config, name = config, os.fspath(config.model)
         mesh, self._partition = _lay_out(config)
-        folder = locate(name, weights=False)
+        revision = resolve(name, config.revision)
+        folder = locate(name, weights=False, revision=revision)
         model, tokenizer = read_config(read_json(folder / "config.json")), Tokenizer(folder)
         stop_ids = tokenizer.stop_ids | read_model_defaults(folder).stop_ids
-        self.adapter = None if config.lora is None else read_adapter(config.lora)
-        self._folder = locate(name)
+        self.adapter = None if config.lora is None else read_adapter(config.lora, config.lora_revision)
+        self._folder = locate(name, revision=revision)
         with self._tensors() as tensors:
             model = loading.resolve_tying(model, tensors)
             self._bytes = loading.check_tensors(Decoder(model, Partition()), tensors)
             if self.adapter:
                 check_fit(self.adapter, name, model, tensors)
-            self.origin = Origin(name, base.fingerprint(tensors), model, tokenizer, stop_ids, mesh)
+            commit = commit_of(revision) if config.revision else None
+            self.origin = Origin(name, base.fingerprint(tensors), model, tokenizer, stop_ids, mesh, commit)
 
     def load(self) -> Model:
         config, mesh, compress = self._config, self.origin.mesh, self._config.weights == "unweight"

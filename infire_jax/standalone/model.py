@@ -44,6 +44,7 @@ class Origin:
     tokenizer: Tokenizer
     stop_ids: frozenset[int]
     mesh: Mesh
+    commit: str | None = None  # if a revision was asked for
 
     @functools.cached_property
     def declared(self) -> Decoder:
@@ -151,7 +152,7 @@ class Model(nnx.Module):
             name: Factors(np.asarray(each.a.get_value()), np.asarray(each.b.get_value()), each.scale)
             for name, each in updates.items()
         }
-        return Adapter(factors, self.origin.name, self.origin.fingerprint)
+        return Adapter(factors, self.origin.name, self.origin.fingerprint, base_revision=self.origin.commit)
 
     def _projections(self) -> dict[str, Projection]:
         return projections(self.origin.declared, self.decoder)

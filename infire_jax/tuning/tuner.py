@@ -10,11 +10,12 @@ from pathlib import Path
 import jax
 
 from infire_jax.checks import KernelFault
-from infire_jax.engine import usage
+from infire_jax.engine import revisions, usage
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.engine import Engine
 from infire_jax.engine.usage import Use
 from infire_jax.errors import ConfigError
+from infire_jax.hosts.group import Hosts
 from infire_jax.progress import progress
 from infire_jax.tuning import cache
 from infire_jax.tuning.search import Finding, search
@@ -57,6 +58,7 @@ def tune(config: EngineConfig, batches: Collection[int] = (), matmul: Backend | 
     """Tunes the buckets that serve `batches`, by default all. `matmul` is as for `Engine`."""
     if config.speculation:
         raise ConfigError("tune without speculation, and a draft model by itself as --model; both then apply")
+    config = revisions.pinned(config, Hosts())  # several engines follow
     with usage.surveying() as surveys, contextlib.closing(Engine(config, matmul)) as engine:
         info = engine.info
     uses = list(dict.fromkeys(use for survey in surveys for use in survey.uses))

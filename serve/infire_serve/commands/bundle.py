@@ -46,10 +46,17 @@ def register(subparsers: argparse._SubParsersAction) -> None:
     inspect.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     inspect.add_argument("--json", action="store_true", help="print JSON, not a table")
 
+    either = "BUNDLE, or of MODEL if BUNDLE is a folder"
+    for parser, what in ((compress, "MODEL"), (verify, either), (export, "BUNDLE"), (inspect, "MODEL")):
+        parser.add_argument("--revision", metavar="REV", help=f"a Hub branch, tag or commit of {what}")
+    verify.add_argument("--against-revision", metavar="REV", help="that of MODEL, where both are on the Hub")
+
 
 def _compress(args: argparse.Namespace) -> None:
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # Orbax starts JAX, which would claim a GPU for nothing
-    done = infire_jax.compress(args.model, args.bundle, overwrite=args.overwrite, threads=args.threads)
+    done = infire_jax.compress(
+        args.model, args.bundle, revision=args.revision, overwrite=args.overwrite, threads=args.threads
+    )
     print(
         f"Wrote {done.folder}: {done.tensors:,} tensors in {_size(done.bundle_bytes)},"
         f" {done.ratio:.2%} of {_size(done.safetensors_bytes)}"
@@ -57,18 +64,26 @@ def _compress(args: argparse.Namespace) -> None:
 
 
 def _verify(args: argparse.Namespace) -> None:
-    done = infire_jax.verify(args.bundle, args.against, threads=args.threads)
+    done = infire_jax.verify(
+        args.bundle,
+        args.against,
+        revision=args.revision,
+        against_revision=args.against_revision,
+        threads=args.threads,
+    )
     compared = "" if args.against is None else f" and identical to {args.against}"
     print(f"{args.bundle} is intact{compared}: {done.tensors:,} tensors, {_size(done.safetensors_bytes)}")
 
 
 def _export(args: argparse.Namespace) -> None:
-    done = infire_jax.export(args.bundle, args.folder, overwrite=args.overwrite, threads=args.threads)
+    done = infire_jax.export(
+        args.bundle, args.folder, revision=args.revision, overwrite=args.overwrite, threads=args.threads
+    )
     print(f"Wrote {args.folder}: {done.tensors:,} tensors in {_size(done.safetensors_bytes)}")
 
 
 def _inspect(args: argparse.Namespace) -> None:
-    inspection = infire_jax.inspect(args.model)
+    inspection = infire_jax.inspect(args.model, revision=args.revision)
     tensors, total = sorted(inspection.tensors, key=_natural_order), inspection.total
     if args.json:
         print(json.dumps({"tensors": [_row(tensor) for tensor in tensors], "total": _row(total)}, indent=2))

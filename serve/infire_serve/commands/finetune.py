@@ -61,7 +61,9 @@ def run(arguments: argparse.Namespace) -> None:
     if result.held_out_losses:
         before, *_, after = result.held_out_losses.values()
         print(f"Loss on {result.held_out_rows} held-out rows: {before:.4f} before, {after:.4f} after.")
-    print(f"Serve it with: {shlex.join(['infire', 'serve', '--model', model, '--lora', arguments.output])}")
+    revision = ["--revision", commit] if (commit := result.model.origin.commit) else []
+    command = ["infire", "serve", "--model", model, *revision, "--lora", arguments.output]
+    print(f"Serve it with: {shlex.join(command)}")
 
 
 def _share_or_path(text: str) -> float | str:

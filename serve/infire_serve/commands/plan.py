@@ -27,6 +27,7 @@ def register(subparsers: Any) -> None:
     summary = "find a sharding for some GPUs and estimate its memory, from config.json alone"
     parser = subparsers.add_parser("plan", help=summary, description=summary)
     parser.add_argument("model", metavar="MODEL", help="a Hugging Face id, a folder or a bundle")
+    parser.add_argument("--revision", metavar="REV", help="a Hub branch, tag or commit of MODEL")
     parser.add_argument("--hardware", required=True, help="such as 2xH200, 8xH100 or 4x48GiB")
     parser.add_argument("--compile", action="store_true", help="check the reserve with XLA's own analysis")
     parser.add_argument("--json", action="store_true", help="print JSON, not tables")
@@ -84,7 +85,8 @@ def _paragraphs(plan: dict[str, Any], arguments: argparse.Namespace) -> Iterator
         given = {name: getattr(arguments, name) for name in SIZES if name.startswith("max_")}
         sizes = [word for name, size in given.items() if size for word in (flag(name), str(size))]
         file = str(arguments.output or "FILE")
-        command = ["infire", "serve", "--model", plan["model"], "--sharding", file, *sizes]
+        revision = ["--revision", arguments.revision] if arguments.revision else []
+        command = ["infire", "serve", "--model", plan["model"], *revision, "--sharding", file, *sizes]
         yield f"A sequence can have {plan['max_model_len']:,} tokens. The sharding file:"
         yield plan["sharding_file"].rstrip()
         yield f"Serve it with: {shlex.join(command)}"
