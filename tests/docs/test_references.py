@@ -17,8 +17,10 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=str)
 
 
 def flags_of_infire():
-    (commands,) = (action.choices for action in build_parser()._actions if action.choices)
-    return {flag for parser in commands.values() for flag in parser._option_string_actions if flag[1] == "-"}
+    whole = build_parser()
+    (commands,) = (action.choices for action in whole._actions if action.choices)
+    parsers = [whole, *commands.values()]
+    return {flag for parser in parsers for flag in parser._option_string_actions if flag[1] == "-"}
 
 
 @each_page
