@@ -4,7 +4,6 @@ import collections
 import concurrent.futures
 import contextlib
 import itertools
-import os
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +17,7 @@ from infire_jax.checkpoint.manifest import check_file, part_path, read_manifest
 from infire_jax.checkpoint.source import Checkpoint
 from infire_jax.errors import CheckpointError, ConfigError
 from unweight import entropy
+from unweight.cgroups import cores
 
 MAX_THREADS = 8  # each block takes the interpreter's lock several times, so more would queue for it
 STREAM_BYTES = 1 << 24
@@ -25,8 +25,7 @@ STREAM_BYTES = 1 << 24
 
 def thread_count(threads: int | None) -> int:
     if threads is None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return min(cores or 1, MAX_THREADS)
+        return min(cores(), MAX_THREADS)
     if threads < 1:
         raise ConfigError(f"threads must be at least 1, not {threads}")
     return threads

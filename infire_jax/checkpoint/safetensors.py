@@ -5,7 +5,6 @@ The safetensors package maps whole files, cannot fill a given array, and has no 
 
 import dataclasses
 import json
-import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -24,6 +23,7 @@ from infire_jax.checkpoint.files import (
 )
 from infire_jax.checkpoint.source import Checkpoint, Shard, TensorInfo, is_sizes
 from infire_jax.errors import CheckpointError
+from unweight.cgroups import cores
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 METADATA = "__metadata__"
@@ -91,7 +91,7 @@ class Safetensors(Checkpoint):
         if out.size <= PIECE_BYTES:
             return read_piece(0)
         # From the page cache, a read is bound by one core's copying and its faults on the fresh buffer.
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_READERS), "infire-read") as readers:
+        with ThreadPoolExecutor(min(cores(), MOST_READERS), "infire-read") as readers:
             list(readers.map(read_piece, range(0, out.size, PIECE_BYTES)))
 
     def close(self) -> None:

@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from infire_jax.errors import ConfigError, InfireError
 from unweight.backend import Backend
+from unweight.cgroups import cores
 
 PATIENCE = 120.0  # seconds, for work that takes milliseconds
 ADVICE = "start again with --kernels reference"
@@ -28,7 +29,7 @@ def workers_for(backend: Backend) -> ThreadPoolExecutor:
     the compile cache what another is still writing.
     """
     overlap = backend.name == "hopper" and not getattr(backend, "interpret", False)
-    return ThreadPoolExecutor(8 if overlap else 1, "infire-check")
+    return ThreadPoolExecutor(min(8, cores()) if overlap else 1, "infire-check")
 
 
 def replicated(devices: Sequence[jax.Device]) -> NamedSharding:

@@ -4,13 +4,14 @@ import contextlib
 import logging
 import os
 import subprocess
-from pathlib import Path
 
 import jax
 import psutil
 
 from infire_jax.engine.budget import OUTSIDE_XLA, reserve_of
 from infire_jax.errors import ConfigError
+from infire_jax.threads import follow_quota
+from unweight.cgroups import memory_left
 
 logger = logging.getLogger("infire_jax")
 
@@ -19,6 +20,7 @@ BLIND_SHARE = 0.92  # of a card of unknown size, for XLA
 
 
 def find_devices(cpu_devices: int | None) -> list[jax.Device]:
+    follow_quota()
     if cpu_devices is None:
         if not any(name in os.environ for name in SHARE_SETTINGS):
             os.environ[SHARE_SETTINGS[0]] = str(xla_share())
@@ -78,9 +80,5 @@ def free_memory(device: jax.Device) -> int:
     """CPU devices all report the same memory, which they share."""
     if stats := device.memory_stats():
         return stats["bytes_limit"] - stats["bytes_in_use"]
-    free = psutil.virtual_memory().available
-    with contextlib.suppress(OSError, ValueError):  # no cgroup, or a limit of "max"
-        free = min(
-            free, int(Path("/sys/fs/cgroup/memory.max").read_text()) - psutil.Process().memory_info().rss
-        )
-    return free
+    free, left = psutil.virtual_memory().available, memory_left(psutil.Process().memory_info().rss)
+    return free if left is None else min(free, left)

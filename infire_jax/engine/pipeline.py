@@ -5,7 +5,6 @@ own. Rank 0 gives the orders and reads the outcomes.
 """
 
 import functools
-import os
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,6 +24,7 @@ from infire_jax.engine.stage import Stage
 from infire_jax.engine.timeline import Timeline
 from infire_jax.hosts.group import Hosts
 from infire_jax.progress import progress
+from unweight.cgroups import cores
 
 STUCK_SECONDS = 2.0  # to wait for a thread that may be in a collective with a lost host
 
@@ -68,7 +68,7 @@ class Pipeline:
             for stage in self.stages.values()
             for key in stage.programs.needed(self.role)
         ]
-        compilers = ThreadPoolExecutor(min(8, os.cpu_count() or 1), "infire-compile")
+        compilers = ThreadPoolExecutor(min(8, cores()), "infire-compile")
         try:
             with progress("compiling", len(jobs), "program") as bar:
                 for _ in compilers.map(lambda job: job[0].compiled(*job[1]), jobs):

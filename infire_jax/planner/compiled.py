@@ -1,7 +1,6 @@
 """Compiles a layout's programs for its cards, with no GPU, and reads XLA's analysis of their memory."""
 
 import dataclasses
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 from infire_jax.engine import budget
@@ -14,6 +13,7 @@ from infire_jax.planner.hardware import CARDS, CARDS_A_HOST
 from infire_jax.progress import progress
 from infire_sharding import MeshSpec, stage_meshes
 from unweight import hopper
+from unweight.cgroups import cores
 from unweight.hopper import offline
 
 
@@ -74,7 +74,7 @@ def analyse(estimate: Estimate, card: str) -> list[Analysis]:
         )
 
     with (
-        ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as compilers,
+        ThreadPoolExecutor(min(8, cores())) as compilers,
         progress("compiling", len(jobs), "program") as bar,
     ):
         analyses = []

@@ -48,7 +48,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(argv: Sequence[str]) -> int:
     from infire_jax.errors import InfireError
+    from infire_jax.threads import follow_quota
 
+    follow_quota()
     arguments = build_parser().parse_args(argv)
     _log_to_stderr()
     if isinstance(sys.stdout, io.TextIOWrapper):

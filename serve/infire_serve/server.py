@@ -28,6 +28,7 @@ from infire_serve.operations.supervisor import Supervisor
 from infire_serve.options import OPEN_REQUESTS, OPEN_REQUESTS_OF_A_WORKER, ServerOptions
 from infire_serve.rpc.server import GrpcDoor
 from infire_serve.rpc.service import InferenceService
+from unweight.cgroups import cores
 
 if TYPE_CHECKING:
     from infire_serve.router.router import Router
@@ -115,6 +116,10 @@ class Server:
 
     async def _run(self) -> None:
         self._loop = asyncio.get_running_loop()
+        # asyncio's own size, but by the cores that the process may use.
+        self._loop.set_default_executor(
+            concurrent.futures.ThreadPoolExecutor(min(32, cores() + 4), "asyncio")
+        )
         async with contextlib.AsyncExitStack() as stack:
             try:
                 await self._open_doors(stack)

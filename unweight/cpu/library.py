@@ -1,11 +1,8 @@
 """Loads the library that setup.py builds, and says what it can do on this processor."""
 
-import contextlib
 import ctypes
 import functools
 import importlib.util
-import os
-from pathlib import Path
 
 import jax
 
@@ -44,12 +41,3 @@ def paths() -> tuple[str, ...]:
     if isinstance(loaded, str):
         return ()
     return tuple(path for path in reversed(PATHS) if loaded.unweight_supports(PATHS.index(path)))
-
-
-def cores() -> int:
-    """The cores that this process may use: its affinity, or a container's quota if that is less."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):  # no cgroup, or a quota of "max"
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        count = min(count, -(-quota // period))
-    return count
