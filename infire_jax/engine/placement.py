@@ -35,7 +35,7 @@ HEAD_SHARE: dict[Role, float] = {"decode": 1.0, "both": 0.5, "prefill": 0.0}
 
 @contextlib.contextmanager
 def as_config_error() -> Iterator[None]:
-    """`sharding` stands alone, so its error is not one that the front doors know."""
+    """`infire_sharding` stands alone, so its error is not one that the front doors know."""
     try:
         yield
     except ShardingError as error:
