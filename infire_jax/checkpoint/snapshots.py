@@ -94,6 +94,7 @@ def _explained(repo: str, revision: str | None) -> Iterator[None]:
         wrapped = isinstance(error, errors.LocalEntryNotFoundError | errors.DryRunError) and error.__cause__
         cause = wrapped or error
         status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+        which = "" if revision in (None, "main") else f" at the revision {revision}"
         if isinstance(cause, errors.GatedRepoError):
             reason = f"is gated: ask for access at https://huggingface.co/{repo}, then run `hf auth login`"
         elif isinstance(cause, errors.RevisionNotFoundError):
@@ -102,11 +103,10 @@ def _explained(repo: str, revision: str | None) -> Iterator[None]:
             reason = f"lacks a file that it needs: {cause.response.url} was not found"
         elif status in (401, 403, 404):
             reason = (
-                f"is not a folder, and Hugging Face has no such model or denies access to it (HTTP {status});"
-                " check the name, and for a private model run `hf auth login`"
+                f"is not a folder, and Hugging Face has no such model{which} or denies access to it"
+                f" (HTTP {status}); check the name, and for a private model run `hf auth login`"
             )
         elif wrapped:
-            which = "" if revision in (None, "main") else f" at the revision {revision}"
             reason = f"is not a folder and not wholly in the cache{which}, and {_why_not_downloaded()}"
             reason += "" if isinstance(cause, errors.OfflineModeIsEnabled) else f": {cause}"
         else:

@@ -1,11 +1,15 @@
 """An adapter on the host."""
 
+from __future__ import annotations
+
 import dataclasses
 import hashlib
 import math
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-import numpy as np
+if TYPE_CHECKING:  # the command line reads DEFAULT_RANK, even for --version
+    import numpy as np
 
 DEFAULT_RANK = 8
 

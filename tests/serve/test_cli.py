@@ -149,7 +149,7 @@ def test_help_imports_nothing_heavy():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "--max-model-len N" in done.stdout
-    assert imported & {"argparse", "jax", "grpc", "tokenizers"} == {"argparse"}
+    assert imported & {"argparse", "jax", "numpy", "grpc", "tokenizers"} == {"argparse"}
 
 
 def test_the_version_is_the_distributions_and_needs_nothing_heavy():
@@ -157,7 +157,7 @@ def test_the_version_is_the_distributions_and_needs_nothing_heavy():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert done.stdout == f"infire {importlib.metadata.version('infire-jax')}\n"
-    assert imported & {"argparse", "jax", "grpc", "tokenizers"} == {"argparse"}
+    assert imported & {"argparse", "jax", "numpy", "grpc", "tokenizers"} == {"argparse"}
 
 
 def test_a_closed_pipe_ends_generate_quietly(served_address):

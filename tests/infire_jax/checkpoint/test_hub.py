@@ -137,6 +137,11 @@ def test_a_wrong_revision_gives_one_message(hub, revision, message):
         locate(REPO, revision=revision)
 
 
+def test_a_refusal_that_gives_no_cause_names_the_revision_too(hub):
+    with pytest.raises(CheckpointError, match="has no such model at the revision v1 or denies access"):
+        locate("owner/other", revision="v1")
+
+
 def test_a_folder_has_no_revision(tmp_path):
     with pytest.raises(CheckpointError, match="is a folder, which has no revision v1"):
         locate(tmp_path, revision="v1")
