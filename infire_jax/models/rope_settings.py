@@ -32,7 +32,8 @@ def read_rope(settings: Settings, dim: int, context: int) -> tuple[Rope, int]:
     )
     turns = frequencies * trained / (2 * math.pi)
     if kind == "linear":
-        frequencies = frequencies / table.positive("factor")
+        factor = table.positive("factor")
+        frequencies, context = frequencies / factor, max(context, int(trained * factor))
     elif kind == "llama3":
         low, high = table.positive("low_freq_factor"), table.positive("high_freq_factor")
         kept = np.clip((turns - low) / (high - low), 0, 1) if high != low else turns >= high

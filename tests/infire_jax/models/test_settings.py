@@ -60,6 +60,12 @@ def test_every_spelling_of_rope_gives_the_frequencies_of_transformers(settings):
     assert rope.gain == pytest.approx(expected.attention_scaling)
 
 
+@pytest.mark.parametrize(("more", "context"), [({}, 8192), ({"original_max_position_embeddings": 512}, 2048)])
+def test_linear_scaling_stretches_the_context_that_was_trained(more, context):
+    settings = {"max_position_embeddings": 2048, "rope_scaling": {"type": "linear", "factor": 4.0, **more}}
+    assert read_config(CONFIG | settings).context == context
+
+
 def test_llama3_scaling_with_equal_factors_is_a_step():
     scaling = {"rope_type": "llama3", **LLAMA3, "high_freq_factor": 1.0}
     plain, scaled = (
