@@ -64,6 +64,7 @@ class Request:
     resumed: tuple[int, ...] = ()  # the tokens that it has had, which count against max_tokens
     session: str = ""  # a router keeps the requests of one session on the same workers
     grammar: Grammar | None = None
+    cache_scope: bytes = b""  # empty or a digest; requests share cached pages only if it is equal
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,6 +148,8 @@ class EngineInfo:
     weights: str  # "unweight" or "dense"
     kernels: str  # the back end's name, such as "cpu-avx512"
     memory: Memory
+    fingerprint: str = ""  # of the config, a sample of the weights, and the adapter
+    lora: str = ""  # the adapter as the user named it, if there is one
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,12 @@ from collections.abc import Sequence
 
 def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
     """Names a page's tokens and all before them. A collision would hand one caller another's context."""
-    return hashlib.blake2b(parent + array.array("i", tokens).tobytes(), digest_size=16).digest()
+    return hashlib.sha256(parent + array.array("i", tokens).tobytes()).digest()
+
+
+def root_key(cache_scope: bytes) -> bytes:
+    """The parent of a sequence's first page."""
+    return page_key(cache_scope, ())
 
 
 class PageAllocator:

@@ -1,6 +1,6 @@
 """Keeps the sequences' page tables: what they share, what they take, and what they give up."""
 
-from infire_jax.engine.pages import PageAllocator, page_key
+from infire_jax.engine.pages import PageAllocator, page_key, root_key
 from infire_jax.engine.paging import Paging
 from infire_jax.engine.sequence import Sequence
 
@@ -104,5 +104,5 @@ class Tables:
         keys, size = sequence.page_keys, self.paging.page_size
         for index in range(len(keys), stop):
             tokens = sequence.tokens[index * size : (index + 1) * size]
-            keys.append(page_key(keys[-1] if keys else b"", tokens))
+            keys.append(page_key(keys[-1] if keys else root_key(sequence.request.cache_scope), tokens))
         return [key + table.to_bytes(2) for key in keys[start:stop]] if table else keys[start:stop]

@@ -34,6 +34,7 @@ class PrefillJob:
     token_ids: tuple[int, ...]  # at least two
     start: int  # the decode side holds the KV before this position, which begins a page
     prompt_logprobs: int | None = None  # if set, score every token but the first
+    cache_scope: bytes = b""  # that of the request
 
 
 @dataclasses.dataclass(frozen=True)

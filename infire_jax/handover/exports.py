@@ -23,7 +23,7 @@ class Export:
     ) -> None:
         self.items: queue.SimpleQueue[KVBlock | Prefilled | Exception | None] = queue.SimpleQueue()
         sampling = Sampling(max_tokens=0, seed=0, prompt_logprobs=job.prompt_logprobs)
-        request = Request(job.request_id, job.token_ids, sampling)
+        request = Request(job.request_id, job.token_ids, sampling, cache_scope=job.cache_scope)
         self.sequence = Sequence(request, 0, self.items.put, exported=True)  # type: ignore[arg-type]
         self.sent, self.untaken = job.start, 0
         self._exports, self._errand = exports, errand

@@ -71,7 +71,8 @@ class Fetches:
 
     def _start(self, sequence: Sequence) -> None:
         top = sequence.sampling.prompt_logprobs if sequence.unscored else None
-        job = PrefillJob(sequence.request.request_id, tuple(sequence.tokens), sequence.computed, top)
+        request, tokens = sequence.request, tuple(sequence.tokens)
+        job = PrefillJob(request.request_id, tokens, sequence.computed, top, request.cache_scope)
         assert sequence.prefiller is not None
         try:
             fetch = Fetch(sequence, sequence.pages, job, sequence.prefiller(job))

@@ -5,15 +5,15 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from infire_jax.engine.pages import page_key
+from infire_jax.engine.pages import page_key, root_key
 from infire_jax.errors import Unavailable
 
 SESSION_SLACK = 8192  # tokens that a session's worker may be behind the best, before the session moves
 MAX_SESSIONS = 65536
 
 
-def prefix_keys(tokens: Sequence[int], page_size: int) -> list[bytes]:
-    keys = [b""]
+def prefix_keys(tokens: Sequence[int], page_size: int, cache_scope: bytes = b"") -> list[bytes]:
+    keys = [root_key(cache_scope)]
     for stop in range(page_size, len(tokens) + 1, page_size):
         keys.append(page_key(keys[-1], tokens[stop - page_size : stop]))
     return keys[1:]

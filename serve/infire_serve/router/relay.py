@@ -34,7 +34,8 @@ class Relay:
         self._legs: dict[asyncio.Task[None], Leg] = {}
 
     def start(self) -> None:
-        self._keys = prefix_keys(self._request.prompt_ids, self._fleet.identity.page_size)
+        request = self._request
+        self._keys = prefix_keys(request.prompt_ids, self._fleet.identity.page_size, request.cache_scope)
         self._dispatch(range(self._request.sampling.n), [])  # together, so that they share the prompt's KV
 
     def cancel(self, index: int | None = None) -> None:
