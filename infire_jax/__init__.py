@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from infire_jax.errors import (
         CheckpointError,
         ConfigError,
+        ContextLengthExceeded,
         InfireError,
         InvalidRequest,
         Overloaded,
@@ -32,6 +33,7 @@ __all__ = [
     "CheckpointError",
     "Client",
     "ConfigError",
+    "ContextLengthExceeded",
     "EngineStats",
     "Finetuning",
     "InfireError",
@@ -65,6 +67,7 @@ _EXPORTS = {
     ".errors": (
         "CheckpointError",
         "ConfigError",
+        "ContextLengthExceeded",
         "InfireError",
         "InvalidRequest",
         "Overloaded",

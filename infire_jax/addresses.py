@@ -1,6 +1,7 @@
 """HOST:PORT, read and written in one place, and the sockets that listen on one."""
 
 import contextlib
+import ipaddress
 import re
 import socket
 from typing import Any
@@ -23,6 +24,15 @@ def join(host: str, port: int) -> str:
 def check(address: Any) -> str:
     split(address)
     return str(address)
+
+
+def is_loopback(host: str) -> bool:
+    """Whether only this machine can reach every address of the host."""
+    try:
+        entries = socket.getaddrinfo(host, None)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot listen on {host}: {getattr(error, 'strerror', None) or error}") from None
+    return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in entries)
 
 
 def listen(host: str, port: int) -> list[socket.socket]:

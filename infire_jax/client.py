@@ -10,8 +10,8 @@ import grpc
 from infire_jax.errors import (
     CheckpointError,
     ConfigError,
+    ContextLengthExceeded,
     InfireError,
-    InvalidRequest,
     Overloaded,
     Unauthenticated,
     Unavailable,
@@ -68,7 +68,7 @@ class Client(BlockingApi[pb.GenerateRequest]):
     def _prepare(self, prompt: Prompt, params: SamplingParams) -> pb.GenerateRequest:
         request = wire.pack_request(prompt, params)
         if (size := request.ByteSize()) > wire.MAX_REQUEST_BYTES:
-            raise InvalidRequest(
+            raise ContextLengthExceeded(
                 f"the prompt is too long: the request has {size} bytes; the limit is {wire.MAX_REQUEST_BYTES}"
             )
         return request
@@ -112,7 +112,7 @@ def translate(error: grpc.RpcError, address: str) -> InfireError:
     """The error that a failed call to this server stands for."""
     code, details, server = error.code(), error.details() or "", f"the server at {address}"
     if code == grpc.StatusCode.INVALID_ARGUMENT:
-        return InvalidRequest(details, links.param_of(error))
+        return links.refusal_of(error)
     if code == grpc.StatusCode.DATA_LOSS:
         return CheckpointError(details)
     if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):

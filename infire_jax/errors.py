@@ -15,6 +15,14 @@ class InvalidRequest(InfireError, ValueError):
         super().__init__(message)
         self.param = param
 
+    def prefixed(self, prefix: str) -> "InvalidRequest":
+        """The same refusal, with words before its message."""
+        return type(self)(f"{prefix}{self}", self.param)
+
+
+class ContextLengthExceeded(InvalidRequest):
+    """The prompt, or the prompt with its `max_tokens`, does not fit in `max_model_len`."""
+
 
 class CheckpointError(InfireError):
     """A model that is missing, damaged, or uses a setting that is not implemented."""

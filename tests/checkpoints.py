@@ -5,6 +5,7 @@ ids of the vocabulary have no text, as in models whose embedding is padded.
 """
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +71,14 @@ def write_json(path: Path, value: Any) -> None:
 def edit_json(path: Path, remove: tuple[str, ...] = (), **changes: Any) -> None:
     kept = {key: value for key, value in json.loads(path.read_bytes()).items() if key not in remove}
     write_json(path, kept | changes)
+
+
+def add_tokens(folder: Path, special: Sequence[str] = (), plain: Sequence[str] = ()) -> None:
+    """They take the next of the ids that had no text."""
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(list(special))
+    tokenizer.add_tokens(list(plain))
+    tokenizer.save(str(folder / "tokenizer.json"))
 
 
 def _config(family: str, dtype: str) -> dict[str, Any]:

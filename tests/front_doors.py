@@ -1,8 +1,13 @@
 """Fixtures for one tiny engine behind every front door. tests/conftest.py registers them."""
 
+import copy
+
 import pytest
 
 import infire_jax
+from infire_jax.frontend.model_defaults import read_model_defaults
+from infire_jax.frontend.text_engine import TextEngine
+from infire_jax.text.tokenizer import Tokenizer
 from tests.checkpoints import write_checkpoint
 
 CONTEXT = 8192
@@ -20,6 +25,15 @@ def local_server(worker=None, router=None, **options):
     from infire_serve.server import Server
 
     return Server(ServerOptions(**{"grpc_port": 0, "http_port": 0} | options), worker=worker, router=router)
+
+
+def with_text_of(llm, folder, chat_template=None):
+    """Another `LLM` on the same engine, with this folder's tokenizer."""
+    other = copy.copy(llm)
+    other._text_engine = TextEngine(
+        llm._engine, Tokenizer(folder, chat_template), read_model_defaults(folder)
+    )
+    return other
 
 
 @pytest.fixture(scope="session")

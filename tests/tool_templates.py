@@ -7,9 +7,7 @@ whether it writes earlier calls, and what it demands of them.
 import dataclasses
 import json
 
-import tokenizers
-
-from tests.checkpoints import edit_json
+from tests.checkpoints import add_tokens, edit_json
 
 LISTING = "{% if tools %}Functions: {{ tools | tojson }}\n{% endif %}"
 NINE = "{% if call.id | length != 9 %}{{ raise_exception('an id has nine characters') }}{% endif %}"
@@ -131,10 +129,7 @@ TOOLS = [
 
 def with_tools(folder, family):
     """Gives a tiny checkpoint a family's template, and its markers some of the ids that had no text."""
-    chosen, path = FAMILIES[family], str(folder / "tokenizer.json")
-    tokenizer = tokenizers.Tokenizer.from_file(path)
-    tokenizer.add_special_tokens(list(chosen.special))
-    tokenizer.add_tokens(list(chosen.plain))
-    tokenizer.save(path)
+    chosen = FAMILIES[family]
+    add_tokens(folder, chosen.special, chosen.plain)
     edit_json(folder / "tokenizer_config.json", chat_template=chosen.template)
     return folder

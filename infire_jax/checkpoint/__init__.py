@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from infire_jax.checkpoint.files import read_json
+from infire_jax.checkpoint.files import read_json, read_model_settings
 from infire_jax.checkpoint.hub import commit_of, is_folder, locate, resolve
 from infire_jax.checkpoint.manifest import holds_bundle
 from infire_jax.checkpoint.safetensors import Safetensors
@@ -17,6 +17,7 @@ __all__ = [
     "locate",
     "open_tensors",
     "read_json",
+    "read_model_settings",
     "resolve",
 ]
 

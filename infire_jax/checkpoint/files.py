@@ -118,6 +118,19 @@ def read_json(path: str | Path) -> dict[str, Any]:
     return parse_json(read_file(Path(path)), str(path))
 
 
+def read_model_settings(folder: Path) -> dict[str, Any]:
+    """config.json, with the quantisation that NVIDIA's ModelOpt declares only in a file of its own."""
+    settings, path = read_json(folder / "config.json"), folder / "hf_quant_config.json"
+    if settings.get("quantization_config") or not path.is_file():
+        return settings
+    match read_json(path):
+        case {"quantization": dict(table)} | table:
+            algorithms = (table.get(key) for key in ("quant_algo", "kv_cache_quant_algo"))
+            algorithm = next(filter(None, algorithms), None)
+    method = {"quant_method": f"modelopt {algorithm}, by {path.name}"}
+    return settings | {"quantization_config": method} if algorithm else settings
+
+
 def read_file(path: Path) -> bytes:
     with File(path) as file:
         return file.read(0, file.size).tobytes()

@@ -15,6 +15,7 @@ STANDALONE_OPTIONS = (
     "revision",
     "lora",
     "lora_revision",
+    "chat_template",
     "weights",
     "sharding",
     "tensor_parallel_size",
@@ -81,10 +82,15 @@ class EngineConfig:
         None, "a LoRA adapter in PEFT's format, as a folder or a Hugging Face id", metavar="ADAPTER"
     )
     lora_revision: str | None = revision_of("the adapter")
+    chat_template: str | os.PathLike[str] | None = option(
+        None, "a Jinja file that replaces the model's chat template", metavar="FILE"
+    )
 
     def __post_init__(self) -> None:
         if not isinstance(self.lora, str | os.PathLike | None) or self.lora == "":
             raise ConfigError(f"lora must be a Hugging Face id or a folder's path, not {self.lora!r}")
+        if not isinstance(self.chat_template, str | os.PathLike | None) or self.chat_template == "":
+            raise ConfigError(f"chat_template must be a file's path, not {self.chat_template!r}")
         if not isinstance(self.model, str | os.PathLike):
             raise ConfigError(f"model must be a Hugging Face id or a folder's path, not {self.model!r}")
         for name, owner in (("draft_revision", "draft_model"), ("lora_revision", "lora")):

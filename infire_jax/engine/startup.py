@@ -10,7 +10,7 @@ from typing import cast
 from jax.sharding import Mesh
 
 from infire_jax import loading
-from infire_jax.checkpoint import commit_of, locate, open_tensors, read_json, resolve
+from infire_jax.checkpoint import commit_of, locate, open_tensors, read_model_settings, resolve
 from infire_jax.engine import identity, placement, revisions, usage
 from infire_jax.engine.compile_cache import shun_compile_cache, use_compile_cache
 from infire_jax.engine.config import EngineConfig
@@ -54,7 +54,7 @@ def start(
         use_compile_cache()
     config = revisions.pinned(config, hosts)
     folder = locate(config.model, weights=False, revision=config.revision)
-    settings = read_json(folder / "config.json")
+    settings = read_model_settings(folder)
     model = read_config(settings)
     placement.check_model(config, specs.values(), model)
     if config.speculation and role == "prefill":
@@ -85,8 +85,7 @@ def start(
             )
             for name, each in specs.items()
         ]
-        alone = role == "both" and hosts.count == 1
-        fingerprint = "" if alone else identity.fingerprint(settings, whole, tensors)
+        fingerprint = identity.fingerprint(settings, whole, tensors)
         layout = identity.kv_layout(plans[0].shapes, plans[0].attention, fingerprint)
         if layout != identity.kv_layout(plans[-1].shapes, plans[-1].attention, fingerprint):
             raise ConfigError("prefill and decode got attention kernels whose KV pages differ")
@@ -122,7 +121,11 @@ def start(
         config.weights,
         kernels,
         memory,
+        fingerprint,
+        os.fspath(config.lora or ""),
     )
+    if info.lora:
+        logger.info("every reply has the adapter %s", info.lora)
     if config.weights == "unweight":
         report_dense(list(loaded[-1].values()))
     logger.info(
@@ -144,7 +147,7 @@ def check_draft(config: EngineConfig, folder: Path, model: ModelConfig) -> Engin
     with naming_the_draft(name):
         revision = resolve(name, config.draft_revision)
         draft_folder = locate(name, weights=False, revision=revision)
-        draft = read_config(read_json(draft_folder / "config.json"))
+        draft = read_config(read_model_settings(draft_folder))
         check_vocabulary(os.fspath(config.model), folder, model.vocab_size, draft_folder, draft.vocab_size)
     return dataclasses.replace(config, draft_revision=revision)
 
@@ -157,7 +160,7 @@ def load_draft(config: EngineConfig, beside: list[Mesh], matmul: Backend | None)
     with naming_the_draft(name):
         folder = locate(name, revision=config.draft_revision)
     with naming_the_draft(name), contextlib.closing(loading.TextTensors(open_tensors(folder))) as tensors:
-        model = loading.resolve_tying(read_config(read_json(folder / "config.json")), tensors)
+        model = loading.resolve_tying(read_config(read_model_settings(folder)), tensors)
         dense_bytes = loading.check_tensors(Decoder(model, Partition()), tensors)
         planned = plan(config, "draft", MeshSpec(), meshes, Partition(), model, tensors, matmul, Hosts())
         return Draft(planned, load(config, planned, tensors, Hosts()), dense_bytes, stage)

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import dataclasses
 import functools
 import queue
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -25,6 +26,9 @@ class ChatOptions(TypedDict, total=False):
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
+    reasoning_effort: str | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
 
 
 class Running(Protocol):
@@ -36,52 +40,82 @@ class BlockingApi(abc.ABC, Generic[_Prepared]):
 
     @overload
     def generate(  # type: ignore[overload-overlap]  # to a type checker, a string is a list of strings
-        self, prompts: str | Sequence[int], params: SamplingParams | None = None
+        self,
+        prompts: str | Sequence[int],
+        params: SamplingParams | None = None,
+        *,
+        cache_salt: str | None = None,
     ) -> Result: ...
     @overload
     def generate(
-        self, prompts: Sequence[str | Sequence[int]], params: ParamsForMany = None
+        self,
+        prompts: Sequence[str | Sequence[int]],
+        params: ParamsForMany = None,
+        *,
+        cache_salt: str | None = None,
     ) -> list[Result]: ...
-    def generate(self, prompts: Any, params: ParamsForMany = None) -> Result | list[Result]:
+    def generate(
+        self, prompts: Any, params: ParamsForMany = None, *, cache_salt: str | None = None
+    ) -> Result | list[Result]:
         """Continue a text or a list of token ids, with no chat template.
 
         A list of prompts runs as a batch and gives a list of results, in order. `params` is then one for
-        all, or a list with one for each.
+        all, or a list with one for each. `cache_salt` sets that field in every one of them.
         """
         prompts = values.plain(prompts)
         if isinstance(_first(prompts), Mapping):
             raise InvalidRequest("generate takes text or token ids; give messages to chat")
         many = isinstance(_first(prompts), str) or values.is_list(_first(prompts))
-        return self._complete(prompts, params, read_prompt, many)
+        return self._complete(prompts, params, read_prompt, many, cache_salt)
 
     @overload
     def chat(
-        self, messages: Messages, params: SamplingParams | None = None, **options: Unpack[ChatOptions]
+        self,
+        messages: Messages,
+        params: SamplingParams | None = None,
+        *,
+        cache_salt: str | None = None,
+        **options: Unpack[ChatOptions],
     ) -> Result: ...
     @overload
     def chat(
-        self, messages: Sequence[Messages], params: ParamsForMany = None, **options: Unpack[ChatOptions]
+        self,
+        messages: Sequence[Messages],
+        params: ParamsForMany = None,
+        *,
+        cache_salt: str | None = None,
+        **options: Unpack[ChatOptions],
     ) -> list[Result]: ...
     def chat(
-        self, messages: Any, params: ParamsForMany = None, **options: Unpack[ChatOptions]
+        self,
+        messages: Any,
+        params: ParamsForMany = None,
+        *,
+        cache_salt: str | None = None,
+        **options: Unpack[ChatOptions],
     ) -> Result | list[Result]:
         """Answer a conversation, through the model's chat template. A list of them runs as in `generate`.
 
         Args:
             tools: The functions that the model may call, each as
                 `{"type": "function", "function": {"name": ..., "description": ..., "parameters": SCHEMA}}`.
-            tool_choice: "auto" (the default), "none", "required", or
-                `{"type": "function", "function": {"name": NAME}}`.
+            tool_choice: "auto" (the default), "none", "required",
+                `{"type": "function", "function": {"name": NAME}}`, or OpenAI's `allowed_tools`.
             parallel_tool_calls: False allows one call at most.
             chat_template_kwargs: Further variables for the template, such as Qwen3's `enable_thinking`.
+            reasoning_effort: Goes to the template. "none" turns thinking off where the template can.
+            add_generation_prompt: False leaves out the start of the assistant's turn.
+            continue_final_message: The reply goes on from the end of the last message.
         """
         read = functools.partial(read_chat, **options)
-        return self._complete(messages, params, read, many=values.is_list(_first(messages)))
+        return self._complete(messages, params, read, values.is_list(_first(messages)), cache_salt)
 
     def stream(
         self,
         prompt: str | Sequence[int] | Messages,
         params: SamplingParams | None = None,
+        *,
+        cache_salt: str | None = None,
         **options: Unpack[ChatOptions],
     ) -> Generator[Result, None, None]:
         """Give a delta for each new token of one text, list of token ids or conversation.
@@ -95,7 +129,7 @@ class BlockingApi(abc.ABC, Generic[_Prepared]):
         if options and not is_chat:
             raise InvalidRequest(f"{next(iter(options))} needs a conversation, not a plain prompt")
         read = read_chat(prompt, **options) if is_chat else read_prompt(prompt)
-        return self._stream(self._prepare(read, _read_params(params)))
+        return self._stream(self._prepare(read, _read_params(params, cache_salt)))
 
     @abc.abstractmethod
     def close(self) -> None: ...
@@ -118,7 +152,7 @@ class BlockingApi(abc.ABC, Generic[_Prepared]):
     def _stream(self, prepared: _Prepared) -> Generator[Result, None, None]: ...
 
     def _complete(
-        self, prompts: Any, params: Any, read: Callable[[Any], Prompt], many: bool
+        self, prompts: Any, params: Any, read: Callable[[Any], Prompt], many: bool, cache_salt: str | None
     ) -> Result | list[Result]:
         prompts = prompts if many else [prompts]
         each = params if many and values.is_list(params) else [params] * len(prompts)
@@ -127,7 +161,7 @@ class BlockingApi(abc.ABC, Generic[_Prepared]):
         prepared = []
         for index, (prompt, its_params) in enumerate(zip(prompts, each, strict=True)):
             with _naming_prompt(index, many):
-                prepared.append(self._prepare(read(prompt), _read_params(its_params)))
+                prepared.append(self._prepare(read(prompt), _read_params(its_params, cache_salt)))
         results = self._run(prepared, many)
         return results if many else results[0]
 
@@ -164,10 +198,11 @@ def _first(value: Any) -> Any:
     return values.plain(value[0]) if values.is_list(value) and value else None
 
 
-def _read_params(params: Any) -> SamplingParams:
+def _read_params(params: Any, cache_salt: str | None) -> SamplingParams:
     if params is not None and not isinstance(params, SamplingParams):
         values.refuse("params", "a SamplingParams", params)
-    return params or SamplingParams()
+    read: SamplingParams = params or SamplingParams()
+    return read if cache_salt is None else dataclasses.replace(read, cache_salt=cache_salt)
 
 
 @contextlib.contextmanager
@@ -177,4 +212,4 @@ def _naming_prompt(index: int, many: bool) -> Iterator[None]:
     except InvalidRequest as error:
         if not many:
             raise
-        raise InvalidRequest(f"prompt {index}: {error}", error.param) from None
+        raise error.prefixed(f"prompt {index}: ") from None

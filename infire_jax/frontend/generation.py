@@ -8,8 +8,8 @@ from typing import TypeAlias
 from infire_jax.engine.contract import Ticket, TokenEngine, TokenEvent
 from infire_jax.frontend.results import Ending, Output, Result, ToolCall, Usage, join
 from infire_jax.frontend.validator import Job
-from infire_jax.text.calls.parser import Call
 from infire_jax.text.detokenizer import Detokenizer
+from infire_jax.text.reply import Piece, ReplyReader
 from infire_jax.text.stop_strings import StopStrings
 from infire_jax.text.tokenizer import Tokenizer
 
@@ -25,9 +25,16 @@ class Generation:
     """
 
     def __init__(
-        self, engine: TokenEngine, tokenizer: Tokenizer, job: Job, deliver: Deliver, *, stream: bool
+        self,
+        engine: TokenEngine,
+        tokenizer: Tokenizer,
+        job: Job,
+        deliver: Deliver,
+        *,
+        stream: bool,
+        fingerprint: str = "",
     ) -> None:
-        self._request, self._deliver = job.request, deliver
+        self._request, self._deliver, self._fingerprint = job.request, deliver, fingerprint
         self._samples = [_Sample(tokenizer, job) for _ in range(job.request.sampling.n)]
         self._unfinished = len(self._samples)
         self._withheld: list[Result] | None = None if stream else []
@@ -64,7 +71,9 @@ class Generation:
         output = self._samples[event.index].advance(event)
         if output.finish_reason and not event.finish_reason and self._ticket:
             self._ticket.cancel(event.index)
-        delta = Result(outputs=[output], seed=self._request.sampling.seed)
+        delta = Result(
+            outputs=[output], seed=self._request.sampling.seed, system_fingerprint=self._fingerprint
+        )
         if self._cached_tokens is None:
             self._cached_tokens = event.cached_tokens
             delta = self._with_prompt(delta, event)
@@ -75,6 +84,7 @@ class Generation:
                 prompt_tokens=len(self._request.prompt_ids),
                 completion_tokens=sum(sample.length for sample in self._samples),
                 cached_tokens=self._cached_tokens,
+                reasoning_tokens=sum(sample.reader.reasoning_tokens for sample in self._samples),
             )
             delta = dataclasses.replace(delta, usage=usage)
         if self._withheld is None:
@@ -97,8 +107,10 @@ class Generation:
 class _Sample:
     def __init__(self, tokenizer: Tokenizer, job: Job) -> None:
         self._request, self._sampling = job.request, job.request.sampling
-        self._detokenizer = Detokenizer(tokenizer, job.request.prompt_ids, job.request.grammar is not None)
-        self._parser = job.calling.parser() if job.calling else None
+        enforced = job.request.grammar is not None
+        answer = Detokenizer(tokenizer, () if job.new_turn else job.request.prompt_ids, verbatim=enforced)
+        parser = job.calling.parser(enforced, job.skip_special_tokens) if job.calling else None
+        self.reader = ReplyReader(tokenizer, answer, job.thinking, parser, job.skip_special_tokens)
         self._stops = StopStrings(job.stop)
         self.length = 0
         self.finished = False
@@ -106,12 +118,13 @@ class _Sample:
     def advance(self, event: TokenEvent) -> Output:
         token_ids = [] if event.token_id is None else [event.token_id]
         self.length += len(token_ids)
-        text, calls, reason = self._read(event)
+        (reasoning, text, calls), reason = self._read(event)
         self.finished = reason is not None
         wanted, scores = self._sampling.logprobs, [event.score] if event.score else []
         return Output(
             index=event.index,
             text=text,
+            reasoning=reasoning,
             token_ids=token_ids,
             finish_reason=reason,
             logprobs=None if wanted is None else [score.logprob for score in scores],
@@ -122,25 +135,21 @@ class _Sample:
             ],
         )
 
-    def _read(self, event: TokenEvent) -> tuple[str, list[Call], Ending | None]:
-        """Stop strings see only what the parser leaves, so none cuts a call in two."""
-        token, reason, parser = event.token_id, event.finish_reason, self._parser
-        text, calls = "", list[Call]()
-        if token is not None and token not in self._sampling.stop_ids:
-            text = self._detokenizer.push(token) + (parser.sign(token) if parser else "")
+    def _read(self, event: TokenEvent) -> tuple[Piece, Ending | None]:
+        """Stop strings see only the text of the answer, so none ends the thinking or cuts a call in two."""
+        token, reason = event.token_id, event.finish_reason
+        pieces = [] if token is None or token in self._sampling.stop_ids else [self.reader.push(token)]
         if reason:
-            text += self._detokenizer.flush()
-        if parser:
-            text = parser.push(text)
-        if parser and reason:
-            rest, calls = parser.finish()
-            text += rest
+            pieces.append(self.reader.finish())
+        calls = pieces[-1].calls if pieces else ()
+        text = "".join(piece.text for piece in pieces)
         text = self._stops.push(text, armed=self.length > self._sampling.min_tokens)
         if self._stops.matched:
             reason = "stop"
         elif reason:
             text += self._stops.flush()
-        return text, calls, "tool_calls" if calls and reason == "stop" else reason
+        whole = Piece("".join(piece.reasoning for piece in pieces), text, calls)
+        return whole, "tool_calls" if calls and reason == "stop" else reason
 
     def _call_id(self, sample: int, index: int) -> str:
         """A seed repeats it with the reply. The prompt tells the turns of a seeded conversation apart."""

@@ -28,8 +28,8 @@ class SamplingParams:
     None means unset. The model's `generation_config.json` then decides, and failing that the default below.
 
     Attributes:
-        max_tokens: The most new tokens; 0 only scores the prompt. Default: 1,024, or what the context
-            has room for.
+        max_tokens: The most new tokens; 0 only scores the prompt. Default: what the context has room for,
+            but for a plain prompt at most 1,024.
         min_tokens: No stop token or stop string ends the reply within this many tokens. Default: 0.
         temperature: 0 always takes the likeliest token. Default: 1.
         top_p: Sample from the fewest likeliest tokens that hold this much probability. Default: 1.
@@ -37,7 +37,7 @@ class SamplingParams:
         min_p: Leave out tokens less likely than this fraction of the likeliest. Default: 0.
         seed: The same seed gives the same tokens. Default: a new one, which the result reports.
         n: How many samples to draw. Default: 1.
-        stop: Strings that end the reply, and are left out of its text.
+        stop: Strings that end the answer, and are left out of its text. They do not apply to thinking.
         stop_token_ids: Tokens that end the reply, beside the model's own.
         ignore_eos: Go on past the model's own stop tokens.
         repetition_penalty: Above 1, discourages the tokens of the prompt and the reply. Default: 1.
@@ -50,6 +50,9 @@ class SamplingParams:
         json_object: The reply is any JSON object.
         regex: The whole reply matches this regular expression.
         choices: The reply is one of these strings. Set at most one of these four.
+        skip_special_tokens: False keeps the names of special tokens in the reply. Default: true.
+        add_special_tokens: Put the tokenizer's BOS first. Default: for a text, but not for a chat.
+        cache_salt: Requests share cached prefixes only if it is equal.
     """
 
     max_tokens: int | None = None
@@ -73,6 +76,9 @@ class SamplingParams:
     json_object: bool | None = None
     regex: str | None = None
     choices: Sequence[str] | None = None
+    skip_special_tokens: bool | None = None
+    add_special_tokens: bool | None = None
+    cache_salt: str | None = None
 
     def __post_init__(self) -> None:
         for name, value in given(self).items():
@@ -103,21 +109,12 @@ def _number(least: float, most: float) -> Callable[[str, Any], float]:
     return functools.partial(values.number, least=least, most=most)
 
 
-def _top_p(name: str, value: Any) -> float:
-    if values.number(name, value, 0, 1) == 0:
-        values.refuse(name, "above 0", value)
-    return float(value)
-
-
 def _stop(name: str, value: Any) -> tuple[str, ...]:
     stops = [value] if isinstance(value, str) else value
     if not values.is_list(stops):
         values.refuse(name, "a string or a list of strings", value)
     values.at_most(name, len(stops), MAX_STOP_STRINGS, "strings")
-    checked = tuple(values.text("a stop string", stop, MAX_STOP_LENGTH) for stop in stops)
-    if "" in checked:
-        raise InvalidRequest("a stop string is empty")
-    return checked
+    return tuple(filter(None, (values.text("a stop string", stop, MAX_STOP_LENGTH) for stop in stops)))
 
 
 def _stop_token_ids(name: str, value: Any) -> tuple[int, ...]:
@@ -157,7 +154,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "max_tokens": _whole(0),
     "min_tokens": _whole(0),
     "temperature": _number(0, 3e38),
-    "top_p": _top_p,
+    "top_p": _number(0, 1),
     "top_k": _whole(-1),
     "min_p": _number(0, 1),
     "seed": _whole(0, 2**64 - 1),
@@ -175,4 +172,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "json_object": values.flag,
     "regex": functools.partial(values.text, most=MAX_REGEX_LENGTH),
     "choices": _choices,
+    "skip_special_tokens": values.flag,
+    "add_special_tokens": values.flag,
+    "cache_salt": values.text,
 }

@@ -1,26 +1,34 @@
 """The three kinds of prompt, and the checks of them that hold for every model."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 from infire_jax.errors import InvalidRequest
 from infire_jax.frontend import documents, values
 from infire_jax.frontend.tools import Tools, function_name, read_tools
+from infire_jax.text.chat.shape import Message
 
 # Many templates drop a message of any other role without a word.
-ROLES = ("system", "user", "assistant", "tool")
+ROLES = ("system", "user", "assistant", "tool", "developer")
+REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 MAX_MESSAGES = 2**14
 
-_SET_BY_US = ("self", "messages", "tools", "add_generation_prompt")
-_FURTHER_KEYS = {"assistant": ("tool_calls",), "tool": ("tool_call_id",)}
+_SET_BY_US = ("self", "messages", "tools", "add_generation_prompt", "continue_final_message")
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_FURTHER_KEYS = {"assistant": ("tool_calls", *_REASONING_KEYS, "refusal"), "tool": ("tool_call_id",)}
+# Clients add these to a reply and send it back whole. None has anything that the content lacks.
+_CLIENTS_KEYS = ("parsed", "annotations", "cache_control", "provider_specific_fields")
 
 
 @dataclasses.dataclass(frozen=True)
 class Chat:
-    messages: tuple[dict[str, Any], ...]  # each content is a string
+    messages: tuple[Message, ...]
     tools: Tools | None = None
     variables: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # for the template
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
 
 
 Prompt: TypeAlias = str | tuple[int, ...] | Chat
@@ -45,6 +53,9 @@ def read_chat(
     tool_choice: Any = None,
     parallel_tool_calls: Any = None,
     chat_template_kwargs: Any = None,
+    reasoning_effort: Any = None,
+    add_generation_prompt: Any = None,
+    continue_final_message: Any = None,
 ) -> Chat:
     """Each argument as in a request to OpenAI's chat completions."""
     with values.blaming("messages"):
@@ -54,7 +65,38 @@ def read_chat(
         messages = tuple(_read_message(f"message {index}", message) for index, message in enumerate(value))
     with values.blaming("chat_template_kwargs"):
         variables = _read_variables("chat_template_kwargs", chat_template_kwargs)
-    return Chat(messages, read_tools(tools, tool_choice, parallel_tool_calls), variables)
+    with values.blaming("reasoning_effort"):
+        variables = _with_effort(variables, reasoning_effort)
+    offered = read_tools(tools, tool_choice, parallel_tool_calls)
+    return Chat(
+        messages,
+        offered,
+        variables,
+        *_read_ending(messages[-1], add_generation_prompt, continue_final_message),
+    )
+
+
+def _with_effort(variables: dict[str, Any], effort: Any) -> dict[str, Any]:
+    if effort is None:
+        return variables
+    if effort not in REASONING_EFFORTS:
+        values.refuse("reasoning_effort", f"one of {', '.join(REASONING_EFFORTS)}", effort)
+    # Most templates know no levels, only one of these switches.
+    switches = {"enable_thinking": False, "thinking": False} if effort == "none" else {}
+    return switches | variables | {"reasoning_effort": str(effort)}
+
+
+def _read_ending(last: Message, new_turn: Any, continues: Any) -> tuple[bool, bool]:
+    """Whether the prompt ends with the start of a new turn, and whether within the last message."""
+    with values.blaming("add_generation_prompt"):
+        new_turn = new_turn if new_turn is None else values.flag("add_generation_prompt", new_turn)
+    with values.blaming("continue_final_message"):
+        continues = continues is not None and values.flag("continue_final_message", continues)
+        if continues and new_turn:
+            raise InvalidRequest("continue_final_message and add_generation_prompt cannot both be true")
+        if continues and "tool_calls" in last:
+            raise InvalidRequest("the final message has tool_calls, so it cannot be continued")
+    return not continues if new_turn is None else new_turn, continues
 
 
 def _read_variables(name: str, value: Any) -> dict[str, Any]:
@@ -67,16 +109,17 @@ def _read_variables(name: str, value: Any) -> dict[str, Any]:
     return variables
 
 
-def _read_message(name: str, message: Any) -> dict[str, Any]:
+def _read_message(name: str, message: Any) -> Message:
+    if hasattr(message, "model_dump"):  # a reply of OpenAI's client
+        message = message.model_dump(exclude={"parsed"})
     if not isinstance(message, Mapping):
         values.refuse(name, "a dict with a role and a content", message)
     role = values.text(f"the role of {name}", message.get("role"))
-    role = "system" if role == "developer" else role  # OpenAI's newer word for it
     if role not in ROLES:
         values.refuse(f"the role of {name}", f"one of {', '.join(ROLES)}", role)
     known = ("role", "content", "name", *_FURTHER_KEYS.get(role, ()))
     for key, value in message.items():
-        if key not in known and value is not None and value != []:  # clients send their replies back whole
+        if key not in (*known, *_CLIENTS_KEYS) and value is not None and value != []:
             raise InvalidRequest(
                 f"{name} has the key {key!r}; only {', '.join(known)} are supported in the role {role}"
             )
@@ -88,21 +131,25 @@ def _read_message(name: str, message: Any) -> dict[str, Any]:
     for key in ("tool_call_id", "name"):
         if message.get(key):
             read[key] = values.label(f"the {key} of {name}", message[key])
-    content = message.get("content")
-    return read | {"content": "" if calls and content is None else _read_content(name, content)}
+    if key := next((key for key in _REASONING_KEYS if message.get(key) not in (None, "", [])), ""):
+        read["reasoning_content"] = values.text(f"the {key} of {name}", message[key])
+    content = message.get("content") or message.get("refusal") or message.get("content")
+    absent = content is None and (calls or "reasoning_content" in read)
+    return read | {"content": None if absent else _read_content(name, content)}
 
 
-def _read_content(name: str, content: Any) -> str:
+def _read_content(name: str, content: Any) -> str | list[dict[str, str]]:
     if not values.is_list(content):
         return values.text(f"the content of {name}", content)
     for part in content:
         if not isinstance(part, Mapping) or part.get("type") != "text":
             values.refuse(f"each part of {name}", '{"type": "text", "text": ...}, as models read text', part)
-    return "\n".join(values.text(f"the text of a part of {name}", part.get("text")) for part in content)
+    texts = [values.text(f"the text of a part of {name}", part.get("text")) for part in content]
+    return [{"type": "text", "text": text} for text in texts] or ""
 
 
 def _read_call(name: str, call: Any) -> dict[str, Any]:
-    """The arguments become a dict, which is what templates expect."""
+    """Most templates expect the arguments as a dict, and some as the text that was written."""
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or call.get("type") not in (None, "function"):
         values.refuse(name, '{"id": ..., "function": {"name": ..., "arguments": ...}}', call)
@@ -117,4 +164,5 @@ def _read_call(name: str, call: Any) -> dict[str, Any]:
             "name": function_name(f"the name of {name}", function.get("name")),
             "arguments": arguments,
         },
+        "written": given if isinstance(given, str) else json.dumps(arguments, ensure_ascii=False),
     }

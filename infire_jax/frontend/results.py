@@ -38,7 +38,8 @@ class Output:
 
     Attributes:
         index: Which sample.
-        text: Without special tokens, and without the stop token or stop string that ended it.
+        text: The answer, without special tokens, and without the stop token or stop string that ended it.
+        reasoning: In a chat, what the model thought before it answered, without the marks around that.
         token_ids: Every new token, also those of the stop.
         finish_reason: "stop", "length", or "tool_calls" for a stop after calls; in a stream, None until the
             sample's last delta.
@@ -54,21 +55,27 @@ class Output:
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None
     tool_calls: list[ToolCall] = dataclasses.field(default_factory=list)
+    reasoning: str = ""
 
     @property
     def message(self) -> dict[str, Any]:
         """The assistant's turn, to add to the conversation."""
         calls = {"tool_calls": [call.to_dict() for call in self.tool_calls]} if self.tool_calls else {}
-        return {"role": "assistant", "content": self.text, **calls}
+        thinking = {"reasoning_content": self.reasoning} if self.reasoning else {}
+        return {"role": "assistant", "content": self.text, **thinking, **calls}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Usage:
-    """The prompt counts once and the completions together. Cached tokens are among the prompt's."""
+    """The prompt counts once and the completions together.
+
+    Cached tokens are among the prompt's, and those of the reasoning among the completions'.
+    """
 
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int
+    reasoning_tokens: int = 0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -77,6 +84,8 @@ class Result:
 
     In a stream each delta has one output. Only the first delta has the `prompt_` fields, and only the last
     has `usage`. The prompt's first token has no log-probability, so both of its lists begin with None.
+
+    `system_fingerprint` is the same for all replies of one model with one adapter and one chat template.
     """
 
     outputs: list[Output]
@@ -85,6 +94,7 @@ class Result:
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: list[float | None] | None = None
     prompt_top_logprobs: list[dict[int, float] | None] | None = None
+    system_fingerprint: str = ""
 
     @property
     def index(self) -> int:
@@ -93,6 +103,10 @@ class Result:
     @property
     def text(self) -> str:
         return self.outputs[0].text
+
+    @property
+    def reasoning(self) -> str:
+        return self.outputs[0].reasoning
 
     @property
     def token_ids(self) -> list[int]:
@@ -132,6 +146,7 @@ def _join_sample(pieces: list[Output]) -> Output:
     return dataclasses.replace(
         last,
         text="".join(piece.text for piece in pieces),
+        reasoning="".join(piece.reasoning for piece in pieces),
         token_ids=_chain(piece.token_ids for piece in pieces),
         tool_calls=_chain(piece.tool_calls for piece in pieces),
         logprobs=None if last.logprobs is None else _chain(piece.logprobs for piece in pieces),

@@ -1,10 +1,12 @@
 """What a request asks of the form of its reply: a structure, calls, or either."""
 
+import contextlib
 import dataclasses
 import json
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
+from infire_jax.errors import InvalidRequest
 from infire_jax.frontend import values
 from infire_jax.frontend.params import SamplingParams
 from infire_jax.frontend.tools import Tools
@@ -13,9 +15,11 @@ from infire_jax.text.calls.enforcing import calls_grammar
 from infire_jax.text.calls.formats import CallFormat
 from infire_jax.text.calls.parser import CallParser
 from infire_jax.text.grammar import rules
+from infire_jax.text.grammar.simplifying import loosened
 from infire_jax.text.tokenizer import Tokenizer
 
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+_Compiled = TypeVar("_Compiled")
 
 
 def structure_rule(params: SamplingParams) -> str | None:
@@ -38,7 +42,7 @@ class Calling:
 
     @classmethod
     def of(cls, tools: Tools, tokenizer: Tokenizer) -> "Calling":
-        call_format = dialect_of(tokenizer.chat_template).format
+        call_format = dialect_of(tokenizer.tool_template).format
         ids = {marker: tokenizer.added_ids.get(marker) for marker in sorted(call_format.markers)}
         special = {
             marker: token
@@ -47,27 +51,36 @@ class Calling:
         }
         return cls(tools, call_format, special)
 
-    def parser(self) -> CallParser:
-        return CallParser(self.format, self.special, self.tools.callable)
-
-    def grammar(self, structure: str | None) -> str | None:
-        """None where nothing is promised of the calls, so that the model writes as it would."""
-        functions, required = self.tools.callable, self.tools.choice == "required"
-        strict = {name for name, function in functions.items() if required or function.get("strict")}
-        if not strict and self.tools.parallel and structure is None:
-            return None
-        schemas = {
-            name: _arguments_schema(function) if name in strict else rules.ANY_OBJECT
-            for name, function in functions.items()
-        }
-        return calls_grammar(
-            self.format,
-            self.special,
-            schemas,
-            parallel=self.tools.parallel,
-            required=required,
-            structure=structure,
+    def parser(self, enforced: bool = False, skip_special_tokens: bool = True) -> CallParser:
+        names = self.tools.callable
+        return CallParser(
+            self.format, self.special, names, enforced=enforced, skip_special_tokens=skip_special_tokens
         )
+
+    def grammar(self, structure: str | None, compile_: Callable[[str], _Compiled]) -> _Compiled | None:
+        """None where nothing is promised of the calls, so that the model writes as it would.
+
+        A function that is not strict is offered under any schema, so a call of it that is required follows
+        as much of that schema as can be enforced.
+        """
+        functions, required = self.tools.callable, self.tools.choice == "required"
+        strict = {name for name, function in functions.items() if function.get("strict")}
+        if not (strict or required) and self.tools.parallel and structure is None:
+            return None
+
+        def compiled(schema_of_others: Callable[[Mapping[str, Any]], Mapping[str, Any]]) -> _Compiled:
+            schemas = {
+                name: _arguments_schema(function) if name in strict else schema_of_others(function)
+                for name, function in functions.items()
+            }
+            options = {"parallel": self.tools.parallel, "required": required}
+            return compile_(calls_grammar(self.format, self.special, schemas, structure=structure, **options))
+
+        if not required:
+            return compiled(lambda _: rules.ANY_OBJECT)
+        with contextlib.suppress(InvalidRequest):
+            return compiled(_arguments_schema)
+        return compiled(lambda function: _enforceable_schema(function, compile_))
 
 
 def _arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,3 +88,12 @@ def _arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
     if schema.get("type", "object") != "object":
         values.refuse(f"the type of the parameters of {function['name']}", '"object"', schema["type"])
     return {"type": "object", **schema}
+
+
+def _enforceable_schema(function: Mapping[str, Any], compile_: Callable[[str], object]) -> Mapping[str, Any]:
+    exact = (function.get("parameters") or _NO_ARGUMENTS) | rules.ANY_OBJECT
+    for schema in (exact, loosened(exact, keep_patterns=True), loosened(exact, keep_patterns=False)):
+        with contextlib.suppress(InvalidRequest):
+            compile_(f"start: {rules.json_schema(schema)}")
+            return dict(schema)
+    return rules.ANY_OBJECT

@@ -22,6 +22,7 @@ class Tools:
     choice: Literal["none", "auto", "required"] = "auto"
     named: str | None = None  # the one function that must be called; `choice` is then "required"
     parallel: bool = True
+    allowed: tuple[str, ...] | None = None  # if set, the only functions that may be called
 
     @property
     def callable(self) -> dict[str, dict[str, Any]]:
@@ -29,7 +30,8 @@ class Tools:
         functions = {tool["function"]["name"]: tool["function"] for tool in self.offered}
         if self.choice == "none":
             return {}
-        return {self.named: functions[self.named]} if self.named else functions
+        names = (self.named,) if self.named else self.allowed or functions
+        return {name: functions[name] for name in names}
 
 
 def read_tools(tools: Any, tool_choice: Any, parallel_tool_calls: Any) -> Tools | None:
@@ -50,8 +52,32 @@ def read_tools(tools: Any, tool_choice: Any, parallel_tool_calls: Any) -> Tools 
                 if name not in names:
                     values.refuse("the function in tool_choice", "one of the tools", name)
                 return Tools(offered, "required", name, False)
-        wanted = '"none", "auto", "required" or {"type": "function", "function": {"name": NAME}}'
+            case {
+                "type": "allowed_tools",
+                "allowed_tools": {"mode": "auto" | "required" as mode, "tools": some},
+            }:
+                if not (allowed := _read_allowed(some, names)) and mode == "required":
+                    raise InvalidRequest('allowed_tools has the mode "required", but no tools')
+                return Tools(offered, mode if allowed else "none", None, parallel, allowed or None)
+        wanted = (
+            '"none", "auto", "required", {"type": "function", "function": {"name": NAME}} or '
+            '{"type": "allowed_tools", "allowed_tools": {"mode": "auto" or "required", "tools": [...]}}'
+        )
         values.refuse("tool_choice", wanted, tool_choice)
+
+
+def _read_allowed(tools: Any, names: list[str]) -> tuple[str, ...]:
+    if not values.is_list(tools):
+        values.refuse("the tools in allowed_tools", "a list", tools)
+    allowed = []
+    for tool in tools:
+        match tool:
+            case {"type": "function", "function": {"name": str(name)}} if name in names:
+                allowed.append(name)
+            case _:
+                wanted = 'one of the tools, as {"type": "function", "function": {"name": NAME}}'
+                values.refuse("each tool in allowed_tools", wanted, tool)
+    return tuple(dict.fromkeys(allowed))
 
 
 def function_name(name: str, value: Any) -> str:

@@ -1,20 +1,29 @@
 """The one way from a prompt and its `SamplingParams` to a request that the engine can trust."""
 
 import dataclasses
+import functools
+import hashlib
+import json
 import secrets
 from collections.abc import Iterable
 
 from infire_jax.engine.contract import Grammar, Request, Sampling
-from infire_jax.errors import InvalidRequest
+from infire_jax.errors import ContextLengthExceeded, InvalidRequest
 from infire_jax.frontend import tokenizing, values
 from infire_jax.frontend.model_defaults import ModelDefaults
 from infire_jax.frontend.params import STRUCTURES, SamplingParams, given, structures
 from infire_jax.frontend.prompts import Chat, Prompt
 from infire_jax.frontend.structure import Calling, structure_rule
+from infire_jax.text.grammar.after_thinking import AfterThinking, read_source
 from infire_jax.text.grammar.matcher import CompiledGrammar
+from infire_jax.text.thinking import Thinking
 from infire_jax.text.tokenizer import Tokenizer
 
-DEFAULT_MAX_TOKENS = 1024
+DEFAULT_MAX_TOKENS = 1024  # after a plain prompt
+_NOT_FOR_THE_SAMPLER = (
+    *("stop", "stop_token_ids", "ignore_eos", "skip_special_tokens", "add_special_tokens", "cache_salt"),
+    *STRUCTURES,
+)
 _GREEDY_BELOW = 1e-6  # dividing logits by a far smaller temperature would overflow float32
 _HOTTEST = 1e30  # as flat as any higher temperature, whose reciprocal would be 0 in float32
 _LEAST_TOP_P = 1e-30  # keeps only the likeliest token, as any smaller value would, but is not 0 in float32
@@ -27,6 +36,9 @@ class Job:
     request: Request
     stop: tuple[str, ...]
     calling: Calling | None = None
+    thinking: Thinking | None = None
+    new_turn: bool = False  # the reply is a text of its own, and does not go on from the prompt's
+    skip_special_tokens: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,49 +49,78 @@ class Validator:
     max_model_len: int
 
     def validate(
-        self, prompt: Prompt, params: SamplingParams, request_id: str = "", session: str = ""
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        request_id: str = "",
+        session: str = "",
+        caller: str = "",
     ) -> Job:
-        """Raises `InvalidRequest`. Tokenizing and compiling take a while, so keep this off an event loop."""
+        """Raises `InvalidRequest`. Tokenizing and compiling take a while, so keep this off an event loop.
+
+        `caller` is the API key that the request came with, if the server has keys.
+        """
         with values.blaming("request_id"):
             request_id = values.label("request_id", request_id) or secrets.token_hex(8)
         session = values.label("the session", session)
-        tools = prompt.tools if isinstance(prompt, Chat) else None
+        chat = prompt if isinstance(prompt, Chat) else None
+        tools = chat.tools if chat else None
         with values.blaming("tools"):
             calling = Calling.of(tools, self.tokenizer) if tools and tools.callable else None
-        with values.blaming("messages" if isinstance(prompt, Chat) else "prompt"):
-            prompt_ids = self._prompt_ids(prompt)
-        sampling = self._sampling(params, prompt_ids)
-        grammar = self._grammar(params, calling, sampling)
-        request = Request(request_id, prompt_ids, sampling, session=session, grammar=grammar)
-        return Job(request, tuple(params.stop or ()), calling)
+        with values.blaming("messages" if chat else "prompt"):
+            prompt_ids, thinking = self._tokenized(prompt, params.add_special_tokens)
+        # A chat's reply has an end of its own, which a base model's continuation may never reach.
+        sampling = self._sampling(params, prompt_ids, self.max_model_len if chat else DEFAULT_MAX_TOKENS)
+        grammar: Grammar | None = (answer := self._grammar(params, calling, sampling))
+        if answer and thinking:
+            grammar = after = AfterThinking(answer, thinking, self.tokenizer, self.vocab_size)
+            thinking = after.thinking
+        scope = _cache_scope(caller, params.cache_salt or "")
+        return Job(
+            Request(request_id, prompt_ids, sampling, session=session, grammar=grammar, cache_scope=scope),
+            tuple(params.stop or ()),
+            calling,
+            thinking,
+            new_turn=chat is not None and chat.add_generation_prompt,
+            skip_special_tokens=params.skip_special_tokens is not False,
+        )
 
-    def tokenize(self, prompt: Prompt) -> tuple[int, ...]:
-        return tokenizing.tokenize(self.tokenizer, prompt)
+    def tokenize(self, prompt: Prompt, add_special_tokens: bool | None = None) -> tuple[int, ...]:
+        return tokenizing.tokenize(self.tokenizer, prompt, add_special_tokens).ids
 
     def compile(self, source: str, sampling: Sampling) -> Grammar:
+        """From the `source` of a grammar that another process has made."""
+        source, thinking = read_source(source)
+        answer = self._compile(sampling, source)
+        return AfterThinking(answer, thinking, self.tokenizer, self.vocab_size) if thinking else answer
+
+    def _compile(self, sampling: Sampling, source: str) -> CompiledGrammar:
         return CompiledGrammar(source, self.tokenizer, self.vocab_size, sampling.stop_ids)
 
-    def _grammar(self, params: SamplingParams, calling: Calling | None, sampling: Sampling) -> Grammar | None:
+    def _grammar(
+        self, params: SamplingParams, calling: Calling | None, sampling: Sampling
+    ) -> CompiledGrammar | None:
         structure = grammar = None
         for name in structures(params):  # also alone where there are tools, to tell whose fault an error is
             with values.blaming(name):
                 structure = structure_rule(params)
-                grammar = self.compile(f"start: {structure}", sampling)
+                grammar = self._compile(sampling, f"start: {structure}")
         with values.blaming("tools"):
-            source = calling.grammar(structure) if calling else None
-            return self.compile(source, sampling) if source else grammar
+            return (
+                calling.grammar(structure, functools.partial(self._compile, sampling)) if calling else grammar
+            )
 
-    def _prompt_ids(self, prompt: Prompt) -> tuple[int, ...]:
+    def _tokenized(self, prompt: Prompt, add_special_tokens: bool | None) -> tokenizing.Tokenized:
         tokenizing.refuse_hopeless(self.tokenizer, prompt, self.max_model_len)
-        ids = self.tokenize(prompt)
+        ids, _ = tokenized = tokenizing.tokenize(self.tokenizer, prompt, add_special_tokens)
         if not ids or not prompt:  # an empty text may still have got a BOS
             raise InvalidRequest("the prompt is empty")
         if len(ids) > self.max_model_len:
-            raise InvalidRequest(
+            raise ContextLengthExceeded(
                 f"the prompt is too long: it has {len(ids)} tokens, and max_model_len is {self.max_model_len}"
             )
         self.check_ids("the prompt", ids)
-        return ids
+        return tokenized
 
     def check_ids(self, name: str, ids: Iterable[int], param: str | None = None) -> None:
         for token in ids:
@@ -89,13 +130,13 @@ class Validator:
                     param,
                 )
 
-    def _sampling(self, params: SamplingParams, prompt_ids: tuple[int, ...]) -> Sampling:
+    def _sampling(self, params: SamplingParams, prompt_ids: tuple[int, ...], default_length: int) -> Sampling:
         self.check_ids("logit_bias", params.logit_bias or (), "logit_bias")
         chosen = given(self.defaults.params) | given(params)
-        for name in ("stop", "stop_token_ids", "ignore_eos", *STRUCTURES):
+        for name in _NOT_FOR_THE_SAMPLER:
             chosen.pop(name, None)
         chosen.update(
-            max_tokens=self._max_tokens(params, len(prompt_ids)),
+            max_tokens=self._max_tokens(params, len(prompt_ids), default_length),
             stop_ids=self._stop_ids(params),
             logit_bias=tuple(sorted((params.logit_bias or {}).items())),
         )
@@ -108,26 +149,26 @@ class Validator:
             top_k=sampling.top_k if 0 < sampling.top_k < self.vocab_size else 0,
         )
 
-    def _max_tokens(self, params: SamplingParams, prompt_length: int) -> int:
+    def _max_tokens(self, params: SamplingParams, prompt_length: int, default: int) -> int:
         room = self.max_model_len - prompt_length
         name, needed = "max_tokens", params.max_tokens
         if needed is None:
             name, needed = "min_tokens", params.min_tokens or 0
             if room == 0:
-                raise InvalidRequest(
+                raise ContextLengthExceeded(
                     f"the prompt is too long: its {prompt_length} tokens fill max_model_len and leave no "
                     "room for a reply; max_tokens=0 only scores it",
                     "max_tokens",
                 )
         if needed > room:
-            raise InvalidRequest(
+            raise ContextLengthExceeded(
                 f"{name} is {needed}, but the prompt's {prompt_length} tokens leave room for {room} "
                 f"within max_model_len ({self.max_model_len})",
                 name,
             )
         if params.max_tokens is not None:
             return needed
-        return min(room, max(needed, self.defaults.params.max_tokens or DEFAULT_MAX_TOKENS))
+        return min(room, max(needed, self.defaults.params.max_tokens or default))
 
     def _stop_ids(self, params: SamplingParams) -> frozenset[int]:
         ids = set(params.stop_token_ids or ())
@@ -141,3 +182,8 @@ class Validator:
                 "min_tokens cannot be met: every token of the vocabulary is a stop token", "min_tokens"
             )
         return frozenset(ids)
+
+
+def _cache_scope(caller: str, salt: str) -> bytes:
+    """It cannot be worked out without the key, so not even a worker's other callers can name it."""
+    return hashlib.sha256(json.dumps([caller, salt]).encode()).digest() if caller or salt else b""

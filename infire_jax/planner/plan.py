@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from infire_jax.checkpoint import locate, read_json
+from infire_jax.checkpoint import locate, read_model_settings
 from infire_jax.engine import placement
 from infire_jax.engine.budget import GIB, OUTSIDE_XLA
 from infire_jax.engine.config import EngineConfig
@@ -19,7 +19,7 @@ def plan(config: EngineConfig, hardware: Hardware, compile: bool = False) -> dic
         compiled.check_compiler(hardware.card)
     given = given_sharding(config, hardware)
     subject = Subject.of(
-        read_json(locate(config.model, weights=False, revision=config.revision) / "config.json"),
+        read_model_settings(locate(config.model, weights=False, revision=config.revision)),
         max_model_len=config.max_model_len,
         sequences=config.max_num_seqs,
         batched_tokens=config.max_num_batched_tokens,

@@ -13,17 +13,19 @@ def pack_chat(chat: Chat) -> pb.Chat:
     packed = pb.Chat(
         messages=map(_pack_message, chat.messages),
         chat_template_kwargs=documents.write(chat.variables) if chat.variables else "",
+        add_generation_prompt=chat.add_generation_prompt,
+        continue_final_message=chat.continue_final_message,
     )
     if tools := chat.tools:
         packed.tools.extend(pb.Tool(function=documents.write(tool["function"])) for tool in tools.offered)
         packed.tool_choice, packed.required_tool = ("", tools.named) if tools.named else (tools.choice, "")
         packed.parallel_tool_calls = tools.parallel
+        packed.allowed_tools.extend(tools.allowed or ())
     return packed
 
 
 def unpack_chat(chat: pb.Chat) -> Chat:
-    if chat.tool_choice and chat.required_tool:
-        raise InvalidRequest("set tool_choice or required_tool, not both", "tool_choice")
+    choice = _tool_choice(chat)
     with values.blaming("messages"):
         values.at_most("the chat", len(chat.messages), MAX_MESSAGES, "messages")
     with values.blaming("tools"):
@@ -33,14 +35,29 @@ def unpack_chat(chat: pb.Chat) -> Chat:
         ]
     with values.blaming("chat_template_kwargs"):
         variables = documents.parse("chat_template_kwargs", chat.chat_template_kwargs or "{}")
-    named = {"type": "function", "function": {"name": chat.required_tool}}
     return read_chat(
         [_unpack_message(message) for message in chat.messages],
         [{"type": "function", "function": function} for function in functions],
-        named if chat.required_tool else chat.tool_choice or None,
+        choice,
         chat.parallel_tool_calls if chat.HasField("parallel_tool_calls") else None,
         variables,
+        chat.reasoning_effort or None,
+        chat.add_generation_prompt if chat.HasField("add_generation_prompt") else None,
+        chat.continue_final_message,
     )
+
+
+def _tool_choice(chat: pb.Chat) -> Any:
+    def function(name: str) -> dict[str, Any]:
+        return {"type": "function", "function": {"name": name}}
+
+    if chat.required_tool and (chat.tool_choice or chat.allowed_tools):
+        other = "tool_choice" if chat.tool_choice else "allowed_tools"
+        raise InvalidRequest(f"set {other} or required_tool, not both", "tool_choice")
+    if chat.allowed_tools:
+        allowed = {"mode": chat.tool_choice or "auto", "tools": list(map(function, chat.allowed_tools))}
+        return {"type": "allowed_tools", "allowed_tools": allowed}
+    return function(chat.required_tool) if chat.required_tool else chat.tool_choice or None
 
 
 def _pack_message(message: dict[str, Any]) -> pb.ChatMessage:
@@ -48,18 +65,25 @@ def _pack_message(message: dict[str, Any]) -> pb.ChatMessage:
         pb.ToolCall(
             id=call["id"],
             name=call["function"]["name"],
-            arguments=documents.write(call["function"]["arguments"]),
+            arguments=call["written"],
         )
         for call in message.get("tool_calls", ())
     ]
     fields: dict[str, Any] = message | {"tool_calls": calls}
+    if isinstance(message["content"], list):
+        fields["content_parts"] = [part["text"] for part in fields.pop("content")]
     return pb.ChatMessage(**fields)
 
 
 def _unpack_message(message: pb.ChatMessage) -> dict[str, Any]:
+    if message.content and message.content_parts:
+        raise InvalidRequest("a message has content and content_parts; set one", "messages")
+    absent = not message.HasField("content") and (message.tool_calls or message.reasoning_content)
+    parts = [{"type": "text", "text": text} for text in message.content_parts]
     return {
         "role": message.role,
-        "content": message.content,
+        "content": parts or (None if absent else message.content),
+        "reasoning_content": message.reasoning_content or None,
         "tool_calls": [
             {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
             for call in message.tool_calls

@@ -6,8 +6,9 @@ from typing import Any
 import grpc
 
 from infire_jax import addresses
+from infire_jax.errors import ContextLengthExceeded, InvalidRequest
 from infire_jax.rpc.credentials import Credentials
-from infire_jax.rpc.wire import MAX_REQUEST_BYTES, PARAM_KEY
+from infire_jax.rpc.wire import CODE_KEY, MAX_REQUEST_BYTES, PARAM_KEY, TOO_LONG
 
 CALLER_PING_MS = 30_000  # so that a call to or from a vanished host ends
 # gRPC answers a ping without Python, so a busy worker does, and a frozen or unplugged one does not.
@@ -58,10 +59,12 @@ def async_worker_channel(address: str, credentials: Credentials) -> grpc.aio.Cha
     return _channel(grpc.aio, _target(address), credentials, _TO_WORKER)
 
 
-def param_of(error: grpc.RpcError) -> str | None:
-    """The field that a refusal blames."""
-    metadata: Any = error.trailing_metadata() or ()
-    return next((value for key, value in metadata if key == PARAM_KEY), None)
+def refusal_of(error: grpc.RpcError) -> InvalidRequest:
+    """What a call that ended with INVALID_ARGUMENT stands for."""
+    trailing: Any = error.trailing_metadata() or ()
+    metadata = dict(list(trailing))  # grpc.aio's has the methods of a dict, but iterates as pairs
+    kind = ContextLengthExceeded if metadata.get(CODE_KEY) == TOO_LONG else InvalidRequest
+    return kind(error.details() or "", metadata.get(PARAM_KEY))
 
 
 def explain(details: str | None) -> str:

@@ -15,6 +15,8 @@ from infire_jax.rpc.chat_wire import pack_chat, unpack_chat
 MAX_REQUEST_BYTES = 8 * 2**20
 SESSION_KEY = "x-session-affinity"  # in a call's metadata
 PARAM_KEY = "x-infire-param"  # in the trailing metadata of a refusal: the field at fault
+CODE_KEY = "x-infire-code"  # likewise, only for a request that is too long
+TOO_LONG = "context_length_exceeded"
 
 REASONS: dict[pb.FinishReason.ValueType, FinishReason | None] = {
     pb.FINISH_REASON_UNSPECIFIED: None,
@@ -60,6 +62,7 @@ def pack_result(result: Result, request_id: str) -> pb.GenerateResponse:
         pb.Output(
             index=output.index,
             text=output.text,
+            reasoning=output.reasoning,
             token_ids=output.token_ids,
             finish_reason=_ENDING_CODES[output.finish_reason],
             logprobs=output.logprobs,
@@ -73,6 +76,7 @@ def pack_result(result: Result, request_id: str) -> pb.GenerateResponse:
         usage=pb.Usage(**dataclasses.asdict(result.usage)) if result.usage else None,
         seed=result.seed,
         request_id=request_id,
+        system_fingerprint=result.system_fingerprint,
         prompt_token_ids=result.prompt_token_ids,
         prompt_logprobs=[logprob for logprob in result.prompt_logprobs or () if logprob is not None],
         prompt_top_logprobs=_pack_top(result.prompt_top_logprobs or ()),
@@ -85,6 +89,7 @@ def unpack_result(response: pb.GenerateResponse, asked: pb.SamplingParams) -> Re
         Output(
             index=output.index,
             text=output.text,
+            reasoning=output.reasoning,
             token_ids=list(output.token_ids),
             finish_reason=_ENDINGS[output.finish_reason],
             logprobs=list(output.logprobs) if asked.HasField("logprobs") else None,
@@ -100,12 +105,14 @@ def unpack_result(response: pb.GenerateResponse, asked: pb.SamplingParams) -> Re
         prompt_tokens=response.usage.prompt_tokens,
         completion_tokens=response.usage.completion_tokens,
         cached_tokens=response.usage.cached_tokens,
+        reasoning_tokens=response.usage.reasoning_tokens,
     )
     scored = bool(response.prompt_token_ids) and asked.HasField("prompt_logprobs")
     ranked = scored and asked.prompt_logprobs > 0
     return Result(
         outputs=outputs,
         seed=response.seed,
+        system_fingerprint=response.system_fingerprint,
         usage=usage if response.HasField("usage") else None,
         prompt_token_ids=list(response.prompt_token_ids) or None,
         prompt_logprobs=[None, *response.prompt_logprobs] if scored else None,
@@ -113,7 +120,7 @@ def unpack_result(response: pb.GenerateResponse, asked: pb.SamplingParams) -> Re
     )
 
 
-def pack_info(info: EngineInfo, has_chat_template: bool) -> pb.ModelInfoResponse:
+def pack_info(info: EngineInfo, has_chat_template: bool, system_fingerprint: str) -> pb.ModelInfoResponse:
     return pb.ModelInfoResponse(
         model=info.model,
         architecture=info.architecture,
@@ -122,6 +129,8 @@ def pack_info(info: EngineInfo, has_chat_template: bool) -> pb.ModelInfoResponse
         has_chat_template=has_chat_template,
         weights=info.weights,
         kernels=info.kernels,
+        lora=info.lora,
+        system_fingerprint=system_fingerprint,
         **dataclasses.asdict(info.memory),
     )
 

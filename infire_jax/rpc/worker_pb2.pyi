@@ -254,11 +254,14 @@ class DecodeRequest(_message.Message):
     FIRST_INDEX_FIELD_NUMBER: _builtins.int
     RESUMED_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
+    CACHE_SCOPE_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     first_index: _builtins.int
     """To continue one sample of a request: which it is, and the tokens that it has had."""
     grammar: _builtins.str
-    """llguidance's source of what the reply must match; empty for none."""
+    """The source of what the reply must match; empty for none."""
+    cache_scope: _builtins.bytes
+    """Empty, or a digest of the caller's key and salt. Only requests with the same share cached pages."""
     @_builtins.property
     def identity(self) -> Global___Identity: ...
     @_builtins.property
@@ -282,10 +285,11 @@ class DecodeRequest(_message.Message):
         first_index: _builtins.int = ...,
         resumed: _abc.Iterable[_builtins.int] | None = ...,
         grammar: _builtins.str = ...,
+        cache_scope: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_index", b"first_index", "grammar", b"grammar", "identity", b"identity", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "stop_ids", b"stop_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_scope", b"cache_scope", "first_index", b"first_index", "grammar", b"grammar", "identity", b"identity", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "stop_ids", b"stop_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -471,10 +475,13 @@ class PrefillRequest(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    CACHE_SCOPE_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     start: _builtins.int
     """Send the KV from here to the last token but one. It begins a page, unless no KV is wanted."""
     prompt_logprobs: _builtins.int
+    cache_scope: _builtins.bytes
+    """As in DecodeRequest."""
     @_builtins.property
     def identity(self) -> Global___Identity: ...
     @_builtins.property
@@ -487,10 +494,11 @@ class PrefillRequest(_message.Message):
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         start: _builtins.int = ...,
         prompt_logprobs: _builtins.int | None = ...,
+        cache_scope: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "identity", b"identity", "prompt_logprobs", b"prompt_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "identity", b"identity", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "start", b"start", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_scope", b"cache_scope", "identity", b"identity", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "start", b"start", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015

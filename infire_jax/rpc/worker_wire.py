@@ -1,6 +1,7 @@
 """Between the engine's types and the `infire.worker.v1` messages. Whatever reaches an engine is checked."""
 
 import dataclasses
+import hashlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,7 +13,7 @@ from infire_jax.handover.contract import KVLayout, Prefilled, PrefillJob
 from infire_jax.rpc import inference_pb2, wire
 from infire_jax.rpc import worker_pb2 as pb
 
-PROTOCOL = 2
+PROTOCOL = 3
 FETCH_KEY = "x-infire-fetch"  # in the metadata of a Supply call
 
 _WORDS = {
@@ -52,6 +53,7 @@ def pack_request(request: Request, identity: pb.Identity) -> pb.DecodeRequest:
         first_index=request.first_index,
         resumed=request.resumed,
         grammar=request.grammar.source if request.grammar else "",
+        cache_scope=request.cache_scope,
     )
 
 
@@ -70,6 +72,7 @@ def unpack_request(message: pb.DecodeRequest, validator: Validator) -> Request:
         first_index=message.first_index,
         resumed=tuple(message.resumed),
         grammar=validator.compile(message.grammar, sampling) if message.grammar else None,
+        cache_scope=_scope(message.cache_scope),
     )
 
 
@@ -89,7 +92,15 @@ def unpack_job(message: pb.PrefillRequest, validator: Validator, page_size: int)
         raise InvalidRequest(f"start must begin a page of the {len(ids)} tokens, and {start} does not")
     if message.HasField("prompt_logprobs"):
         top = values.whole_number("prompt_logprobs", message.prompt_logprobs, 0, MAX_TOP_LOGPROBS)
-    return PrefillJob(values.label("request_id", message.request_id), ids, start, top)
+    return PrefillJob(
+        values.label("request_id", message.request_id), ids, start, top, _scope(message.cache_scope)
+    )
+
+
+def _scope(scope: bytes) -> bytes:
+    if len(scope) not in (0, hashlib.sha256().digest_size):
+        raise InvalidRequest("a cache scope is empty or a SHA-256 digest")
+    return scope
 
 
 def pack_event(event: TokenEvent) -> pb.TokenEvent:

@@ -8,7 +8,7 @@ from typing import Any
 from jax.sharding import Mesh
 
 from infire_jax import loading
-from infire_jax.checkpoint import commit_of, locate, open_tensors, read_json, resolve
+from infire_jax.checkpoint import commit_of, locate, open_tensors, read_model_settings, resolve
 from infire_jax.engine import placement
 from infire_jax.engine.config import DEFAULT_MODEL, STANDALONE_OPTIONS, EngineConfig
 from infire_jax.engine.devices import find_devices
@@ -21,6 +21,7 @@ from infire_jax.lora.peft import read_adapter
 from infire_jax.models import Decoder, read_config
 from infire_jax.progress import progress
 from infire_jax.standalone.model import Model, Origin
+from infire_jax.text.chat_template import read_template_file
 from infire_jax.text.tokenizer import Tokenizer
 from infire_sharding import Partition, stage_meshes
 from unweight.backend import Backend
@@ -32,8 +33,8 @@ def load_model(model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) ->
 
     Args:
         model: A Hugging Face id, a local Hugging Face folder or a bundle.
-        **options: As for `LLM`: `revision`, `lora`, `lora_revision`, `weights`, `kernels`,
-            `tensor_parallel_size`, a `sharding` of one stage, `cpu_threads` and `cpu_devices`.
+        **options: As for `LLM`: `revision`, `lora`, `lora_revision`, `chat_template`, `weights`,
+            `kernels`, `tensor_parallel_size`, a `sharding` of one stage, `cpu_threads` and `cpu_devices`.
     """
     if unknown := [name for name in options if name not in STANDALONE_OPTIONS]:
         raise ConfigError(f"load_model has no option {unknown[0]}; it has {', '.join(STANDALONE_OPTIONS)}")
@@ -48,7 +49,8 @@ class Loader:
         mesh, self._partition = _lay_out(config)
         revision = resolve(name, config.revision)
         folder = locate(name, weights=False, revision=revision)
-        model, tokenizer = read_config(read_json(folder / "config.json")), Tokenizer(folder)
+        model = read_config(read_model_settings(folder))
+        tokenizer = Tokenizer(folder, read_template_file(config.chat_template))
         stop_ids = tokenizer.stop_ids | read_model_defaults(folder).stop_ids
         self.adapter = None if config.lora is None else read_adapter(config.lora, config.lora_revision)
         self._folder = locate(name, revision=revision)

@@ -3,16 +3,20 @@
 import datetime
 import functools
 import json
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
+import jinja2.meta
 import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
+import jinja2.utils
 
-from infire_jax.errors import InvalidRequest
+from infire_jax.errors import ConfigError, InvalidRequest
 
 
 class ChatTemplate:
@@ -39,8 +43,60 @@ class ChatTemplate:
             raise InvalidRequest(f"the model's chat template failed: {error}") from error
 
 
+def read_template_file(path: str | os.PathLike[str] | None) -> str | None:
+    """The template of `--chat-template`: a Jinja file, or a JSON file that has it as `chat_template`."""
+    if path is None:
+        return None
+    try:
+        data = Path(path).expanduser().read_bytes()
+        source = data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
+        if Path(path).suffix.lower() == ".json":
+            match json.loads(source):
+                case {"chat_template": str(source)}:
+                    pass
+                case _:
+                    raise ValueError("it has no chat_template that is a string")
+        environment = _compile(source).environment
+        if "messages" not in jinja2.meta.find_undeclared_variables(environment.parse(source)):
+            raise ValueError("it does not use `messages`")
+    except jinja2.TemplateSyntaxError as error:
+        raise ConfigError(
+            f"the chat template {path} has an error in line {error.lineno}: {error.message}"
+        ) from None
+    except UnicodeError:
+        raise ConfigError(f"the chat template {path} is not UTF-8 text") from None
+    except (OSError, RuntimeError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise ConfigError(f"cannot use {path} as the chat template: {reason}") from None
+    return source
+
+
 class _Refusal(Exception):
     pass
+
+
+class _DictFactory:
+    """Stands for `dict`. Through the type itself, `dict.update(message, ...)` would change any dict."""
+
+    def __call__(self, /, *arguments: Any, **items: Any) -> dict[Any, Any]:
+        return dict(*arguments, **items)
+
+    def fromkeys(self, keys: Any, value: Any = None) -> dict[Any, Any]:
+        return dict.fromkeys(keys, value)
+
+
+class _Namespace(jinja2.utils.Namespace):
+    """Holds no name that begins with an underscore, since Python and Jinja would call such attributes."""
+
+    def __init__(self, /, *arguments: Any, **items: Any) -> None:
+        super().__init__()
+        for name, value in dict(*arguments, **items).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):
+            raise jinja2.sandbox.SecurityError(f"the name {name!r} is unsafe in a namespace")
+        super().__setitem__(name, value)
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -81,4 +137,7 @@ def _compile(source: str) -> jinja2.Template:
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
     environment.filters["tojson"] = _to_json
-    return environment.from_string(source, {"raise_exception": _refuse, "strftime_now": _strftime_now})
+    environment.globals.update(
+        raise_exception=_refuse, strftime_now=_strftime_now, dict=_DictFactory(), namespace=_Namespace
+    )
+    return environment.from_string(source)

@@ -19,7 +19,9 @@ class Detokenizer:
         )
 
     def push(self, token_id: int) -> str:
-        data = self._tokenizer.token_bytes(token_id)
+        return self.push_bytes(self._tokenizer.token_bytes(token_id))
+
+    def push_bytes(self, data: bytes) -> str:
         if data and self._drop_space:
             data, self._drop_space = data.removeprefix(b" "), False
         return self._utf8.decode(data)

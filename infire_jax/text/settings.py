@@ -7,7 +7,14 @@ from typing import Any
 import tokenizers
 
 from infire_jax.checkpoint import read_json
+from infire_jax.checkpoint.files import TEMPLATES
 from infire_jax.errors import CheckpointError
+
+TEMPLATE_FILES = {
+    "chat_template.jinja": "default",
+    f"{TEMPLATES}/default.jinja": "default",
+    f"{TEMPLATES}/tool_use.jinja": "tool_use",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,8 +22,10 @@ class TokenizerSettings:
     named_tokens: dict[str, str]  # such as {"bos_token": "<s>"}; a chat template sees them as variables
     unnamed_tokens: tuple[str, ...]  # the other special tokens
     added_tokens: dict[int, tokenizers.AddedToken]
-    chat_template: str | None
+    chat_templates: dict[str, str]  # by name; a single one is "default"
+    control_tokens: tuple[str, ...]  # further ones that only a template may write
     code: str | None  # the class that transformers would run, with its module if that is the model's own
+    config: dict[str, Any]  # all of tokenizer_config.json
 
 
 def read_optional(path: Path) -> dict[str, Any]:
@@ -41,8 +50,10 @@ def read_settings(folder: Path) -> TokenizerSettings:
             },
             unnamed_tokens=tuple(map(_content, unnamed)),
             added_tokens={int(key): _added_token(token) for key, token in added.items()},
-            chat_template=_chat_template(folder, config),
+            chat_templates=_chat_templates(folder, config),
+            control_tokens=tuple(map(_content, config.get("chat_control_tokens") or ())),
             code=_code(config),
+            config=config,
         )
     except (AttributeError, KeyError, OSError, TypeError, ValueError) as error:
         raise CheckpointError(f"the tokenizer's settings in {folder} are damaged: {error!r}") from error
@@ -65,13 +76,17 @@ def _code(config: dict[str, Any]) -> str | None:
     return next((name.rpartition("--")[2] for name in names if isinstance(name, str)), None)
 
 
-def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
-    for name in ("chat_template.jinja", "additional_chat_templates/default.jinja"):
-        if (folder / name).is_file():
-            return (folder / name).read_text(encoding="utf-8")
-    template = config.get("chat_template") or read_optional(folder / "chat_template.json").get(
-        "chat_template"
-    )
-    if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}
-    return template.get("default") if isinstance(template, dict) else template
+def _chat_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
+    """Files of their own replace all that the configuration has."""
+    files = {
+        name: folder / file for file, name in reversed(TEMPLATE_FILES.items()) if (folder / file).is_file()
+    }
+    if files:
+        return {name: path.read_text(encoding="utf-8") for name, path in files.items()}
+    found = config.get("chat_template") or read_optional(folder / "chat_template.json").get("chat_template")
+    if isinstance(found, list):
+        found = {entry["name"]: entry["template"] for entry in found}
+    templates = found if isinstance(found, dict) else {"default": found} if found else {}
+    if not all(isinstance(source, str) for source in templates.values()):
+        raise TypeError("a chat template is not a string")
+    return templates

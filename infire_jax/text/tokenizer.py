@@ -1,27 +1,48 @@
 """A checkpoint's tokenizer, from `tokenizer.json` or `tiktoken.model`. Safe to use from many threads."""
 
 import functools
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tokenizers
 
 from infire_jax.errors import CheckpointError
 from infire_jax.text import tiktoken
+from infire_jax.text.calls.dialect import detect
+from infire_jax.text.calls.formats import MARKER
+from infire_jax.text.chat.escaping import ControlTokens, StandIns
+from infire_jax.text.chat.shape import said, shape_of
+from infire_jax.text.chat.writer import Conversation, Writer
 from infire_jax.text.chat_template import ChatTemplate
-from infire_jax.text.settings import TokenizerSettings, read_settings
+from infire_jax.text.marks import Marks, find_marks
+from infire_jax.text.settings import TokenizerSettings, read_optional, read_settings
 from infire_jax.text.spelling import read_spelling
+from infire_jax.text.tokenizer_classes import apply_class
+
+
+class Rendered(NamedTuple):
+    """A chat as its template writes it, with stand-ins where the caller named a control token."""
+
+    text: str
+    stand_ins: StandIns
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        settings = read_settings(folder)
+    """`chat_template` is the source of a template that replaces the model's own."""
+
+    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+        self._settings = settings = read_settings(folder)
         self._inner = _load(folder, settings)
         decoder = self._inner.decoder
         self.spelling = read_spelling(decoder and json.loads(decoder.__getstate__()))
-        self.chat_template = ChatTemplate(settings.chat_template, settings.named_tokens)
+        self.given_template = chat_template
+        sources = settings.chat_templates if chat_template is None else {"default": chat_template}
+        self.chat_template = self.tool_template = ChatTemplate(sources.get("default"), settings.named_tokens)
+        if "tool_use" in sources:
+            self.tool_template = ChatTemplate(sources["tool_use"], settings.named_tokens)
         eos = settings.named_tokens.get("eos_token")
         self.eos_id: int | None = self._inner.token_to_id(eos) if eos else None
         added = self._inner.get_added_tokens_decoder()
@@ -30,19 +51,43 @@ class Tokenizer:
         self.stop_ids = frozenset(token_id for token_id in (self.eos_id, turn) if token_id is not None)
         self._special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A plain prompt's ids, after the BOS if the model has one and the text does not bring its own."""
-        encoding = self._encode(text, add_special_tokens=True)
-        ids = encoding.ids
-        doubled = encoding.special_tokens_mask[:2] == [1, 0] and ids[0] == ids[1]
-        return ids[1:] if doubled else ids
+        ids = self._encode(text, add_special_tokens=False).ids
+        return self.with_special_tokens(ids) if add_special_tokens else ids
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
-        return self.encode_rendered(self.chat_template.render(messages, **variables))
+    def with_special_tokens(self, ids: list[int]) -> list[int]:
+        before, after = self._around
+        return (before[1:] if before == ids[:1] else before) + ids + after
 
-    def encode_rendered(self, text: str) -> list[int]:
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        return self.encode_rendered(self.render(Conversation([dict(message) for message in messages])))
+
+    def render(self, chat: Conversation, stand_ins: StandIns | None = None) -> Rendered:
+        """Texts that are to be compared or joined need the same `stand_ins`."""
+        template = self.tool_template if chat.tools else self.chat_template
+        stand_ins = stand_ins or StandIns([chat.data, template.source])
+        writer = Writer(shape_of(template), detect(self.tool_template), self._control)
+        return Rendered(writer.write(chat, stand_ins), stand_ins)
+
+    def escape(self, text: str, stand_ins: StandIns) -> str:
+        """A caller's text, such that it stays text within a rendered chat."""
+        return str(self._control.escape_fragments(self._control.escape_names(text, stand_ins), stand_ins))
+
+    def encode_rendered(self, rendered: Rendered) -> list[int]:
         """The template writes every special token, so the tokenizer adds none."""
-        return self._encode(text, add_special_tokens=False).ids
+        return self._control.encode(*rendered)
+
+    @functools.cached_property
+    def thinking_marks(self) -> Marks | None:
+        """None if the model does not think."""
+        declared = self._settings.config.get("response_template")
+        return find_marks(shape_of(self.chat_template), self.added_ids, declared)
+
+    @functools.cached_property
+    def template_digest(self) -> str:
+        sources = [self.chat_template.source, self.tool_template.source, self._settings.named_tokens]
+        return hashlib.sha256(json.dumps(sources, sort_keys=True).encode()).hexdigest()
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to a reply: nothing if it is special, or only pads the embedding."""
@@ -58,6 +103,30 @@ class Tokenizer:
         """In characters."""
         return max(map(len, self._inner.get_vocab()))
 
+    @functools.cached_property
+    def _around(self) -> tuple[list[int], list[int]]:
+        """The tokens that the tokenizer puts before and after a text."""
+        encoding = self._encode("a", add_special_tokens=True)
+        text = [at for at, special in enumerate(encoding.special_tokens_mask) if not special]
+        return (encoding.ids[: text[0]], encoding.ids[text[-1] + 1 :]) if text else (encoding.ids, [])
+
+    @functools.cached_property
+    def _control(self) -> ControlTokens:
+        """The special tokens, and those that begin a turn: DeepSeek's are not declared special."""
+        settings, marks, dialect = self._settings, self.thinking_marks, detect(self.tool_template)
+        declared = {*settings.named_tokens.values(), *settings.control_tokens}
+        turns = [said("user", "?"), said("assistant", "."), said("user", "?")]
+        frame = shape_of(self.chat_template).shown(turns)
+        of_replies = "".join([*(marks or ()), *(dialect.format.markers if dialect else ())])
+        names = [
+            name
+            for name, token in self.added_ids.items()
+            if token in self._special_ids
+            or name in declared
+            or (MARKER.fullmatch(name) and name in frame and name not in of_replies)
+        ]
+        return ControlTokens(self._inner, set(names))
+
     def _encode(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
         # The batch call releases the GIL, so a long prompt does not hold up the engine's thread.
         return self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
@@ -69,6 +138,7 @@ def _load(folder: Path, settings: TokenizerSettings) -> tokenizers.Tokenizer:
         path, tokenizer = ranks, tiktoken.load(ranks, settings)
     else:
         tokenizer = _read(path)
+        apply_class(tokenizer, settings.config, read_optional(folder / "config.json"))
     _add_tokens(tokenizer, settings, path.name)
     return tokenizer
 

@@ -10,8 +10,12 @@ from typing import Any
 from infire_jax.errors import InvalidRequest
 from infire_jax.frontend import values
 from infire_jax.frontend.prompts import Chat, read_chat
-from infire_jax.frontend.tokenizing import template_input
-from infire_jax.text.tokenizer import Tokenizer
+from infire_jax.frontend.tokenizing import conversation
+from infire_jax.text.chat.escaping import StandIns
+from infire_jax.text.chat.shape import text_of
+from infire_jax.text.chat.writer import Conversation
+from infire_jax.text.thinking import thinking_after
+from infire_jax.text.tokenizer import Rendered, Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,22 +50,40 @@ class ChatEncoder:
         return tuple(examples)
 
     def _reply(self, chat: Chat, index: int) -> Example:
-        def render(*last: dict[str, Any]) -> str:
-            part = dataclasses.replace(chat, messages=(*chat.messages[:index], *last))
-            given = template_input(self.tokenizer, part)
-            return self.tokenizer.chat_template.render(**given, add_generation_prompt=not last)
+        whole = conversation(chat)
+        stand_ins = StandIns([whole.data, self.tokenizer.chat_template.source])
 
-        prompt, text = render(), render(chat.messages[index])
-        if not text.startswith(prompt):  # as where a template moves the system message to the last turn
+        def render(*last: dict[str, Any]) -> str:
+            messages = (*whole.messages[:index], *last)
+            part = dataclasses.replace(whole, messages=messages, add_generation_prompt=not last)
+            return self.tokenizer.render(part, stand_ins).text
+
+        reply = chat.messages[index]
+        prompt, text = render(), render(reply)
+        thought = reply.get("reasoning_content")
+        unshown = thought and text == render(reply | {"reasoning_content": f"{thought}."})
+        if unshown or not text.startswith(prompt):  # as where a template moves the system message
             blank = render({"role": "assistant", "content": "\0"})
-            text = prompt + text[_agreed(text, blank) :]
-        before, ids = (self.tokenizer.encode_rendered(each) for each in (prompt, text))
+            answer = text[_agreed(text, blank) :]
+            thinking = self._thinking(whole, prompt, thought if unshown else "", answer, stand_ins)
+            text = prompt + thinking + answer
+        before, ids = (self.tokenizer.encode_rendered(Rendered(each, stand_ins)) for each in (prompt, text))
         # A token may span the boundary, and then belongs to the reply.
         start = max(_agreed(before, ids), 1)
         end = next((at + 1 for at in range(start, len(ids)) if ids[at] in self.stop_ids), len(ids))
         if end <= start:
             raise InvalidRequest(f"the model's chat template writes nothing for message {index}")
         return Example(tuple(ids[:end]), tuple(range(start, end)))
+
+    def _thinking(
+        self, chat: Conversation, prompt: str, thought: str | None, answer: str, stand_ins: StandIns
+    ) -> str:
+        """What the model writes before its answer, for a template that shows no finished turn's thinking."""
+        marks, form = self.tokenizer.thinking_marks, thinking_after(self.tokenizer, chat, prompt)
+        if not marks or not form or marks.closing in answer or (form.phase == "start" and not thought):
+            return ""
+        opening = marks.lead + marks.opening if form.phase == "start" else ""
+        return opening + self.tokenizer.escape(thought or "", stand_ins) + marks.closing
 
 
 def _agreed(one: Sequence[Any], other: Sequence[Any]) -> int:
@@ -84,7 +106,7 @@ def _read(record: Mapping[str, Any]) -> tuple[Chat, list[int]]:
     for at in replies:
         if weights[at] not in (None, 1):
             values.refuse(f"the weight of message {at}", "0 or 1", weights[at])
-        if not (chat.messages[at]["content"].strip() or "tool_calls" in chat.messages[at]):
+        if not (text_of(chat.messages[at]).strip() or "tool_calls" in chat.messages[at]):
             raise InvalidRequest(f"message {at}, the assistant's, is empty")
     if not (replies := [at for at in replies if at]):  # an opening greeting answers nothing
         raise InvalidRequest("it has no reply of the assistant to learn from")

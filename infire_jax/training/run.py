@@ -102,8 +102,7 @@ def _sort(options: dict[str, Any]) -> tuple[TrainingOptions, dict[str, Any]]:
 def _encoder(origin: Origin, max_model_len: int | None) -> ChatEncoder:
     if origin.tokenizer.chat_template.source is None:
         raise CheckpointError(
-            f"{origin.name} has no chat template;"
-            " use its instruct version, or add a chat_template.jinja to a copy"
+            f"{origin.name} has no chat template; use its instruct version, or give one with --chat-template"
         )
     check_model(EngineConfig(max_model_len=max_model_len), [], origin.config)
     return ChatEncoder(origin.tokenizer, origin.stop_ids, max_model_len or origin.config.context)

@@ -8,6 +8,17 @@ from typing import Any
 from infire_jax.engine.config import EngineConfig
 
 
+class _OneAdapter(argparse.Action):
+    """To argparse the last of a repeated flag wins, but a user who names two adapters expects both."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, arguments: argparse.Namespace, value: Any, _: str | None = None
+    ) -> None:
+        if self.dest in arguments:
+            parser.error("--lora is given twice, but an engine has one adapter; start a server for each")
+        setattr(arguments, self.dest, value)
+
+
 def add_engine_flags(parser: argparse.ArgumentParser, only: Collection[str] | None = None) -> None:
     group = parser.add_argument_group("engine")
     for field in dataclasses.fields(EngineConfig):
@@ -16,6 +27,8 @@ def add_engine_flags(parser: argparse.ArgumentParser, only: Collection[str] | No
         keywords = dict(field.metadata)
         if field.default is not None:
             keywords["help"] += f" (default: {field.default})"
+        if field.name == "lora":
+            keywords["action"] = _OneAdapter
         group.add_argument(flag(field.name), default=argparse.SUPPRESS, **keywords)
 
 

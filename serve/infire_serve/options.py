@@ -5,6 +5,7 @@ import dataclasses
 import os
 from collections.abc import Sequence
 
+from infire_jax import addresses
 from infire_jax.errors import ConfigError
 from infire_jax.rpc.credentials import KEY_VARIABLE, check_key
 
@@ -19,7 +20,9 @@ class ServerOptions:
     grpc_port: int = 50051
     http_port: int | None = None  # the default one, if it is free
     served_model_name: Sequence[str] = ()
-    api_key: str | None = dataclasses.field(default=None, repr=False)
+    api_key: str | None = dataclasses.field(default=None, repr=False)  # also what it shows to its peers
+    further_api_keys: Sequence[str] = dataclasses.field(default=(), repr=False)
+    no_api_key: bool = False
     tls_cert: str | None = None
     tls_key: str | None = None
     max_open_requests: int | None = None
@@ -27,8 +30,11 @@ class ServerOptions:
     stall_seconds: float = 120.0
 
     def __post_init__(self) -> None:
-        if self.api_key is not None:
-            check_key(self.api_key)
+        for key in self.keys:
+            check_key(key)
+        if self.keys and self.no_api_key:
+            raise ConfigError(f"--no-api-key cannot go with --api-key or ${KEY_VARIABLE}")
+        self.refuse_open_door(self.host, "--host")
         if (self.tls_cert is None) != (self.tls_key is None):
             raise ConfigError("TLS takes both --tls-cert and --tls-key")
         if self.max_open_requests is not None and self.max_open_requests < 1:
@@ -37,6 +43,17 @@ class ServerOptions:
             raise ConfigError(f"--drain-seconds must be 0 or more, not {self.drain_seconds}")
         if not self.stall_seconds > 0:
             raise ConfigError(f"--stall-seconds must be more than 0, not {self.stall_seconds}")
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return () if self.api_key is None else (self.api_key, *self.further_api_keys)
+
+    def refuse_open_door(self, host: str, flag: str) -> None:
+        if not (self.keys or self.no_api_key or addresses.is_loopback(host)):
+            raise ConfigError(
+                f"{flag} {host} can be reached from other machines, so it needs a key: set ${KEY_VARIABLE} "
+                "or --api-key, or give --no-api-key to serve anyone who can reach it"
+            )
 
 
 def add_server_flags(parser: argparse.ArgumentParser) -> None:
@@ -52,7 +69,14 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
         help=f"likewise (default: {DEFAULT_HTTP_PORT}, if it is free)",
     )
     add("--served-model-name", nargs="+", metavar="NAME", help="the model's names in HTTP and metrics")
-    add("--api-key", metavar="KEY", help=f"callers must send it (default: ${KEY_VARIABLE}, which is safer)")
+    add(
+        "--api-key",
+        action="append",
+        metavar="KEY",
+        help=f"callers must send it; repeat it for several, which share no cached prefixes "
+        f"(default: ${KEY_VARIABLE}, which is safer)",
+    )
+    add("--no-api-key", action="store_true", help="serve beyond loopback without a key")
     add("--tls-cert", "--ssl-certfile", metavar="FILE", help="a PEM certificate chain; both ports use TLS")
     add("--tls-key", "--ssl-keyfile", metavar="FILE", help="its private key")
     add("--tls-ca", metavar="FILE", help="reach workers by TLS, and trust the certificates in this file")
@@ -79,8 +103,9 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def server_options(arguments: argparse.Namespace) -> ServerOptions:
-    given = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(ServerOptions)}
-    given["api_key"] = key_from(arguments.api_key, KEY_VARIABLE)
+    given = {field.name: vars(arguments).get(field.name) for field in dataclasses.fields(ServerOptions)}
+    first, *further = arguments.api_key or [None]
+    given.update(api_key=key_from(first, KEY_VARIABLE), further_api_keys=tuple(further))
     given["host"] = arguments.host and arguments.host.strip("[]")
     return ServerOptions(**{name: value for name, value in given.items() if value is not None})
 

@@ -52,7 +52,7 @@ class Server:
         self, options: ServerOptions, *, worker: "WorkerService | None" = None, router: "Router | None" = None
     ) -> None:
         self._options, self._worker, self._router = options, worker, router
-        self._service = InferenceService()
+        self._service = InferenceService(options.keys)
         self._supervisor: Supervisor | None = None
         self._healthy: bool | None = None
         self._stopping = asyncio.Event()
@@ -147,13 +147,13 @@ class Server:
         if options.tls_cert is not None and options.tls_key is not None:
             certificate = read_certificate(options.tls_cert, options.tls_key)
         api, names = OpenAiApi(self._ready, options.served_model_name), [SERVICE_NAME, BATCH_NAME]
-        self._grpc = GrpcDoor(options.api_key, is_worker=self._worker is not None)
-        add_batch_service(self._grpc.server, api)
+        self._grpc = GrpcDoor(options.keys, is_worker=self._worker is not None)
+        add_batch_service(self._grpc.server, api, options.keys)
         inference_pb2_grpc.add_InferenceServicer_to_server(self._service, self._grpc.server)
         if self._worker:
             worker_pb2_grpc.add_WorkerServicer_to_server(self._worker, self._grpc.server)
             names.append(WORKER_NAME)
-        self._http = http = HttpDoor(routes(api), options.api_key, self._check_health, self._scrape)
+        self._http = http = HttpDoor(routes(api), options.keys, self._check_health, self._scrape)
 
         async def close() -> None:
             await asyncio.gather(self._grpc.server.stop(GRACE_SECONDS), http.stop())

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from infire_jax.checkpoint.files import read_file
 from infire_jax.errors import ConfigError
+from infire_jax.text.settings import TEMPLATE_FILES
 
 NAMES = (
-    "additional_chat_templates/default.jinja",
-    "chat_template.jinja",
+    *TEMPLATE_FILES,
     "chat_template.json",
     "config.json",
     "generation_config.json",
@@ -20,8 +20,13 @@ NAMES = (
 )
 
 
-def read(folder: Path) -> dict[str, bytes]:
-    return {name: read_file(folder / name) for name in NAMES if (folder / name).is_file()}
+def read(folder: Path, chat_template: str | None = None) -> dict[str, bytes]:
+    """`chat_template` is the source of a template that replaces the model's own."""
+    files = {name: read_file(folder / name) for name in NAMES if (folder / name).is_file()}
+    if chat_template is None:
+        return files
+    others = {name: content for name, content in files.items() if name not in TEMPLATE_FILES}
+    return others | {"chat_template.jinja": chat_template.encode()}
 
 
 def write(folder: Path, files: Mapping[str, bytes]) -> None:

@@ -54,6 +54,8 @@ def test_generate_takes_a_raw_prompt_from_its_input_to_a_server(
     assert status == 0
     assert json.loads(output) == {
         "text": expected.text,
+        "reasoning": "",
+        "system_fingerprint": expected.system_fingerprint,
         "token_ids": expected.token_ids,
         "finish_reason": expected.finish_reason,
         "seed": 3,

@@ -8,29 +8,18 @@ from typing import Any
 
 from infire_jax.errors import InvalidRequest
 from infire_jax.text.calls.formats import FORMATS, CallFormat
+from infire_jax.text.chat.shape import Message, Shape, probe_call, said, shape_of, text_of
 from infire_jax.text.chat_template import ChatTemplate
-
-_QUESTION = {"role": "user", "content": "?"}
-_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "probe",
-        "description": "probed",
-        "parameters": {"type": "object", "properties": {}},
-    },
-}
 
 
 @dataclasses.dataclass(frozen=True)
 class Dialect:
     format: CallFormat
-    lists_tools: bool  # DeepSeek's templates leave that to the system message
-    writes_calls: bool  # Granite 3's pass over a message's `tool_calls`
 
     def adapt(
-        self, messages: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]]
-    ) -> list[dict[str, Any]]:
-        """The conversation, such that the template shows every tool and every earlier call."""
+        self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], shape: Shape
+    ) -> list[Message]:
+        """The conversation, such that a template of this shape shows every tool and every earlier call."""
         adapted, ids, count = [], dict[str, str](), 0
         for message in map(dict, messages):
             if given := message.pop("tool_calls", None):
@@ -39,17 +28,17 @@ class Dialect:
                     for number, call in enumerate(given, count)
                 ]
                 ids |= {old["id"]: new["id"] for old, new in zip(given, calls, strict=True)}
-                if self.writes_calls:
+                if _writes_calls(shape, self.format):
                     message["tool_calls"] = calls
                 else:
-                    message["content"] += self.format.write(calls, count)
+                    message["content"] = text_of(message) + self.format.write(calls, count)
                 count += len(calls)
             if message.get("tool_call_id") in ids:
                 message["tool_call_id"] = ids[message["tool_call_id"]]
             adapted.append(message)
-        if tools and not self.lists_tools:
-            system = [adapted.pop(0)["content"]] if adapted[0]["role"] == "system" else []
-            adapted.insert(0, {"role": "system", "content": "\n\n".join([*system, self._listing(tools)])})
+        if tools and not shape.lists_tools:  # DeepSeek's templates leave that to the system message
+            system = [text_of(adapted.pop(0))] if adapted[0]["role"] in ("system", "developer") else []
+            adapted.insert(0, said("system", "\n\n".join([*system, self._listing(tools)])))
         return adapted
 
     def _listing(self, tools: Sequence[Mapping[str, Any]]) -> str:
@@ -61,40 +50,45 @@ class Dialect:
 
 
 def dialect_of(template: ChatTemplate) -> Dialect:
-    dialect = _detect(template)
-    if dialect is None:
-        problem = "has none" if not _lists_tools(template) else "writes calls in a format that is not known"
+    if (dialect := detect(template)) is None:
+        problem = (
+            "writes calls in a format that is not known" if shape_of(template).lists_tools else "has none"
+        )
         raise InvalidRequest(f"tools are not supported for this model: its chat template {problem}")
     return dialect
 
 
 @functools.lru_cache(maxsize=16)
-def _detect(template: ChatTemplate) -> Dialect | None:
+def detect(template: ChatTemplate) -> Dialect | None:
     for candidate in FORMATS:
         if not all(sign in (template.source or "") for sign in candidate.signs):
             continue
-        call = _call(candidate, "probe", {"probed_key": "probed_value"})
-        turn = {"role": "assistant", "content": "", "tool_calls": [call]}
-        shown = _render(template, [_QUESTION, turn], None)
-        writes_calls = "probed_value" in shown
+        shown = shape_of(template).shown(_exchange(candidate)[:2])
         # Families share markers: Qwen3-Coder has Qwen's around a body of XML.
-        expected = candidate.write([call]).partition("probed_value")[0]
-        if not writes_calls or "".join(expected.split()) in "".join(shown.split()):
-            return Dialect(candidate, _lists_tools(template), writes_calls)
+        if "probed_value" not in shown or _count_calls(shown, candidate):
+            return Dialect(candidate)
     return None
 
 
-def _lists_tools(template: ChatTemplate) -> bool:
-    return "probe" in _render(template, [_QUESTION], [_TOOL])
+@functools.lru_cache(maxsize=16)
+def _writes_calls(shape: Shape, call_format: CallFormat) -> bool:
+    """Granite 3's template passes over `tool_calls`, and DeepSeek-V3's opens only those of the first turn."""
+    exchange = _exchange(call_format)
+    if shown := shape.shown(exchange * 2):
+        return _count_calls(shown, call_format) >= 2
+    return "probed_value" in shape.shown(exchange[:2])
+
+
+def _exchange(call_format: CallFormat) -> list[Message]:
+    call = _call(call_format, "probe", {"probed_key": "probed_value"})
+    result = said("tool", ".", tool_call_id=call["id"])
+    return [said("user", "?"), said("assistant", "", tool_calls=[call]), result, said("assistant", ".")]
+
+
+def _count_calls(shown: str, call_format: CallFormat) -> int:
+    expected = call_format.write(_exchange(call_format)[1]["tool_calls"]).partition("probed_value")[0]
+    return "".join(shown.split()).count("".join(expected.split()))
 
 
 def _call(call_format: CallFormat, name: str, arguments: dict[str, str]) -> dict[str, Any]:
-    function = {"name": name, "arguments": arguments}
-    return {"id": call_format.call_id("call", name, 0), "type": "function", "function": function}
-
-
-def _render(template: ChatTemplate, messages: list[Any], tools: list[Any] | None) -> str:
-    try:
-        return template.render(messages, tools=tools)
-    except InvalidRequest:
-        return ""
+    return probe_call(name, arguments, call_format.call_id("call", name, 0))

@@ -58,7 +58,16 @@ def calls_grammar(
     elif structure:
         lines += [f"start: structure | {calls()}", f"structure: {structure}"]
     elif trigger is None:
-        lines.append(rf"start: /\s*[^\s{{](?s:.*)/ | {calls()}")
+        options = ["TEXT", calls()]
+        if call_format.wrapper:
+            opening, closing = call_format.wrapper
+            wrapped = f"({expression([closing])})? {calls()} ({expression([closing])})?"
+            if opening in special:
+                options.append(f"TEXT? {expression([opening])} {wrapped}")
+            else:
+                options.append(f"text {wrapped}")
+                lines.append(rf"text[lazy]: (TEXT | /\s*/) {rules.literal(opening)}")
+        lines += [f"start: {' | '.join(options)}", r"TEXT: /\s*[^\s{](?s:.*)/"]
     else:
         options = ["TEXT", f"TEXT {calls()}"] if trigger in special else ["TEXT"]
         spellings = [each for each in (trigger, call_format.alias) if each and each not in special]

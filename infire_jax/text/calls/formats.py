@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -33,6 +32,8 @@ class CallFormat:
     key: str = "arguments"
     parallel: bool = True
     alias: str | None = None  # plain text that some models write in place of the trigger
+    wrapper: tuple[str, str] | tuple[()] = ()  # markers that a model may put around calls with no trigger
+    pythonic: bool = False  # the model may also write `[name(key=value), ...]`
     ids: str = "{given}"  # as the template wants a call's id; `{digest}` is nine letters and digits
 
     @property
@@ -43,7 +44,7 @@ class CallFormat:
 
     @property
     def markers(self) -> set[str]:
-        return set(MARKER.findall(self.opening + self.call + self.closing))
+        return set(MARKER.findall(self.opening + self.call + self.closing + "".join(self.wrapper)))
 
     @property
     def spelled_out(self) -> list[str]:
@@ -51,6 +52,10 @@ class CallFormat:
         return parts(self.call.replace("{object}", f'{{"name": "{{name}}", "{self.key}": {{arguments}}}}'))
 
     def call_id(self, given: str, name: str, number: int) -> str:
+        """An id that already has the template's form is kept."""
+        forms = {"given": ".*", "digest": "[A-Za-z0-9]{9}", "name": re.escape(name), "number": "[0-9]+"}
+        if re.fullmatch(self.ids.format(**forms), given):
+            return given
         digest = hashlib.blake2b(given.encode()).hexdigest()[:9]
         return self.ids.format(given=given, digest=digest, name=name, number=number)
 
@@ -59,7 +64,7 @@ class CallFormat:
         for number, call in enumerate(calls, first_number):
             fields = {
                 "{name}": call["function"]["name"],
-                "{arguments}": json.dumps(call["function"]["arguments"], ensure_ascii=False),
+                "{arguments}": call["written"],
                 "{id}": call["id"],
                 "{number}": str(number),
             }
@@ -89,7 +94,14 @@ FORMATS = (
         key="parameters",
         parallel=False,
     ),
-    CallFormat(name="llama4", signs=("<|header_start|>", "parameters"), call="{object}", key="parameters"),
+    CallFormat(
+        name="llama4",
+        signs=("<|header_start|>", "parameters"),
+        call="{object}",
+        key="parameters",
+        wrapper=("<|python_start|>", "<|python_end|>"),
+        pythonic=True,
+    ),
     CallFormat(
         name="mistral-ids",
         signs=("[TOOL_CALLS]", "[CALL_ID]"),

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping
 from typing import NoReturn, TypeAlias
 
+from infire_jax.text.calls import pythonic
 from infire_jax.text.calls.formats import CallFormat, parts
 
 Call: TypeAlias = tuple[str, str]  # the name, and the arguments as the model wrote them
@@ -15,21 +16,38 @@ _FIELDS = {"{name}": r"[\w.-]+", "{id}": r"\w+", "{number}": r"\d+"}
 class CallParser:
     """Text flows until calls begin. From there on it is held, and read when the reply ends.
 
-    Whatever is not a well-formed call of one of the `names` stays text.
+    Whatever is not plainly a call of one of the `names` stays text.
+
+    Args:
+        enforced: A grammar holds for the calls, so no form that it does not know is read as one.
+        skip_special_tokens: If false, a special marker that belongs to no call stays in the text.
     """
 
-    def __init__(self, call_format: CallFormat, special: Mapping[str, int], names: Collection[str]) -> None:
+    def __init__(
+        self,
+        call_format: CallFormat,
+        special: Mapping[str, int],
+        names: Collection[str],
+        *,
+        enforced: bool = False,
+        skip_special_tokens: bool = True,
+    ) -> None:
         self._format, self._names = call_format, names
         # A special marker is written as a lone surrogate, which no decoded text can pass for.
         self._signs = {marker: chr(0xD800 + index) for index, marker in enumerate(special)}
         self._by_token = {token: self._signs[marker] for marker, token in special.items()}
-        self._no_signs = dict.fromkeys(map(ord, self._signs.values()))
-        trigger = call_format.trigger
-        first = self._signs.get(trigger, trigger) if trigger else "{"
-        self._triggers = [first, call_format.alias] if call_format.alias else [first]
-        self._trigger = re.compile("|".join(map(re.escape, self._triggers)))
+        self._no_signs = {
+            ord(sign): "" if skip_special_tokens else name for name, sign in self._signs.items()
+        }
+        self._wrapper = [self._signs.get(marker, marker) for marker in call_format.wrapper]
+        markers = filter(None, (call_format.trigger, call_format.alias))
+        self._triggers = [self._signs.get(marker, marker) for marker in markers] + self._wrapper[:1]
+        self._trigger = re.compile("|".join(map(re.escape, self._triggers)) or "(?!)")
+        self._pythonic = call_format.pythonic and not enforced
+        # Without a trigger, calls are a reply that begins with one of these.
+        self._bare: tuple[str, ...] = () if call_format.trigger else ("{", "[") if self._pythonic else ("{",)
         self._held = ""
-        self._in_calls = self._only_text = False
+        self._in_calls = False
 
     def sign(self, token: int) -> str:
         """What to push for a token that has no text."""
@@ -37,34 +55,35 @@ class CallParser:
 
     def push(self, text: str) -> str:
         """The text that can no longer be part of a call, or of the whitespace before one."""
-        if self._only_text:
-            return text
         self._held += text
-        if self._in_calls:
-            return ""
         held = self._held
-        if self._format.trigger is None and held.lstrip()[:1] not in ("", "{"):
-            self._only_text, self._held = True, ""
-            return held
+        if self._in_calls or not held.strip():
+            return ""
+        if held.lstrip().startswith(self._bare):
+            self._in_calls = True
+            return ""
+        self._bare = ()
         found = self._trigger.search(held)
         self._in_calls = found is not None
-        shown = held[: found.start() if found else self._unfinished_trigger(held)].rstrip()
+        shown = held[: found.start() if found else self._unfinished_trigger(held)]
+        shown = shown.rstrip() if self._triggers else shown
         self._held = held[len(shown) :]
         return shown.translate(self._no_signs)
 
     def finish(self) -> tuple[str, list[Call]]:
-        held, done, search = self._held, 0, 0
-        texts: list[str] = []
-        calls: list[Call] = []
+        held = self._held
+        calls, done = self._read_calls(held, 0) if held.lstrip().startswith(self._bare) else ([], 0)
+        texts, search = list[str](), done
         while trigger := self._trigger.search(held, search):
             start = trigger.start()
-            found, end = self._read_calls(held, start)
+            if self._wrapper:
+                said, found, end = self._read_wrapped(held, trigger.end())
+            else:
+                said, (found, end) = "", self._read_calls(held, start)
             if found:
-                texts.append(held[done:start].rstrip())
+                texts.append((held[done:start] + said).rstrip())
                 calls += found
                 done = end
-            elif self._format.trigger is None:
-                break
             search = max(done, start + 1)
         rest = held[done:].translate(self._no_signs)
         texts.append("" if calls and rest.isspace() else rest)
@@ -72,11 +91,29 @@ class CallParser:
 
     def _unfinished_trigger(self, text: str) -> int:
         """Where one may be beginning; the text's end if none is."""
-        tails = range(max(0, len(text) - max(map(len, self._triggers))), len(text) + 1)
-        return next(tail for tail in tails if any(each.startswith(text[tail:]) for each in self._triggers))
+        tails = range(max(0, len(text) - max(map(len, self._triggers), default=0)), len(text))
+        begun = (tail for tail in tails if any(each.startswith(text[tail:]) for each in self._triggers))
+        return next(begun, len(text))
+
+    def _read_wrapped(self, text: str, start: int) -> tuple[str, list[Call], int]:
+        """The wrapper holds the calls, or else holds text and has them after it. Gives that text too."""
+        said, closed, _ = text[start:].partition(self._wrapper[1])
+        calls, end = self._read_calls(text, start)
+        if calls or not closed:
+            said = ""
+        else:
+            calls, end = self._read_calls(text, start + len(said) + len(closed))
+        cursor = _Cursor(text, end)
+        cursor.match(f"(?:{re.escape(self._wrapper[1])})?")
+        return said, calls, cursor.at if text[end : cursor.at].strip() else end
 
     def _read_calls(self, text: str, start: int) -> tuple[list[Call], int]:
         """The calls that follow one another from `start` on, and where they end."""
+        if self._pythonic and text[start:].lstrip().startswith("["):
+            written = text[start:].partition(self._wrapper[1])[0]
+            listed = pythonic.read_calls(written)
+            known = listed and all(name in self._names for name, _ in listed)
+            return (listed, start + len(written)) if known else ([], start)
         cursor, calls, end = _Cursor(text, start), [], start
         try:
             self._read(cursor, parts(self._format.opening))
@@ -97,10 +134,17 @@ class CallParser:
         name, arguments = fields.get("{name}"), fields.get("{arguments}")
         if "{object}" in fields:
             members = _Cursor(fields["{object}"], 0).members()
+            if "name" not in members and members.get("function", "").startswith("{"):  # as OpenAI nests it
+                members = _Cursor(members["function"], 0).members()
             name = json.loads(members.get("name", "null"))
             arguments = members.get("arguments") or members.get("parameters")
             if arguments is None and len(members) == 1:  # with other keys it is more likely an answer in JSON
                 arguments = "{}"
+        if arguments == "null":
+            arguments = "{}"
+        elif arguments and arguments[0] == '"':  # as OpenAI writes them: an object's JSON within a string
+            inner = _Cursor(json.loads(arguments).encode().decode().strip(), 0)
+            arguments = inner.text if inner.value() == inner.text else None
         if not isinstance(name, str) or name not in self._names or not arguments or arguments[0] != "{":
             raise ValueError
         return name, arguments.translate(self._no_signs)
@@ -109,7 +153,9 @@ class CallParser:
         fields = {}
         for part in pattern:
             if part in ("{object}", "{arguments}"):
+                fenced = cursor.match("(?:```(?:json)?)?")
                 fields[part] = cursor.value()
+                cursor.skip("```" if fenced else "")
             elif part in _FIELDS:
                 fields[part] = cursor.match(_FIELDS[part])
             elif part == self._format.trigger:

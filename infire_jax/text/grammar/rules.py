@@ -8,6 +8,7 @@ import llguidance
 
 from infire_jax.errors import InvalidRequest
 from infire_jax.text.grammar.schemas import check_schema
+from infire_jax.text.grammar.simplifying import simplified
 
 ANY_OBJECT = {"type": "object"}
 
@@ -21,6 +22,7 @@ def literal(text: str) -> str:
 
 def json_schema(schema: Mapping[str, Any]) -> str:
     check_schema(schema)
+    schema = simplified(dict(schema))
     return f"%json {json.dumps({**schema, 'x-guidance': _JSON_OPTIONS}, ensure_ascii=False)}"
 
 

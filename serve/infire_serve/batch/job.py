@@ -25,6 +25,7 @@ class BatchJob:
         self._errors = self._errors_shown = 0
         self._prompt_tokens = self._new_tokens = 0
         self._model: str | None = None  # of the answers of earlier runs
+        self._fingerprint: str | None = None  # of the answers so far
 
     def resume(self, retry_errors: bool) -> None:
         """The output is changed only once all of it has proved to be this job's."""
@@ -44,6 +45,7 @@ class BatchJob:
                 self.done += 1
                 self._errors += entry.status != 200
                 self._model = entry.model or self._model
+                self._fingerprint = entry.fingerprint or self._fingerprint
         self._output.mend_end()
         if outdated:
             logger.info("dropping %d error rows, whose requests have changed or get another try", outdated)
@@ -83,6 +85,8 @@ class BatchJob:
             logger.info("%s, and no errors", counts)
 
     def _record(self, row: Row, status: int, body: dict[str, Any]) -> None:
+        if status == 200:
+            self._refuse_to_mix(body.get("system_fingerprint"))
         self._output.append(row, status, body)
         self.done += 1
         if status != 200:
@@ -96,6 +100,16 @@ class BatchJob:
         if self._model not in (None, body["model"]):
             logger.warning("earlier rows were answered by %s, but these by %s", self._model, body["model"])
         self._model = None
+
+    def _refuse_to_mix(self, fingerprint: str | None) -> None:
+        """Checked for every answer, since a server may be restarted with another model while a job waits."""
+        if self._fingerprint not in (None, fingerprint):
+            raise ConfigError(
+                f"{self._output.name} has answers with the system_fingerprint {self._fingerprint}, but the "
+                f"model now answers with {fingerprint}: its weights, adapter or chat template differ. "
+                "No such answer was added: resume with the same model, or choose another output"
+            )
+        self._fingerprint = fingerprint
 
     def _not_ours(self, entry: Entry, row: Row | None) -> ConfigError:
         why = (

@@ -27,6 +27,7 @@ class Entry(NamedTuple):
     custom_id: str
     status: int
     model: str | None
+    fingerprint: str | None  # errors have none, and neither have the answers of version 0.1
     text: bytes
 
 
@@ -136,7 +137,8 @@ def _read_entry(text: bytes) -> Entry | None:
                 "custom_id": custom_id,
                 "response": {"status_code": int(status), "body": dict(body)},
             } if name.startswith(ID_PREFIX):
-                return Entry(name, values.text("custom_id", custom_id), status, body.get("model"), text)
+                answered_by = body.get("model"), body.get("system_fingerprint")
+                return Entry(name, values.text("custom_id", custom_id), status, *answered_by, text)
     return None
 
 

@@ -63,6 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"Loss on {result.held_out_rows} held-out rows: {before:.4f} before, {after:.4f} after.")
     revision = ["--revision", commit] if (commit := result.model.origin.commit) else []
     command = ["infire", "serve", "--model", model, *revision, "--lora", arguments.output]
+    command += ["--chat-template", arguments.chat_template] if "chat_template" in arguments else []
     print(f"Serve it with: {shlex.join(command)}")
 
 

@@ -13,7 +13,9 @@ from typing import Any
 import infire_jax
 from infire_jax.errors import ConfigError, InvalidRequest
 from infire_jax.frontend import values
+from infire_jax.frontend.blocking import ChatOptions
 from infire_jax.frontend.params import SamplingParams
+from infire_jax.frontend.prompts import REASONING_EFFORTS
 from infire_jax.frontend.results import Result, join
 from infire_serve.client_flags import add_client_flags, credentials_of
 from infire_serve.engine_flags import add_engine_flags, engine_options, flag
@@ -27,12 +29,18 @@ def register(subparsers: Any) -> None:
     parser.add_argument("prompt", metavar="PROMPT", help="what to ask; - reads it from standard input")
     parser.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
     parser.add_argument(
-        "--max-tokens", type=int, metavar="N", help="the most new tokens (default: the model's, or 1024)"
+        "--max-tokens",
+        type=int,
+        metavar="N",
+        help="the most new tokens (default: what fits; 1024 with --raw)",
     )
     parser.add_argument(
         "--temperature", type=float, metavar="T", help="0 is greedy (default: the model's, or 1)"
     )
     parser.add_argument("--seed", type=int, metavar="S", help="the same seed gives the same reply")
+    parser.add_argument(
+        "--reasoning-effort", choices=REASONING_EFFORTS, help="for the chat template; none turns thinking off"
+    )
     parser.add_argument("--json", action="store_true", help="print the whole result as one JSON object")
     parser.add_argument(
         "--server", metavar="HOST:PORT", help="ask a running `infire serve`, and load nothing"
@@ -59,11 +67,17 @@ def run(arguments: argparse.Namespace) -> None:
     )
     text = _read_prompt(arguments.prompt)
     prompt = text if arguments.raw else [{"role": "user", "content": text}]
-    with _open(arguments) as model, contextlib.closing(model.stream(prompt, params)) as deltas:
+    if arguments.raw and arguments.reasoning_effort:
+        raise ConfigError("--reasoning-effort has no effect with --raw, which uses no chat template")
+    options: ChatOptions = {} if arguments.raw else {"reasoning_effort": arguments.reasoning_effort}
+    with _open(arguments) as model, contextlib.closing(model.stream(prompt, params, **options)) as deltas:
         if arguments.json:
             _print_json(join(list(deltas)))
         elif _print_text(deltas).finish_reason == "length" and arguments.max_tokens is None:
-            logger.warning("the reply was cut at its default length; --max-tokens sets another")
+            logger.warning(
+                "the reply was cut at its default length or the context's end; "
+                "see --max-tokens and --max-model-len"
+            )
 
 
 def _read_prompt(argument: str) -> str:
@@ -99,11 +113,16 @@ def _open(arguments: argparse.Namespace) -> "infire_jax.LLM | infire_jax.Client"
 
 
 def _print_text(deltas: Iterable[Result]) -> Result:
-    """Returns the last delta."""
-    printed = False
+    """Returns the last delta. Thinking goes to standard error, so that a pipe gets the answer alone."""
+    printed = thinking = False
     try:
         for delta in deltas:
             printed = True
+            print(delta.reasoning, end="", file=sys.stderr, flush=True)
+            thinking = thinking or bool(delta.reasoning)
+            if thinking and (delta.text or delta.finish_reason):
+                print("\n", file=sys.stderr, flush=True)
+                thinking = False
             print(delta.text, end="", flush=True)
     finally:
         if printed:  # also before an error's message, or the shell's prompt after Ctrl-C
@@ -114,9 +133,11 @@ def _print_text(deltas: Iterable[Result]) -> Result:
 def _print_json(result: Result) -> None:
     whole = {
         "text": result.text,
+        "reasoning": result.reasoning,
         "token_ids": result.token_ids,
         "finish_reason": result.finish_reason,
         "seed": result.seed,
         "usage": dataclasses.asdict(result)["usage"],
+        "system_fingerprint": result.system_fingerprint,
     }
     print(json.dumps(whole))

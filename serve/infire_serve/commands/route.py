@@ -30,6 +30,9 @@ def register(subparsers: Any) -> None:
         metavar="KEY",
         help=f"the workers' key (default: ${WORKER_KEY_VARIABLE}, or else the router's own)",
     )
+    parser.add_argument(
+        "--chat-template", metavar="FILE", help="a Jinja file that replaces the workers' chat template"
+    )
     add_server_flags(parser)
     parser.set_defaults(run=run)
 
@@ -39,15 +42,17 @@ def run(arguments: argparse.Namespace) -> None:
     credentials = Credentials(options.api_key if key is None else key, arguments.tls_ca or False)
     with server_log(arguments.log_level), until_stopped() as signals:
         from infire_jax.frontend.text_engine import TextEngine
+        from infire_jax.text.chat_template import read_template_file
         from infire_serve.router.router import Router
         from infire_serve.server import Server
 
+        chat_template = read_template_file(arguments.chat_template)
         router = Router(arguments.prefill, arguments.decode, credentials, options.stall_seconds)
         with Server(options, router=router) as server:
             logger.info("listening on %s; not ready until a prefill and a decode worker are", server.places)
             signals.wait(until=router.fleet.assembled.done)
             router.warm_up()
-            text_engine = TextEngine.around(router)
+            text_engine = TextEngine.around(router, chat_template)
             text_engine.warm_up()
             server.serve(text_engine)
             info = router.info

@@ -6,6 +6,7 @@ import logging
 import threading
 from typing import TYPE_CHECKING, Any
 
+from infire_jax import addresses
 from infire_jax.engine.config import EngineConfig
 from infire_jax.errors import ConfigError
 from infire_jax.rpc.credentials import Credentials
@@ -57,6 +58,10 @@ def run(arguments: argparse.Namespace) -> None:
         raise ConfigError("--prefill needs --role decode, since no other worker fetches KV")
     if arguments.tls_ca and not arguments.prefill:
         raise ConfigError("--tls-ca has no effect without --prefill, since this server connects to nobody")
+    if arguments.coordinator is not None:
+        options.refuse_open_door(
+            addresses.split(arguments.coordinator, "the coordinator")[0], "--coordinator"
+        )
     with (
         among_hosts(arguments, config, options.api_key) as hosts,
         server_log(arguments.log_level),

@@ -12,6 +12,8 @@ from infire_serve.openai.api import Call, OpenAiApi
 from infire_serve.openai.bodies import encode
 from infire_serve.openai.errors import describe
 
+CALLER = web.RequestKey("caller", str)  # the API key that a request came with, if the server has keys
+
 _STREAM_HEADERS = {
     hdrs.CONTENT_TYPE: "text/event-stream; charset=utf-8",
     hdrs.CACHE_CONTROL: "no-cache",
@@ -22,7 +24,7 @@ _STREAM_HEADERS = {
 def routes(api: OpenAiApi) -> list[web.RouteDef]:
     async def generate(request: web.Request) -> web.StreamResponse:
         labels = (request.headers.get(name, "") for name in (REQUEST_ID, SESSION_KEY))
-        call = await api.prepare(request.path, await _body(request), *labels)
+        call = await api.prepare(request.path, await _body(request), *labels, caller=request[CALLER])
         request[ACCEPTED_AS] = call.request_id
         if call.ask.stream:
             return await _stream(request, call)

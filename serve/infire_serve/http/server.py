@@ -1,7 +1,7 @@
 """The HTTP door: health and metrics for anyone, and the API behind the key."""
 
 import logging
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -14,7 +14,8 @@ from infire_jax.rpc.credentials import KEY_HEADER
 from infire_jax.rpc.wire import MAX_REQUEST_BYTES
 from infire_serve import options
 from infire_serve.http.errors import OPEN_PATHS, log_errors, shape_errors
-from infire_serve.operations.access import Certificate, check_authorization
+from infire_serve.http.routes import CALLER
+from infire_serve.operations.access import Certificate, identify
 
 logger = logging.getLogger("infire_jax")
 
@@ -39,11 +40,11 @@ class HttpDoor:
     def __init__(
         self,
         routes: Iterable[web.RouteDef],
-        api_key: str | None,
+        keys: Sequence[str],
         check_health: Callable[[], None],
         scrape: Callable[[], Awaitable[bytes]],
     ) -> None:
-        self._key, self._check_health, self._scrape = api_key, check_health, scrape
+        self._keys, self._check_health, self._scrape = keys, check_health, scrape
         self._app = web.Application(
             middlewares=[log_errors, shape_errors, self._guard], client_max_size=MAX_REQUEST_BYTES
         )
@@ -83,7 +84,7 @@ class HttpDoor:
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """Both refusals come before the body is read."""
         if request.path not in OPEN_PATHS:
-            check_authorization(request.headers.get(KEY_HEADER), self._key)
+            request[CALLER] = identify(request.headers.get(KEY_HEADER), self._keys)
             if (size := request.content_length or 0) > MAX_REQUEST_BYTES:
                 raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, size)
         return await handler(request)

@@ -71,16 +71,19 @@ class OpenAiApi:
             "owned_by": "infire",
             "root": text_engine.engine.info.model,
             "max_model_len": text_engine.engine.info.max_model_len,
+            "lora": text_engine.engine.info.lora or None,
         }
 
-    async def prepare(self, url: str, data: bytes, request_id: str = "", session: str = "") -> Call:
-        """Check the request, and every one of its prompts."""
-        return await asyncio.to_thread(self._prepare, self._ready(), url, data, request_id, session)
+    async def prepare(
+        self, url: str, data: bytes, request_id: str = "", session: str = "", *, caller: str = ""
+    ) -> Call:
+        """Check the request, and every one of its prompts. `caller` is the API key that it came with."""
+        return await asyncio.to_thread(self._prepare, self._ready(), url, data, request_id, session, caller)
 
-    async def answer(self, url: str, data: bytes, request_id: str) -> tuple[int, bytes]:
+    async def answer(self, url: str, data: bytes, request_id: str, caller: str = "") -> tuple[int, bytes]:
         """The status and the body, of an error too, for a row of a batch."""
         try:
-            call = await self.prepare(url, data, request_id)
+            call = await self.prepare(url, data, request_id, caller=caller)
             if call.ask.stream:
                 raise InvalidRequest("a row of a batch cannot stream; leave stream out", "stream")
             return 200, await call.whole()
@@ -88,18 +91,23 @@ class OpenAiApi:
             status, body = describe(error)
             return status, encode(body)
 
-    def _prepare(self, text_engine: TextEngine, url: str, data: bytes, request_id: str, session: str) -> Call:
+    def _prepare(
+        self, text_engine: TextEngine, url: str, data: bytes, request_id: str, session: str, caller: str
+    ) -> Call:
         body, validator = parse(data), text_engine.validator
         request_id = request_id or body.get("request_id") or secrets.token_hex(8)
         try:
             ask = requests.read_ask(url, body)
             model = self._served(text_engine, body.get("model"))
             session = session or body.get("session_id") or ""
-            jobs = [_job(validator, ask, index, request_id, session) for index in range(len(ask.prompts))]
+            jobs = [
+                _job(validator, ask, index, request_id, session, caller) for index in range(len(ask.prompts))
+            ]
         except InvalidRequest as error:
             error.param = requests.spelling(error.param, body)
             raise
-        return Call(ask, request_id, text_engine, jobs, Reply(ask, validator.tokenizer, model, request_id))
+        reply = Reply(ask, validator.tokenizer, model, request_id, text_engine.fingerprint)
+        return Call(ask, request_id, text_engine, jobs, reply)
 
     def _names_of(self, text_engine: TextEngine) -> tuple[str, ...]:
         return self._names or (text_engine.engine.info.model,)
@@ -119,13 +127,13 @@ class OpenAiApi:
         return str(name)
 
 
-def _job(validator: Validator, ask: Ask, index: int, request_id: str, session: str) -> Job:
+def _job(validator: Validator, ask: Ask, index: int, request_id: str, session: str, caller: str) -> Job:
     try:
-        job = validator.validate(ask.prompts[index], ask.params, request_id, session)
+        job = validator.validate(ask.prompts[index], ask.params, request_id, session, caller)
     except InvalidRequest as error:
         if len(ask.prompts) == 1:
             raise
-        raise InvalidRequest(f"prompt {index}: {error}", error.param) from None
+        raise error.prefixed(f"prompt {index}: ") from None
     sampling = job.request.sampling
     if ask.default_max_tokens is None or sampling.max_tokens <= ask.default_max_tokens:
         return job

@@ -3,7 +3,14 @@
 import logging
 from typing import Any
 
-from infire_jax.errors import InfireError, InvalidRequest, Overloaded, Unauthenticated, Unavailable
+from infire_jax.errors import (
+    ContextLengthExceeded,
+    InfireError,
+    InvalidRequest,
+    Overloaded,
+    Unauthenticated,
+    Unavailable,
+)
 
 logger = logging.getLogger("infire_jax")
 
@@ -24,6 +31,7 @@ _KINDS = {  # each before its base
     UnknownModel: (404, "model_not_found"),
     UnknownUrl: (404, "unknown_url"),
     TooLarge: (413, "request_too_large"),
+    ContextLengthExceeded: (400, "context_length_exceeded"),
     InvalidRequest: (400, "invalid_request"),
     Unauthenticated: (401, "invalid_api_key"),
     Overloaded: (429, "overloaded"),

@@ -7,31 +7,33 @@ from collections.abc import Mapping
 from typing import Any
 
 from infire_jax.errors import InvalidRequest
+from infire_jax.frontend.blocking import ChatOptions
 from infire_jax.frontend.params import STRUCTURES, SamplingParams
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 
 SAMPLING = tuple(field.name for field in dataclasses.fields(SamplingParams) if field.name not in STRUCTURES)
+CHAT_OPTIONS = tuple(ChatOptions.__annotations__)
 _READ = (
     *SAMPLING,
     *STRUCTURES,
     *("model", "max_completion_tokens", "best_of", "stream", "stream_options", "request_id", "session_id"),
     *("response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice"),
-    *("return_token_ids", "return_tokens_as_token_ids"),
+    *("return_token_ids", "return_tokens_as_token_ids", "safety_identifier", "user"),
 )
 _HARMLESS = (
-    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
+    *("metadata", "store", "service_tier", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
     *("guided_decoding_backend", "stream_interval"),
     *("length_penalty", "early_stopping"),  # of a beam search, which is refused
-    *("truncation_side", "spaces_between_special_tokens"),  # likewise, each refines a field that is refused
+    "truncation_side",  # likewise, it refines a field that is refused
+    "spaces_between_special_tokens",  # which changes nothing in a tokenizer.json's text
 )
 # OpenAI's and vLLM's fields that are not implemented, each with the values at which it asks for nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "allowed_token_ids": (),
     "bad_words": ([],),
-    "cache_salt": (),
     "guided_grammar": (),
     "guided_whitespace_pattern": (),
     "include_stop_str_in_output": (False,),
@@ -40,7 +42,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "logprob_token_ids": ([],),
     "priority": (0,),
     "repetition_detection": (),
-    "skip_special_tokens": (True,),
     "structural_tag": (),
     "thinking_token_budget": (-1,),
     "truncate_prompt_tokens": (),
@@ -72,30 +73,25 @@ class Fields:
 FIELDS = {
     COMPLETIONS: Fields(
         (*_READ, *_HARMLESS, "prompt", "echo"),
-        _NEUTRAL | {"add_special_tokens": (True,), "prompt_embeds": (), "suffix": ("",)},
+        _NEUTRAL | {"prompt_embeds": (), "suffix": ("",)},
     ),
     CHAT: Fields(
         (
             *_READ,
             *_HARMLESS,
-            *("messages", "top_logprobs", "chat_template_kwargs"),
-            *("tools", "tool_choice", "parallel_tool_calls"),
+            *CHAT_OPTIONS,
+            *("messages", "top_logprobs", "include_reasoning"),
         ),
         _NEUTRAL
         | {
-            "add_generation_prompt": (True,),
-            "add_special_tokens": (False,),
             "audio": (),
             "chat_template": (),
-            "continue_final_message": (False,),
             "documents": ([],),
             "echo": (False,),
             "function_call": ("none", "auto"),
             "functions": ([],),
-            "include_reasoning": (True,),
             "modalities": (["text"],),
             "moderation": (),
-            "reasoning_effort": (),
             "verbosity": ("medium",),
             "web_search_options": (),
         },

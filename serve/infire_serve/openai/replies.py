@@ -1,5 +1,6 @@
 """Results as a response's body, or as the chunks of a stream. Both are put together from the same pieces."""
 
+import dataclasses
 import time
 from collections.abc import Sequence
 
@@ -14,7 +15,7 @@ from infire_serve.openai.requests import Ask
 class Reply:
     """The answer to one request. Sample `s` of prompt `p` is the choice `p * n + s`."""
 
-    def __init__(self, ask: Ask, tokenizer: Tokenizer, model: str, request_id: str) -> None:
+    def __init__(self, ask: Ask, tokenizer: Tokenizer, model: str, request_id: str, fingerprint: str) -> None:
         self._ask, self._tokenizer = ask, tokenizer
         self._shapes = logprobs.Shapes(tokenizer, ask.tokens_as_ids)
         kind = "chat.completion.chunk" if ask.stream else "chat.completion"
@@ -23,11 +24,12 @@ class Reply:
             "object": kind if ask.chat else "text_completion",
             "created": int(time.time()),
             "model": model,
+            "system_fingerprint": fingerprint,
         }
         self._firsts: dict[int, Result] = {}  # by prompt: the result that has its ids and scores
         self._offsets: dict[int, logprobs.Offsets] = {}  # by choice, from its first piece on
         self._begun: set[int] = set()
-        self._prompt_tokens = self._completion_tokens = self._cached_tokens = 0
+        self._prompt_tokens = self._completion_tokens = self._cached_tokens = self._reasoning_tokens = 0
 
     def whole(self, results: Sequence[Result]) -> Body:
         choices = [
@@ -55,6 +57,7 @@ class Reply:
         self._firsts.setdefault(prompt, result)
         self._prompt_tokens += len(result.prompt_token_ids or ())
         self._cached_tokens += result.usage.cached_tokens if result.usage else 0
+        self._reasoning_tokens += result.usage.reasoning_tokens if result.usage else 0
         choices = []
         for output in result.outputs:
             self._completion_tokens += len(output.token_ids)
@@ -67,10 +70,14 @@ class Reply:
 
     def _turn(self, output: Output) -> Body:
         scores = None if output.logprobs is None else self._shapes.chat(logprobs.of_output(output))
+        shown = self._ask.reasoning and output.reasoning
+        # Clients know the thinking by one of two names.
+        thinking = dict.fromkeys(("reasoning_content", "reasoning") if shown else (), output.reasoning)
         if not self._ask.stream:
             content = None if output.tool_calls and not output.text else output.text
-            return {"message": output.message | {"content": content, "refusal": None}, "logprobs": scores}
-        delta: Body = {"content": output.text}
+            turn = dataclasses.replace(output, reasoning="").message
+            return {"message": turn | {"content": content, "refusal": None, **thinking}, "logprobs": scores}
+        delta: Body = {"content": output.text, **thinking}
         if output.tool_calls:
             delta["tool_calls"] = [{"index": call.index, **call.to_dict()} for call in output.tool_calls]
         return {"delta": delta, "logprobs": scores}
@@ -115,4 +122,5 @@ class Reply:
             "completion_tokens": self._completion_tokens,
             "total_tokens": self._prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
         }

@@ -1,6 +1,7 @@
 """A request's body as prompts and `SamplingParams`, with all the checks that need no model."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,6 +33,7 @@ class Ask:
     running_usage: bool
     token_ids: bool
     tokens_as_ids: bool
+    reasoning: bool  # whether the reply has the model's thinking
 
 
 def read_ask(url: str, sent: Mapping[str, Any]) -> Ask:
@@ -66,6 +68,7 @@ def read_ask(url: str, sent: Mapping[str, Any]) -> Ask:
         running_usage=_flag(options, "continuous_usage_stats"),
         token_ids=_flag(body, "return_token_ids"),
         tokens_as_ids=_flag(body, "return_tokens_as_token_ids"),
+        reasoning="include_reasoning" not in body or _flag(body, "include_reasoning"),
     )
 
 
@@ -87,8 +90,7 @@ def _whole_if_so(value: Any) -> Any:
 
 
 def _chat(body: Mapping[str, Any]) -> Prompt:
-    names = ("messages", "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs")
-    return read_chat(*map(body.get, names))
+    return read_chat(body.get("messages"), **{name: body.get(name) for name in fields.CHAT_OPTIONS})
 
 
 def _prompts(value: Any) -> tuple[Prompt, ...]:
@@ -106,10 +108,19 @@ def _params(body: Mapping[str, Any], logprobs: int | None) -> SamplingParams:
         seed=_seed(chosen["seed"]),
         logit_bias=_logit_bias(chosen["logit_bias"]),
         logprobs=logprobs,
+        cache_salt=_cache_salt(body),
     )
     if structure := read_structure(body):
         chosen[structure.name] = structure.value
     return SamplingParams(**chosen)
+
+
+def _cache_salt(body: Mapping[str, Any]) -> Any:
+    """An application that names its users keeps them apart, with no salt of its own."""
+    if body.get("cache_salt", "") != "":
+        return body["cache_salt"]
+    names = [name for name in ("safety_identifier", "user") if body.get(name, "") != ""]
+    return json.dumps({names[0]: body[names[0]]}) if names else None
 
 
 def _seed(seed: Any) -> Any:

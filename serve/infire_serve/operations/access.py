@@ -1,26 +1,29 @@
-"""The API key and the certificate, as both doors use them."""
+"""The API keys and the certificate, as both doors use them."""
 
 import dataclasses
 import hmac
-import ipaddress
 import logging
-import socket
 import ssl
+from collections.abc import Sequence
 from pathlib import Path
 
+from infire_jax import addresses
 from infire_jax.errors import ConfigError, Unauthenticated
 
 logger = logging.getLogger("infire_jax")
 
 
-def check_authorization(header: str | None, key: str | None) -> None:
-    if key is None:
-        return
+def identify(header: str | None, keys: Sequence[str]) -> str:
+    """The key that a caller has shown, or nothing on a server without any. Raises `Unauthenticated`."""
+    if not keys:
+        return ""
     scheme, _, shown = (header or "").partition(" ")
     if scheme.lower() != "bearer":
         raise Unauthenticated("this server needs an API key, in the header `Authorization: Bearer KEY`")
-    if not hmac.compare_digest(shown.strip().encode(errors="backslashreplace"), key.encode()):
+    sent = shown.strip().encode(errors="backslashreplace")
+    if not (matching := [key for key in keys if hmac.compare_digest(sent, key.encode())]):
         raise Unauthenticated("the API key is wrong")
+    return matching[0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +51,7 @@ def read_certificate(chain: str, key: str) -> Certificate:
 
 
 def warn_if_exposed(host: str, key: str | None, certificate: Certificate | None) -> None:
-    if all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in socket.getaddrinfo(host, None)):
+    if addresses.is_loopback(host):
         return
     if key is None:
         logger.warning("anyone who can reach %s can use this server: it has no --api-key", host)

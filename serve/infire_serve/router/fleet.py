@@ -184,6 +184,8 @@ class Fleet:
             one.weights,
             one.kernels,
             memory,
+            self.identity.model,
+            one.lora,
         )
 
 

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable
 import grpc
 
 from infire_jax.engine.contract import Request, TokenEvent
-from infire_jax.errors import CheckpointError, InvalidRequest
+from infire_jax.errors import CheckpointError
 from infire_jax.rpc import links, worker_wire
 from infire_jax.rpc import worker_pb2 as pb
 from infire_serve.router.carrier import Carrier
@@ -138,7 +138,7 @@ def _meaning(error: grpc.aio.AioRpcError) -> Exception:
     """What is not `Lost`, another worker would answer too."""
     code, details = error.code(), error.details() or error.code().name
     if code == grpc.StatusCode.INVALID_ARGUMENT:
-        return InvalidRequest(details, links.param_of(error))
+        return links.refusal_of(error)
     if code == grpc.StatusCode.DATA_LOSS:
         return CheckpointError(details)
     return Full(details) if code == grpc.StatusCode.RESOURCE_EXHAUSTED else Lost(details)

@@ -1,7 +1,7 @@
 """The gRPC door: our services, with standard health and reflection, behind the API key."""
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import grpc
@@ -12,7 +12,7 @@ from infire_jax import addresses
 from infire_jax.errors import ConfigError, Unauthenticated
 from infire_jax.rpc import links
 from infire_jax.rpc.credentials import KEY_HEADER
-from infire_serve.operations.access import Certificate, check_authorization
+from infire_serve.operations.access import Certificate, identify
 from infire_serve.rpc.statuses import Context
 
 logger = logging.getLogger("infire_jax")
@@ -21,9 +21,9 @@ logger = logging.getLogger("infire_jax")
 class GrpcDoor:
     """Lives on the server's loop. Services are added to `server` before `start`."""
 
-    def __init__(self, api_key: str | None, is_worker: bool) -> None:
+    def __init__(self, keys: Sequence[str], is_worker: bool) -> None:
         options = links.WORKER_OPTIONS if is_worker else links.SERVER_OPTIONS
-        self.server = grpc.aio.server(options=options, interceptors=[_KeyCheck(api_key)] if api_key else None)
+        self.server = grpc.aio.server(options=options, interceptors=[_KeyCheck(keys)] if keys else None)
         self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
         logging.getLogger("grpc._cython.cygrpc").addFilter(_is_a_fault)
 
@@ -68,8 +68,8 @@ def _is_a_fault(record: logging.LogRecord) -> bool:
 class _KeyCheck(grpc.aio.ServerInterceptor):
     """Refuses a call before any of its messages is parsed. Health needs no key, since probes have none."""
 
-    def __init__(self, key: str) -> None:
-        self._key = key
+    def __init__(self, keys: Sequence[str]) -> None:
+        self._keys = keys
 
     async def intercept_service(  # type: ignore[override]
         self, continuation: Callable[[Any], Awaitable[Any]], details: grpc.HandlerCallDetails
@@ -77,7 +77,7 @@ class _KeyCheck(grpc.aio.ServerInterceptor):
         if not details.method.startswith(f"/{health.SERVICE_NAME}/"):
             header = next((value for key, value in details.invocation_metadata if key == KEY_HEADER), "")
             try:
-                check_authorization(str(header), self._key)
+                identify(str(header), self._keys)
             except Unauthenticated as error:
                 return _refusal(str(error))
         return await continuation(details)

@@ -7,7 +7,14 @@ from typing import Any, TypeAlias
 
 import grpc
 
-from infire_jax.errors import CheckpointError, ConfigError, InvalidRequest, Overloaded, Unavailable
+from infire_jax.errors import (
+    CheckpointError,
+    ConfigError,
+    ContextLengthExceeded,
+    InvalidRequest,
+    Overloaded,
+    Unavailable,
+)
 from infire_jax.rpc import wire
 
 logger = logging.getLogger("infire_jax")
@@ -31,8 +38,11 @@ async def statuses(context: Context) -> AsyncIterator[None]:
         code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
         logger.info("a call from %s got %s", context.peer(), code.name)  # the message may quote the request
         param = getattr(error, "param", None)
+        trailing = [(wire.PARAM_KEY, ascii(param)[1:-1])] if param else []
+        if isinstance(error, ContextLengthExceeded):
+            trailing.append((wire.CODE_KEY, wire.TOO_LONG))
         # Clients drop a status of more than 8 KiB, where a character can take 12 bytes.
-        await context.abort(code, str(error)[:600], ((wire.PARAM_KEY, ascii(param)[1:-1]),) if param else ())
+        await context.abort(code, str(error)[:600], tuple(trailing))
     except grpc.aio.BaseError:
         raise
     except Exception as error:  # gRPC would put its message, which may quote the request, into the log

@@ -28,7 +28,7 @@ class _Loaded:
         self.supervisor = supervisor
         self.engine, self.validator = cast(Engine, text_engine.engine), text_engine.validator
         layout = self.engine.kv_layout
-        self.files = text_files.read(self.engine.info.folder)
+        self.files = text_files.read(self.engine.info.folder, self.validator.tokenizer.given_template)
         identity = worker_wire.pack_identity(layout, text_files.digest(self.files))
         self.description = pb.Description(
             role=self.engine.role,

@@ -12,12 +12,12 @@ OUT_OF_RANGE = {
     "max_tokens": [-1, 2**31, 1.5, "8"],
     "min_tokens": [-1],
     "temperature": [-0.1, 1e39, "0.5"],
-    "top_p": [0, 1.01],
+    "top_p": [-0.1, 1.01],
     "top_k": [-2, 0.5],
     "min_p": [-0.1, 1.1],
     "seed": [-1, 2**64],
     "n": [0, 129],
-    "stop": ["", ["a", ""], [1], ["x"] * 65, "x" * 257, "\ud83c"],
+    "stop": [[1], ["x"] * 65, "x" * 257, "\ud83c"],
     "stop_token_ids": [[-1], [1.0], [True], 5, "5", range(1025)],
     "ignore_eos": [1, "false"],
     "repetition_penalty": [0, -1, 1e-45, 1e39],
@@ -30,13 +30,20 @@ OUT_OF_RANGE = {
     "json_object": [1, "true"],
     "regex": ["a" * 8193, "\ud83c"],
     "choices": [[], "ab", ["a"] * 1025, ["a" * 1025]],
+    "skip_special_tokens": [0, "false"],
+    "add_special_tokens": [0, "false"],
+    "cache_salt": [5, "\ud83c"],
 }
 
 
 @pytest.mark.parametrize("name", FIELDS)
 def test_a_bad_value_is_refused_by_name(name):
     never_valid = [math.nan, math.inf, -math.inf, np.float32("nan"), 10**5000, 1j, b"1", object(), [None]]
-    flags = [] if name in ("ignore_eos", "json_object") else [True, np.True_]
+    flags = (
+        []
+        if name in ("ignore_eos", "json_object", "skip_special_tokens", "add_special_tokens")
+        else [True, np.True_]
+    )
     for value in [*OUT_OF_RANGE[name], *never_valid, *flags]:
         with pytest.raises(InvalidRequest, match=name) as refusal:
             SamplingParams(**{name: value})

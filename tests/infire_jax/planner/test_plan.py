@@ -8,6 +8,7 @@ import jax
 import pytest
 
 from infire_jax.engine.config import EngineConfig
+from infire_jax.errors import CheckpointError
 from infire_jax.layers.stored import CODES, SCALES
 from infire_jax.models import Decoder, read_config
 from infire_jax.planner.hardware import Hardware
@@ -125,3 +126,11 @@ def test_the_command_prints_a_sharding_that_it_also_writes(tiny_model, tmp_path,
 def test_a_mistake_is_named(tiny_model, capsys, flags, message):
     assert main(["plan", str(tiny_model), *flags]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_quantisation_that_only_hf_quant_config_declares_is_refused(planned, tmp_path):
+    write_json(tmp_path / "hf_quant_config.json", {"quantization": {"quant_algo": None}})
+    assert planned(SCOUT, "2xH200")
+    write_json(tmp_path / "hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}})
+    with pytest.raises(CheckpointError, match=r"NVFP4.*hf_quant_config\.json"):
+        planned(SCOUT, "2xH200")

@@ -13,7 +13,7 @@ from infire_jax.frontend.validator import Validator
 from infire_jax.text.calls.formats import FORMATS
 from infire_jax.text.detokenizer import Detokenizer
 from infire_jax.text.tokenizer import Tokenizer
-from tests.checkpoints import EOS_ID, edit_json, write_checkpoint
+from tests.checkpoints import EOS_ID, add_tokens, edit_json, write_checkpoint
 from tests.tool_templates import CITY, FAMILIES, NAME, TOOLS, WEATHER, template, with_tools
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -221,6 +221,58 @@ def function(**fields):
     return [{"type": "function", "function": {"name": "f", **fields}}]
 
 
+def allowing(mode, *names):
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
+def test_allowed_tools_limits_the_calls_but_not_the_prompt(qwen):
+    now = qwen.reply.replace("weather", "now").replace(CITY, "{}")
+    assert qwen.shown(HELLO, tool_choice=allowing("auto", "now")) == qwen.shown(HELLO)
+    assert qwen.allows(now, tool_choice=allowing("required", "now"))
+    assert not qwen.allows(qwen.reply, tool_choice=allowing("required", "now"))
+    assert list(qwen.job(tool_choice=allowing("auto", "now")).calling.tools.callable) == ["now"]
+
+
+@pytest.mark.parametrize(
+    "hard",
+    [
+        {"type": "array", "uniqueItems": True},
+        {"oneOf": [{"type": "array"}, {"items": {"type": "integer"}}]},
+        {"not": {"type": "null"}},
+        {"type": ["array", "string"], "pattern": "(?!a)b", "format": "zip"},
+    ],
+    ids=str,
+)
+def test_a_required_call_keeps_to_what_can_be_enforced_of_a_schema_that_auto_accepts(qwen, hard):
+    parameters = {"properties": {"n": {"type": "integer"}, "hard": hard}, "required": ["n"]}
+    options = {"tools": function(parameters=parameters), "tool_choice": "required"}
+    call = '<tool_call>\n{"name": "f", "arguments": {"n": 1, "hard": [2]}}\n</tool_call>'
+    assert qwen.allows(call, **options) and not qwen.allows(call.replace("1", '"1"'), **options)
+
+
+@pytest.mark.parametrize("special", [True, False])
+def test_llama_4_may_wrap_its_calls_or_write_them_as_python(folder, special):
+    start, end = "<|python_start|>", "<|python_end|>"
+    add_tokens(with_tools(folder, "llama4"), **{"special" if special else "plain": [start, end]})
+    model, python = Model(folder, "llama4"), "[weather(city='Köln'), now()]"
+
+    def read(reply):
+        streamed, rest, calls = model.read(reply)
+        return streamed + rest, calls
+
+    for calls in (model.reply, python):
+        for reply in (calls, start + calls, start + calls + end, start + end + calls):
+            assert read(reply) == ("", model.calls)
+        for reply in (f"Well. {start}{calls}{end}", f"{start}Well.{end}{calls}"):
+            assert read(reply) == ("Well.", model.calls)
+    for text in ("[weather('Köln')]", "[weather(city=here)]", "[other()]", "[1, 2]", "[a link](b)"):
+        assert read(text) == (text, [])
+    wrapped = f"Well. {start}{model.reply}{end}"
+    assert model.allows(wrapped, tools=STRICT)
+    assert not model.allows(wrapped.replace("Köln", "Bonn"), tools=STRICT)
+
+
 def called(**fields):
     return [{"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f", **fields}}]}]
 
@@ -235,7 +287,12 @@ def called(**fields):
         ("tools", "the limit is 128", {"tools": function() * 129}),
         ("tools", "too large", {"tools": function(description="x" * 2**18)}),
         ("tools", "the parameters of tool 0", {"tools": function(parameters="{}")}),
-        ("tools", '"not"', {"tools": function(parameters={"not": {}}), "tool_choice": "required"}),
+        ("tools", '"not"', {"tools": function(parameters={"not": {}}, strict=True)}),
+        ("tool_choice", "each tool in allowed_tools", {"tool_choice": allowing("auto", "other")}),
+        ("tool_choice", "but no tools", {"tool_choice": allowing("required")}),
+        ("reasoning_effort", "one of none, minimal", {"reasoning_effort": "most"}),
+        ("continue_final_message", "both", {"continue_final_message": True, "add_generation_prompt": True}),
+        ("continue_final_message", "tool_calls", {"continue_final_message": True, "messages": called()}),
         ("tools", "parameters of f", {"tools": function(parameters={"type": "array"}, strict=True)}),
         ("json_schema", '"not"', {"params": SamplingParams(json_schema={"not": {}})}),
         ("tool_choice", "not 'any'", {"tool_choice": "any"}),

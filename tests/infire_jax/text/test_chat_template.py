@@ -1,7 +1,9 @@
+import json
+
 import pytest
 
-from infire_jax.errors import InvalidRequest
-from infire_jax.text.chat_template import ChatTemplate
+from infire_jax.errors import ConfigError, InvalidRequest
+from infire_jax.text.chat_template import ChatTemplate, read_template_file
 from infire_jax.text.tokenizer import Tokenizer
 from tests.checkpoints import BOS_ID, edit_json, write_json
 
@@ -99,7 +101,57 @@ def test_a_template_s_own_refusal_reaches_the_caller():
         ChatTemplate("{{ raise_exception('roles must alternate') }}", {}).render(MESSAGES)
 
 
-@pytest.mark.parametrize("template", ["{{ messages.__class__.__name__ }}", "{{ messages.clear() }}"])
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ messages.__class__.__name__ }}",
+        "{{ messages.clear() }}",
+        "{{ namespace(__html__=strftime_now) }}",
+        "{{ namespace({'_a': 1}) }}",
+        "{% set state = namespace() %}{% set state.__class__ = 1 %}",
+    ],
+)
 def test_a_template_can_neither_reach_python_nor_change_its_input(template):
     with pytest.raises(InvalidRequest, match="unsafe"):
         ChatTemplate(template, {}).render(MESSAGES)
+
+
+@pytest.mark.parametrize(
+    "template", ["{{ dict.update(tools[0], a=2) }}", "{{ dict.mro() }}", "{{ dict[int].pop }}"]
+)
+def test_dict_is_no_way_to_the_type_s_methods(template):
+    tools = [{"a": 1}]
+    with pytest.raises(InvalidRequest, match="template failed"):
+        ChatTemplate(template, {}).render(MESSAGES, tools=tools)
+    assert tools == [{"a": 1}]
+
+
+def test_dict_and_namespace_still_build_values():
+    source = (
+        "{{ dict([('a', 1)], self=2) }} {{ dict.fromkeys('b', 3) }} {{ namespace({'c': 4}, self=5).self }}"
+    )
+    assert ChatTemplate(source, {}).render(MESSAGES) == "{'a': 1, 'self': 2} {'b': 3} 5"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_template_file_may_be_saved_by_any_editor_or_be_json(tmp_path, encoding):
+    (tmp_path / "a.jinja").write_bytes(TEMPLATE.replace("\n", "\r\n").encode(encoding))
+    (tmp_path / "a.json").write_bytes(json.dumps({"chat_template": TEMPLATE}).encode(encoding))
+    assert read_template_file(tmp_path / "a.jinja") == read_template_file(tmp_path / "a.json") == TEMPLATE
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("missing/a.jinja", None, "No such file"),
+        ("a.jinja", b"", "does not use `messages`"),
+        ("a.jinja", b"\n{% if messages %}", "error in line 2"),
+        ("a.jinja", b"{{ messages }} caf\xe9", "not UTF-8"),
+        ("a.json", b"{}", "no chat_template"),
+    ],
+)
+def test_a_template_file_that_cannot_work_is_refused_with_the_cause(tmp_path, name, data, message):
+    if data is not None:
+        (tmp_path / name).write_bytes(data)
+    with pytest.raises(ConfigError, match=message):
+        read_template_file(tmp_path / name)

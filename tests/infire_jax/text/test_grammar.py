@@ -36,6 +36,9 @@ SCHEMAS = [
     {"enum": ['"\\\n', "<|end|>", "🌶", None, 2**53, {"a": [1.5]}]},
     {"anyOf": [{"type": "boolean"}, {"type": "string", "pattern": "^[a-cé]{1,4}$"}]},
     {"type": "array", "prefixItems": [{"const": "東京"}, {"type": "null"}], "items": False, "minItems": 1},
+    {"propertyNames": {"enum": ["a", "b"]}, "type": "object", "additionalProperties": {"type": "null"}},
+    {"propertyNames": {"pattern": "^[ab]$"}, "type": "object", "additionalProperties": {"type": "null"}},
+    {"uniqueItems": False, "if": {"const": 1}, "dependentRequired": {}, "format": "int32", "type": "boolean"},
 ]
 
 
@@ -86,6 +89,23 @@ def test_every_choice_can_be_reached_and_nothing_else(validator):
     assert set(replies(validator, 80, choices=choices)) == set(choices)
 
 
+def test_a_keyword_that_constrains_nothing_is_no_reason_to_refuse(validator):
+    """https://github.com/vercel/ai/pull/20621"""
+    record = {
+        "type": "object",
+        "propertyNames": {"type": "string"},
+        "additionalProperties": {"type": "number"},
+    }
+    matcher = grammar_of(validator, json_schema=record).start()
+    matcher.advance(b'{"pears": ')
+    assert ord('"') not in allowed(matcher)
+    matcher.advance(b"3}")
+    assert matcher.complete
+    named_so = {"properties": {"if": {"const": {"uniqueItems": False}}}, "required": ["if"], "type": "object"}
+    (reply,) = replies(validator, 1, json_schema=named_so | {"additionalProperties": False})
+    assert json.loads(reply) == {"if": {"uniqueItems": False}}
+
+
 def test_whitespace_is_bounded(validator):
     matcher = grammar_of(validator, json_object=True).start()
     matcher.advance(b'{"a": 1, "b": ')
@@ -118,8 +138,15 @@ def nested(depth):
     ("params", "message"),
     [
         *(
-            ({"json_schema": {"items": {keyword: {}}}}, rf'unsupported keywords: \["{keyword}"\]$')
-            for keyword in ("not", "if", "contains", "uniqueItems", "propertyNames", "dependentRequired")
+            ({"json_schema": {"items": schema}}, rf'unsupported keywords: \["{next(iter(schema))}"')
+            for schema in (
+                {"not": {}},
+                {"if": {}, "then": {"type": "null"}},
+                {"contains": {}},
+                {"uniqueItems": True},
+                {"propertyNames": {"maxLength": 3}},
+                {"dependentRequired": {"a": ["b"]}},
+            )
         ),
         ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, "x-guidance"),
         ({"json_schema": {"format": "zip"}}, "Unknown format: zip$"),

@@ -14,7 +14,8 @@ from infire_jax.training.data import Data, read_rows
 from infire_jax.training.examples import ChatEncoder, Example
 from infire_jax.training.options import TrainingOptions
 from infire_jax.training.packing import PACK_TOKENS, packs_of
-from tests.checkpoints import EOS_ID
+from tests.chats import OPENS_THINKING
+from tests.checkpoints import CHAT_TEMPLATE, EOS_ID
 
 OPTIONS = TrainingOptions()
 
@@ -37,6 +38,27 @@ def spelt(encoder, messages):
 
     row = encoder.encode({"messages": messages})
     return ["".join(spell(token, at in each.scored) for at, token in enumerate(each.ids)) for each in row]
+
+
+def test_a_special_token_s_name_in_a_row_is_learnt_as_text(encoder):
+    (example,) = encoder.encode({"messages": chat("<|end|>", "a<|end|>b")})
+    assert example.ids.count(EOS_ID) == 2
+    assert bytes(example.ids[at] for at in example.scored[-2:-1]) == b"b"
+
+
+@pytest.mark.parametrize(
+    ("template", "learnt"),
+    [
+        (OPENS_THINKING, "<think>\nHM\n</THINK>\n\nB<|END|>"),
+        (OPENS_THINKING.replace("message.reasoning_content", "none"), "<think>\nHM</THINK>B<|END|>"),
+        (CHAT_TEMPLATE + "{# </think> #}", "<THINK>HM</THINK>B<|END|>"),
+    ],
+    ids=["shown", "opened and not shown", "not shown"],
+)
+def test_a_reply_s_thinking_is_learnt_whether_or_not_the_template_shows_it(tiny_model, template, learnt):
+    encoder, messages = ChatEncoder(Tokenizer(tiny_model, template), frozenset({EOS_ID}), 100), chat("a", "b")
+    messages[1]["reasoning_content"] = "hm"
+    assert [text.partition("assistant\n")[2] for text in spelt(encoder, messages)] == [learnt]
 
 
 def test_only_the_replies_and_their_ends_are_scored(encoder):

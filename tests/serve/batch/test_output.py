@@ -40,7 +40,19 @@ def test_a_released_output_is_still_read_and_still_written(job, flags):
     assert job.output.read_bytes() == (RELEASED / "output.jsonl").read_bytes()
     job.output.unlink()
     job.run(*flags)
-    assert shape(job.lines()) == shape(released)
+    written = job.lines()
+    for body in (line["response"]["body"] for line in written.values() if line["error"] is None):
+        del body["system_fingerprint"], body["usage"]["completion_tokens_details"]  # added since
+    assert shape(written) == shape(released)
+
+
+def test_a_released_output_with_no_fingerprint_is_completed(job, flags):
+    shutil.copy(RELEASED / "input.jsonl", job.input)
+    lines = (RELEASED / "output.jsonl").read_bytes().splitlines(keepends=True)
+    answer = next(line for line in lines if json.loads(line)["error"] is None)
+    job.output.write_bytes(answer)
+    job.run(*flags)
+    assert job.output.read_bytes().startswith(answer) and len(job.lines()) == 5
 
 
 @pytest.mark.parametrize(("whole", "more"), [(0, 3), (0, 40), (1, 0), (2, 1), (2, 200), (3, -1)])

@@ -1,6 +1,5 @@
 """`/v1/chat/completions`, through OpenAI's own client."""
 
-import copy
 import functools
 import json
 import shutil
@@ -12,11 +11,8 @@ import pydantic
 import pytest
 
 from infire_jax import SamplingParams
-from infire_jax.frontend.model_defaults import read_model_defaults
-from infire_jax.frontend.text_engine import TextEngine
-from infire_jax.text.tokenizer import Tokenizer
 from tests.checkpoints import BOS_ID
-from tests.front_doors import local_server
+from tests.front_doors import local_server, with_text_of
 from tests.tool_templates import CITIES, TOOLS, with_tools
 
 TURN = [{"role": "user", "content": "Hello"}]
@@ -113,8 +109,7 @@ def test_deltas_join_to_the_text_before_a_stop_in_any_script(client, chat, model
 @pytest.fixture
 def with_tool_template(served_llm, served_model, tmp_path):
     """An `LLM` and a client, both of the shared engine."""
-    folder, llm = with_tools(shutil.copytree(served_model, tmp_path / "model"), "qwen"), copy.copy(served_llm)
-    llm._text_engine = TextEngine(served_llm._engine, Tokenizer(folder), read_model_defaults(folder))
+    llm = with_text_of(served_llm, with_tools(shutil.copytree(served_model, tmp_path / "model"), "qwen"))
     with local_server() as server, openai.OpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
         server.serve(llm._text_engine)
         yield llm, client

@@ -24,9 +24,7 @@ def test_every_field_of_openais_client_is_known(url, types):
     [
         (COMPLETIONS, "best_of", 1, 3),
         (COMPLETIONS, "suffix", "", "the end"),
-        (COMPLETIONS, "add_special_tokens", True, False),
         (COMPLETIONS, "use_beam_search", False, True),
-        (COMPLETIONS, "skip_special_tokens", True, False),
         (COMPLETIONS, "include_stop_str_in_output", False, True),
         (COMPLETIONS, "truncate_prompt_tokens", None, 5),
         (COMPLETIONS, "bad_words", [], ["no"]),
@@ -34,13 +32,10 @@ def test_every_field_of_openais_client_is_known(url, types):
         (COMPLETIONS, "logprobs", False, True),
         (COMPLETIONS, "guided_grammar", None, "root ::= 'a'"),
         (COMPLETIONS, "kv_transfer_params", {}, {"do_remote_decode": True}),
-        (CHAT, "add_special_tokens", False, True),
         (CHAT, "echo", False, True),
-        (CHAT, "continue_final_message", False, True),
         (CHAT, "chat_template", None, "{{ 1 }}"),
         (CHAT, "functions", [], [{"name": "f"}]),
         (CHAT, "modalities", ["text"], ["text", "audio"]),
-        (CHAT, "reasoning_effort", None, "high"),
         (CHAT, "top_logprobs", 0, 2),
         (CHAT, "logprobs", False, 2),
         (CHAT, "stream", False, "yes"),
@@ -61,7 +56,7 @@ def test_a_field_that_would_change_the_answer_is_refused_and_its_neutral_value_p
 
 
 def test_fields_that_change_nothing_pass():
-    harmless = {"user": "u", "metadata": {"a": "b"}, "store": True, "service_tier": "flex", "seed": -1}
+    harmless = {"metadata": {"a": "b"}, "store": True, "service_tier": "flex", "seed": -1}
     assert read_ask(CHAT, BODIES[CHAT] | harmless) == read_ask(CHAT, BODIES[CHAT])
 
 

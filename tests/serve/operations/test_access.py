@@ -15,7 +15,9 @@ from infire_jax.rpc import worker_pb2
 from infire_jax.rpc.credentials import Credentials
 from infire_jax.rpc.inference_pb2_grpc import InferenceStub
 from infire_jax.rpc.wire import MAX_REQUEST_BYTES
+from infire_serve.cli import build_parser
 from infire_serve.operations.access import read_certificate, warn_if_exposed
+from infire_serve.options import ServerOptions
 from infire_serve.worker.sources import Sources
 from tests.front_doors import local_server
 from tests.probes import fetch, write_certificates
@@ -101,6 +103,35 @@ def test_an_exposed_server_warns_of_what_it_lacks(caplog, certificates, host, ke
     warn_if_exposed(host, key, read_certificate(*certificates[1:]) if tls else None)
     warnings = [each.getMessage() for each in caplog.records if each.levelno == logging.WARNING]
     assert [warning in each for each in warnings] == [True] * bool(warning)
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1"])
+def test_options_beyond_loopback_need_a_key_or_the_wish_for_none(host):
+    """The options are refused before there is a server, so nothing here listens."""
+    with pytest.raises(ConfigError, match=f"--host {host} can be reached .* --no-api-key"):
+        ServerOptions(host=host)
+    assert ServerOptions(host=host, api_key=KEY).keys == (KEY,)
+    assert ServerOptions(host=host, no_api_key=True).keys == ()
+    with pytest.raises(ConfigError, match="cannot go with"):
+        ServerOptions(host=host, api_key=KEY, no_api_key=True)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "serve --host 0.0.0.0",
+        "serve --host 0.0.0.0 --role decode",
+        "route --host 0.0.0.0 --prefill 127.0.0.1:1 --decode 127.0.0.1:2",
+        "serve --coordinator 192.0.2.1:7000 --num-hosts 2 --host-rank 0",
+    ],
+)
+def test_no_command_opens_a_socket_beyond_loopback_without_a_key(command, monkeypatch):
+    monkeypatch.delenv("INFIRE_API_KEY", raising=False)
+    for name in ("bind", "connect"):  # so that a broken guard fails the test, and opens nothing
+        monkeypatch.setattr(socket.socket, name, lambda *_: 1 / 0)
+    arguments = build_parser().parse_args(command.split())
+    with pytest.raises(ConfigError, match="needs a key"):
+        arguments.run(arguments)
 
 
 def test_a_message_over_the_limit_is_refused_and_over_http_before_it_is_sent(served):

@@ -1,0 +1,193 @@
+"""Renders a conversation such that nothing of it is left out, or else refuses it."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from infire_jax.errors import InvalidRequest
+from infire_jax.text.calls.dialect import Dialect
+from infire_jax.text.chat.escaping import ControlTokens, StandIns
+from infire_jax.text.chat.shape import Message, Shape, said, text_of
+
+_SYSTEM = ("system", "developer")
+_MARK = re.compile("zq((?:text|call|tool)[0-9x]+)qz", re.IGNORECASE)
+
+
+@dataclasses.dataclass(frozen=True)
+class Conversation:
+    """What a template is to show."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Mapping[str, Any]] = ()
+    variables: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    @property
+    def data(self) -> list[Any]:
+        """All that the caller has written."""
+        return [self.messages, self.tools, self.variables]
+
+    def with_data(self, messages: Any, tools: Any, variables: Any) -> "Conversation":
+        return dataclasses.replace(self, messages=messages, tools=tools, variables=variables)
+
+
+@dataclasses.dataclass(frozen=True)
+class Writer:
+    """Writes with one template. `dialect` is None if the model has no known form for calls."""
+
+    shape: Shape
+    dialect: Dialect | None
+    control: ControlTokens
+
+    def write(self, chat: Conversation, stand_ins: StandIns) -> str:
+        """The prompt's text. Wherever the caller wrote a control token's name, it has a stand-in."""
+        names = self.control.escape_names(chat.data, stand_ins)
+        text = self._write(chat.with_data(*names), stand_ins)
+        fragments = self.control.escape_fragments(names, stand_ins)
+        if fragments == names:
+            return text
+        # The second text is safe whatever the template does with its input, but the template could not read
+        # any tag in it. So it counts only if the first has other control tokens.
+        safe = self._write(chat.with_data(*fragments), stand_ins)
+        return text if self.control.find(text) == self.control.find(safe) else safe
+
+    def _write(self, chat: Conversation, stand_ins: StandIns) -> str:
+        messages: list[Message] = [message | {"index": index} for index, message in enumerate(chat.messages)]
+        if self.dialect:
+            messages = self.dialect.adapt(messages, chat.tools, self.shape)
+        if lost := self._lost(messages, chat):
+            messages = self._with_system_in_a_turn(messages, lost)
+            lost = self._lost(messages, chat)
+        beside_calls = [
+            at for at, each in enumerate(messages) if f"text{at}" in lost and "tool_calls" in each
+        ]
+        if beside_calls and not self.dialect:
+            messages, beside_calls = _with_text_apart(messages, beside_calls), []
+            lost = self._lost(messages, chat)
+        if lost := lost - {f"text{at}" for at in beside_calls}:
+            raise _refusal(min(lost), messages)
+
+        texts, calls_mark, end_mark = [text_of(messages[at]) for at in beside_calls], "", ""
+        if texts:
+            calls_mark = stand_ins.mark("calls")
+            for at in beside_calls:
+                calls = messages[at]["tool_calls"]
+                messages[at] = messages[at] | {"tool_calls": [_renamed(calls[0], calls_mark), *calls[1:]]}
+        if chat.continue_final_message:
+            end_mark = stand_ins.mark("end")
+            messages[-1] = _extended(messages[-1], f"{end_mark} ")
+        text = stand_ins.undo_json_escapes(self._render(messages, chat, chat.tools))
+        if texts:
+            text = self._with_text_before_calls(text, calls_mark, texts)
+        return _up_to(text, end_mark) if end_mark else text
+
+    def _render(self, messages: list[Message], chat: Conversation, tools: Sequence[Any]) -> str:
+        variables = {**chat.variables, "add_generation_prompt": chat.add_generation_prompt}
+        return self.shape.render(messages, **variables, tools=list(tools) or None)
+
+    def _lost(self, messages: list[Message], chat: Conversation) -> set[str]:
+        """Marks each text, call and tool, and tells which marks the template does not show.
+
+        It has to be tried on the chat itself: Mistral's shows the system message only if a user speaks last.
+        """
+        marks = set()
+
+        def mark(name: str) -> str:
+            marks.add(name)
+            return f"zq{name}qz"
+
+        marked = []
+        for at, message in enumerate(messages):
+            if text_of(message).strip():
+                message = _extended(message, mark(f"text{at}"))
+            if calls := message.get("tool_calls"):
+                calls = [_renamed(call, mark(f"call{at}x{number}")) for number, call in enumerate(calls)]
+                message = message | {"tool_calls": calls}
+            marked.append(message)
+        tools = list(chat.tools)
+        if self.shape.lists_tools or not self.dialect:
+            tools = [_renamed(tool, mark(f"tool{number}")) for number, tool in enumerate(tools)]
+        try:
+            shown = self._render(marked, chat, tools)
+        except InvalidRequest:  # rendering the chat itself tells whether the marks were the cause
+            return set()
+        # Some templates show a call by its id alone, which then holds the name.
+        by_id = {
+            f"call{at}x{number}"
+            for at, message in enumerate(messages)
+            for number, call in enumerate(message.get("tool_calls", ()))
+            if call["function"]["name"] in call["id"] and call["id"] in shown
+        }
+        return marks - by_id - {name.lower() for name in _MARK.findall(shown)}
+
+    def _with_system_in_a_turn(self, messages: list[Message], lost: set[str]) -> list[Message]:
+        """Puts each system message that is lost before a user's text, as templates with no such role do."""
+        users = [at for at, message in enumerate(messages) if message["role"] == "user"]
+        kept = dict(enumerate(messages))
+        for at in reversed(range(len(messages))):
+            if messages[at]["role"] not in _SYSTEM or f"text{at}" not in lost:
+                continue
+            later = [user for user in users if user > at]
+            if not later:
+                kept[at] = messages[at] | {"role": "user"}
+                continue
+            user = later[-1] if self.shape.system_goes_last and later == users else later[0]
+            kept[user] = kept[user] | {"content": f"{text_of(kept.pop(at))}\n\n{text_of(kept[user])}"}
+        return list(kept.values())
+
+    def _with_text_before_calls(self, rendered: str, mark: str, texts: list[str]) -> str:
+        """Llama 3's and Mistral's templates show only the calls of a turn that also has text."""
+        assert self.dialect
+        *pieces, rest = rendered.split(mark)
+        starts = [piece.rfind(self.dialect.format.trigger or "{") for piece in pieces]
+        if len(pieces) != len(texts) or -1 in starts:
+            raise InvalidRequest("the model's chat template leaves out the text of a message with tool_calls")
+        joined = (
+            piece[:at] + text + piece[at:] for piece, at, text in zip(pieces, starts, texts, strict=True)
+        )
+        return "".join(joined) + rest
+
+
+def _with_text_apart(messages: list[Message], places: list[int]) -> list[Message]:
+    """The text of each of these turns becomes a message of its own, before that of its calls."""
+    apart = []
+    for at, message in enumerate(messages):
+        if at in places:
+            apart.append(said("assistant", message["content"], index=message["index"]))
+        apart.append(message | {"content": ""} if at in places else message)
+    return apart
+
+
+def _extended(message: Message, suffix: str) -> Message:
+    if not isinstance(message["content"], list) or not message["content"]:
+        return message | {"content": text_of(message) + suffix}
+    *parts, last = message["content"]
+    return message | {"content": [*parts, last | {"text": last["text"] + suffix}]}
+
+
+def _renamed(call_or_tool: Mapping[str, Any], suffix: str) -> dict[str, Any]:
+    function = call_or_tool["function"]
+    return {**call_or_tool, "function": function | {"name": function["name"] + suffix}}
+
+
+def _up_to(text: str, mark: str) -> str:
+    """The mark has a space after it, which tells whether the template trims the end of a message."""
+    before, found, after = text.rpartition(mark)
+    if not found:
+        raise InvalidRequest(
+            "the model's chat template leaves out the final message, so it cannot be continued"
+        )
+    return (before if after.startswith(" ") else before.rstrip()).replace(mark, "")
+
+
+def _refusal(mark: str, messages: list[Message]) -> InvalidRequest:
+    kind, at = mark[:4], int(mark[4:].partition("x")[0])
+    if kind == "tool":
+        return InvalidRequest(f"the model's chat template leaves out tool {at} in this chat", "tools")
+    what, message = "the tool_calls" if kind == "call" else "the text", messages[at]
+    return InvalidRequest(
+        f"the model's chat template leaves out {what} of message {message.get('index', 0)} "
+        f"(role {message['role']}), so the model would not see it; --chat-template sets another template"
+    )

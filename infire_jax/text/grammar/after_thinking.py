@@ -1,0 +1,132 @@
+"""A grammar that holds only for the answer, and leaves the model free while it thinks."""
+
+import dataclasses
+import functools
+import json
+import weakref
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from infire_jax.text.grammar.matcher import CompiledGrammar, GrammarMatcher
+from infire_jax.text.thinking import BLANK, Splitter, Thinking, symbols_of
+from infire_jax.text.tokenizer import Tokenizer
+
+_GAP_TOKENS, _LONGEST_BLANK = 2, 4  # given free whitespace, small models never end
+
+
+class _Tokens:
+    """Masks of a vocabulary's tokens by their symbols. Each is worked out once."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int) -> None:
+        self.symbols = [symbols_of(tokenizer, token) for token in range(size)]
+        self._known = set(self.symbols)
+        self.blank = self._where(lambda token: len(token) <= _LONGEST_BLANK and not token.strip(BLANK))
+        self.blank_first = self._where(lambda token: token[0] in BLANK)
+        self.spelling = functools.cache(self._spelling)
+        self.within_thinking = functools.cache(self._within_thinking)
+
+    def _where(self, holds: Callable[[str], bool]) -> np.ndarray:
+        return np.packbits(list(map(holds, self.symbols)), bitorder="little")
+
+    def _spelling(self, rest: str) -> np.ndarray:
+        """Those that go on with the rest of a mark. One that a single token spells is not taken apart."""
+        if (whole := rest.lstrip(BLANK)) in self._known and len(whole) > 2:
+            return self._where(lambda token: token == whole or (rest.startswith(token) and token.isspace()))
+        return self._where(lambda token: rest.startswith(token) or token.startswith(rest))
+
+    def _within_thinking(self, begun: str, closing: str, gap: bool) -> np.ndarray:
+        """All but those that would close it and begin the answer at once, out of the grammar's sight."""
+        return self._where(lambda token: not (begun + token).partition(closing)[2].strip(BLANK * gap))
+
+
+_tokens: weakref.WeakKeyDictionary[Tokenizer, dict[int, _Tokens]] = weakref.WeakKeyDictionary()
+
+
+def _tokens_of(tokenizer: Tokenizer, size: int) -> _Tokens:
+    by_size = _tokens.setdefault(tokenizer, {})
+    if size not in by_size:
+        by_size[size] = _Tokens(tokenizer, size)
+    return by_size[size]
+
+
+class AfterThinking:
+    """A `Grammar`. No stop token is allowed while the model thinks, so a reply that stops has its answer."""
+
+    def __init__(
+        self, answer: CompiledGrammar, thinking: Thinking, tokenizer: Tokenizer, vocab_size: int
+    ) -> None:
+        self.answer, self.tokens = answer, _tokens_of(tokenizer, vocab_size)
+        self.first = _bits(answer.start().allowed)
+        # Where the structure may begin with whitespace, all that follows the thinking belongs to it.
+        gap = not (self.first & answer.others & self.tokens.blank_first).any()
+        self.thinking = dataclasses.replace(thinking, gap=gap)
+        self.source = json.dumps({"answer": answer.source, "thinking": dataclasses.asdict(self.thinking)})
+        self.start()  # works out the first mask here, and not on the engine's thread
+
+    def start(self) -> "_Matcher":
+        return _Matcher(self, Splitter.of(self.thinking), self.answer.start(), 0)
+
+
+def read_source(source: str) -> tuple[str, Thinking | None]:
+    """The parts of a grammar's `source`: that of the answer, and the form of any thinking before it."""
+    if not source.startswith("{"):
+        return source, None
+    parts = json.loads(source)
+    return parts["answer"], Thinking(**parts["thinking"])
+
+
+class _Matcher:
+    """At the start both ways are open. `answer` is None once the reply can only be opening its thinking."""
+
+    def __init__(
+        self, grammar: AfterThinking, splitter: Splitter, answer: GrammarMatcher | None, gap: int
+    ) -> None:
+        self._grammar, self._splitter, self._answer, self._gap = grammar, splitter, answer, gap
+        self._update()
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        splitter = self._splitter
+        for token in tokens:
+            before = splitter.phase
+            if before != "answer":
+                splitter.push(self._grammar.tokens.symbols[token])
+            if before in ("opened", "thinking") or splitter.phase in ("thinking", "gap"):
+                self._gap += before == "gap"
+                self._answer = self._grammar.answer.start() if splitter.phase == "answer" else None
+            elif splitter.phase == "start" and not (self._answer and _has(self._answer.allowed, token)):
+                self._answer = None
+            else:
+                self._answer = self._answer or self._grammar.answer.start()
+                self._answer.advance([token])
+        self._update()
+
+    def fork(self) -> "_Matcher":
+        answer = self._answer and self._answer.fork()
+        return _Matcher(self._grammar, dataclasses.replace(self._splitter), answer, self._gap)
+
+    def _update(self) -> None:
+        grammar, splitter, answer = self._grammar, self._splitter, self._answer
+        form, tokens, others = grammar.thinking, grammar.tokens, grammar.answer.others
+        if splitter.phase == "answer":
+            assert answer is not None
+            self.allowed, self.complete = answer.allowed, answer.complete
+            return
+        self.complete = splitter.phase == "start" and answer is not None and answer.complete
+        if splitter.phase == "start":
+            lead = form.lead.removeprefix(splitter.held) if form.lead.startswith(splitter.held) else ""
+            mask = tokens.spelling(lead + form.opening.removeprefix(splitter.held.lstrip(BLANK))) & others
+            mask = mask | _bits(answer.allowed) if answer else mask
+        elif splitter.phase == "gap":
+            mask = grammar.first | tokens.blank & others if self._gap < _GAP_TOKENS else grammar.first
+        else:
+            mask = tokens.within_thinking(splitter.unfinished_closing, form.closing, form.gap) & others
+        self.allowed = mask.tobytes()
+
+
+def _bits(mask: bytes) -> np.ndarray:
+    return np.frombuffer(mask, np.uint8)
+
+
+def _has(mask: bytes, token: int) -> bool:
+    return bool(mask[token // 8] >> token % 8 & 1)

@@ -1,0 +1,119 @@
+"""Tells a reply's thinking from its answer. The reader of a reply and its grammar both follow this.
+
+It works on symbols: a token's bytes as Latin-1 characters, or one higher character for a token with no text.
+So a mark is found whether it is a special token, an ordinary one, or spread over several.
+"""
+
+import dataclasses
+import re
+from typing import Literal, TypeAlias
+
+from infire_jax.text.calls.formats import MARKER
+from infire_jax.text.chat.shape import text_of
+from infire_jax.text.chat.writer import Conversation
+from infire_jax.text.tokenizer import Tokenizer
+
+Phase: TypeAlias = Literal["start", "opened", "thinking", "gap", "answer"]
+"""At the "start" the model may open its thinking. If the prompt has "opened" it, it may repeat the mark."""
+
+BLANK = " \t\r\n"
+FIRST_SIGN = 0x100
+
+
+def symbols_of(tokenizer: Tokenizer, token: int) -> str:
+    return tokenizer.token_bytes(token).decode("latin-1") or chr(FIRST_SIGN + token)
+
+
+@dataclasses.dataclass(frozen=True)
+class Thinking:
+    """The form of one reply's thinking, in symbols."""
+
+    opening: str
+    closing: str
+    lead: str  # whitespace that the model usually writes before the opening
+    phase: Phase  # in which the prompt leaves the model
+    gap: bool = True  # whitespace after the closing is not part of the answer
+
+
+def thinking_after(tokenizer: Tokenizer, chat: Conversation, prompt: str) -> Thinking | None:
+    """For the reply to a chat, whose rendered text is `prompt`. None if all of that reply is answer."""
+    if (marks := tokenizer.thinking_marks) is None:
+        return None
+    begun = text_of(chat.messages[-1]).strip() if chat.continue_final_message else ""
+    end, phase = prompt.rstrip(), "start"
+    if end.endswith((marks.opening, marks.opening + marks.prefill)):
+        phase = "opened"
+    elif begun.startswith(marks.opening) and marks.closing not in begun and end.endswith(begun):
+        phase = "thinking"
+    elif begun or end.endswith(marks.closing):
+        return None
+    opening, closing = (_spell(tokenizer, mark) for mark in (marks.opening, marks.closing))
+    return Thinking(opening, closing, marks.lead, phase)  # type: ignore[arg-type]
+
+
+def _spell(tokenizer: Tokenizer, mark: str) -> str:
+    pieces = [mark] if mark in tokenizer.added_ids else re.split(f"({MARKER.pattern})", mark)
+    return "".join(
+        symbols_of(tokenizer, tokenizer.added_ids[piece])
+        if piece in tokenizer.added_ids
+        else piece.encode().decode("latin-1")
+        for piece in pieces
+    )
+
+
+@dataclasses.dataclass
+class Splitter:
+    """One reply's place in its thinking. The result does not depend on how the reply is cut into pieces.
+
+    Thinking comes only at the start of a reply, so an answer may speak of the marks.
+    """
+
+    form: Thinking
+    phase: Phase
+    held: str = ""  # may yet turn out to be a mark, or the whitespace before one
+    begun: bool = False  # the thinking has had more than whitespace
+
+    @classmethod
+    def of(cls, form: Thinking) -> "Splitter":
+        return cls(form, form.phase, begun=form.phase == "thinking")
+
+    @property
+    def unfinished_closing(self) -> str:
+        """The longest end of the text so far with which the closing mark begins."""
+        closing = self.form.closing
+        return next(closing[:n] for n in range(len(closing) - 1, -1, -1) if self.held.endswith(closing[:n]))
+
+    def push(self, symbols: str) -> tuple[str, str]:
+        """What is now sure to be thinking, and what to be answer."""
+        self.held, thought, form = self.held + symbols, "", self.form
+        if self.phase in ("start", "opened"):
+            rest = self.held.lstrip(BLANK)
+            if rest.startswith(form.opening):
+                self.phase, self.held = "thinking", rest.removeprefix(form.opening)
+            elif not form.opening.startswith(rest):
+                self.phase = "thinking" if self.phase == "opened" else "answer"
+        if self.phase == "thinking":
+            thought = self._think()
+        if self.phase == "gap":
+            self.held = self.held.lstrip(BLANK)
+            self.phase = "answer" if self.held else "gap"
+        if self.phase != "answer":
+            return thought, ""
+        answer, self.held = self.held, ""
+        return thought, answer
+
+    def finish(self) -> tuple[str, str]:
+        held, self.held = self.held, ""
+        if self.phase == "start":
+            return "", held
+        return (held if self.begun else held.lstrip(BLANK)).rstrip(BLANK), ""
+
+    def _think(self) -> str:
+        self.held = self.held if self.begun else self.held.lstrip(BLANK)
+        thought, closed, rest = self.held.partition(self.form.closing)
+        if closed:
+            self.phase, self.held = "gap" if self.form.gap else "answer", rest
+            return thought.rstrip(BLANK)
+        thought = self.held.removesuffix(self.unfinished_closing).rstrip(BLANK)
+        self.held, self.begun = self.held[len(thought) :], self.begun or bool(thought)
+        return thought
