@@ -40,14 +40,19 @@ def model(tmp_path_factory):
     return folder
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+def reserved_port():
+    """A socket that is bound and does not listen. A server may take its port by number, but not by chance."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder
 
 
 class Cluster:
     def __init__(self, folder, options, devices):
-        coordinator, port = f"127.0.0.1:{free_port()}", free_port()
+        self.ports = [reserved_port(), reserved_port()]
+        meeting, port = (each.getsockname()[1] for each in self.ports)
+        coordinator = f"127.0.0.1:{meeting}"
         self.address, self.logs, self.processes = f"127.0.0.1:{port}", [], []
         for rank, own in enumerate(options):
             command = [
@@ -70,6 +75,8 @@ class Cluster:
             process.kill()
             process.wait()
             print(log.read_text())
+        for each in self.ports:
+            each.close()
 
     def wait_until_ready(self):
         deadline = time.monotonic() + 300
