@@ -12,6 +12,9 @@ BIN = $(VENV)/bin
 PIP = $(BIN)/python -m pip install -qq --no-compile --disable-pip-version-check
 KERNEL_SOURCES := $(shell find unweight infire_jax -name '*.cc' -o -name '*.h')
 
+# pip is told to compile nothing, so Python must keep what it compiles, or every process compiles JAX again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test lint lock
 .SILENT:
 

@@ -1,5 +1,6 @@
 """The setting that every test runs in: eight virtual CPU devices, fixed seeds and empty caches."""
 
+import gc
 import importlib.metadata
 import importlib.util
 import logging
@@ -19,6 +20,8 @@ pytest_plugins = ["tests.compiling", "tests.front_doors"]
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
 os.environ["OMP_NUM_THREADS"] = "1"  # torch's threads spin, which is ruinous when other tests share the cores
+
+gc.set_threshold(50_000, 20, 20)  # tracing makes millions of objects, and a full collection takes a second
 
 hypothesis.settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("repeatable")

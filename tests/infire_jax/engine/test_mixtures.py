@@ -5,8 +5,9 @@ import pytest
 from infire_jax import LLM, MeshSpec, SamplingParams, ShardingSpec
 from tests.mixtures import write_mixture
 from tests.reference import random_prompts
+from tests.workers import eventually
 
-pytestmark = pytest.mark.optimized
+pytestmark = [pytest.mark.optimized, pytest.mark.slow]
 
 PROMPTS = random_prompts(1, 33, 70, 150)
 PARAMS = SamplingParams(max_tokens=60, ignore_eos=True, seed=7, logprobs=20)
@@ -48,9 +49,13 @@ def test_dense_weights_in_a_batch_handed_over_and_preempted(family, alone, tmp_p
     with LLM(
         model, weights="dense", sharding=ShardingSpec(prefill=MeshSpec(), decode=MeshSpec()), **sizes
     ) as llm:
-        for _ in range(8):  # how far the sequences overlap depends on the two meshes' threads
+
+        def preempts():
             assert bits(llm.generate(PROMPTS, PARAMS)) == alone[1]
-        assert llm._engine.stats().preemptions
+            return llm._engine.stats().preemptions
+
+        preempts()  # while programs compile, and with nothing in the prefix cache
+        assert eventually(preempts)  # how far the sequences overlap depends on the two meshes' threads
         # All pages for a layer that keeps them, and 4 for each that has a chunk of 40; and the null page.
         pages, values = (17 + 2 * 4, 2 * 2 * 32) if family == "llama4_text" else (14, 2 * (64 + 16))
         assert llm.stages()[-1].kv_cache_bytes == (pages + 1) * 16 * values * 2

@@ -145,7 +145,6 @@ def on_one_device():
         return llm.generate([prose("execmodel", 40)], SamplingParams(max_tokens=32, seed=0, logprobs=5))
 
 
-@pytest.mark.optimized
 @pytest.mark.slow
 @pytest.mark.transformers
 @pytest.mark.parametrize(("tensor", "pipeline"), [(2, 1), (3, 1), (4, 1), (1, 2), (1, 3), (2, 2)])

@@ -82,8 +82,14 @@ def test_each_program_runs_where_its_arrays_live(llm):
 
 def test_a_preempted_sequence_is_fetched_again(model, colocated):
     with LLM(model, sharding=split(), **SIZES | {"max_model_len": 448}, kv_cache_tokens=448) as llm:
-        assert answers(llm, seed=1, max_tokens=100) == answers(colocated, seed=1, max_tokens=100)
-        assert llm._engine.stats().preemptions and falls_idle(llm._engine)
+        expected = answers(colocated, seed=1, max_tokens=100)
+
+        def preempts():
+            assert answers(llm, seed=1, max_tokens=100) == expected
+            return llm._engine.stats().preemptions
+
+        assert eventually(preempts)  # how far the sequences overlap depends on the two meshes' threads
+        assert falls_idle(llm._engine)
 
 
 def test_a_prefix_is_computed_once_for_samples_and_later_requests(llm):
@@ -160,7 +166,6 @@ def test_kv_is_resharded_between_different_layouts(tmp_path, prefill, decode):
         assert_within_bound(llm, model, random_prompts(150, 40), 48)
 
 
-@pytest.mark.optimized
 @pytest.mark.slow
 @pytest.mark.transformers
 @pytest.mark.parametrize(

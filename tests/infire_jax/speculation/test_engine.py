@@ -194,6 +194,7 @@ def test_a_decode_mesh_of_two_stages_and_a_draft_with_more_padding_and_a_shorter
         assert_hits_and_misses(llm)
 
 
+@pytest.mark.slow
 @pytest.mark.optimized
 @pytest.mark.parametrize(
     ("family", "settings"),
