@@ -22,6 +22,7 @@ from infire_jax.columns import format_table
 from infire_jax.layers.attention.hopper import HopperAttention
 from infire_jax.layers.attention.paged import Batch
 from unweight import Stack, api, stacks
+from unweight.formats import CODED, DENSE, INT4, WeightFormat
 from unweight.hopper import Hopper, choices, offline, sass
 from unweight.layouts.fragments import count_tiles
 from unweight.layouts.int4_fragments import SCALES_PER_ESCAPE
@@ -56,11 +57,9 @@ def matmul(shape: tuple[int, int], tokens: int) -> Iterator[Entry]:
         yield describe(kernel, case) | {"instructions_per_weight": round(count, 2)}
 
 
-def experts(
-    count: int, shape: tuple[int, int], rows: int, int4: bool, dense: bool = False
-) -> tuple[Any, Stack, Any]:
+def experts(count: int, shape: tuple[int, int], rows: int, format: WeightFormat) -> tuple[Any, Stack, Any]:
     """The operands of a grouped matmul."""
-    stack = stacks.abstract(count, shape, jnp.bfloat16, Hopper(), None if dense else 0, int4)
+    stack = stacks.abstract(count, shape, jnp.bfloat16, Hopper(), 0, format)
     return (
         jax.ShapeDtypeStruct((rows, shape[1]), jnp.bfloat16),
         stack,
@@ -106,11 +105,11 @@ def attention(
 
 # Gate and up of Llama 4 Scout and Kimi K2.5 at tensor 2, in a decode of 32 and a chunk of 2,048.
 STACKS = [
-    (16, (8192, 5120), 32, False),
-    (16, (8192, 5120), 2048, False),
-    (16, (8192, 5120), 32, False, True),
-    (384, (2048, 7168), 256, True),
-    (384, (2048, 7168), 16384, True),
+    (16, (8192, 5120), 32, CODED),
+    (16, (8192, 5120), 2048, CODED),
+    (16, (8192, 5120), 32, DENSE),
+    (384, (2048, 7168), 256, INT4),
+    (384, (2048, 7168), 16384, INT4),
 ]
 
 # The matrix is the smallest of SmolLM2-1.7B, where starting a block weighs most on the count.

@@ -11,6 +11,7 @@ from infire_jax.engine.programs import Programs
 from infire_jax.layers.attention.hopper import HopperAttention
 from infire_jax.models import Decoder, read_config
 from infire_sharding import MeshSpec, Partition, stage_meshes
+from unweight.formats import CODED
 from unweight.hopper import Hopper, offline
 
 __all__ = ["LLAMA_8B", "offline_stage"]
@@ -24,7 +25,6 @@ def offline_stage(
     card="H100",
     matmul=None,
     attention=None,
-    compress=True,
     pages=4096,
     sequences=64,
     batched_tokens=512,
@@ -33,8 +33,6 @@ def offline_stage(
     model, attention = read_config(config), attention or HopperAttention()
     (mesh,) = stage_meshes(MeshSpec(tensor=tensor), offline.devices(tensor, card))
     stage = Decoder(model, Partition(tensor, {}), layers)
-    stage = loading.abstract_stage(
-        stage, mesh, matmul or Hopper(), compress, lambda _: np.dtype(jnp.bfloat16)
-    )
+    stage = loading.abstract_stage(stage, mesh, matmul or Hopper(), CODED, lambda _: np.dtype(jnp.bfloat16))
     buckets = Buckets(sequences, batched_tokens, Paging(attention.page_size), model.context)
     return stage, Programs(stage, mesh, attention, pages, buckets)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int, Shaped
 from unweight.backend import Backend
 from unweight.choice import backend_for
 from unweight.derivatives import product
+from unweight.formats import CODED, DENSE, WeightFormat
 from unweight.layouts.plain import as_bits, as_floats
 from unweight.packed import Packed, Shape
 
@@ -33,27 +34,23 @@ def plan(w: ArrayLike, *, compress: bool = True, backend: Backend | None = None)
     """What `encode` would return, with `jax.ShapeDtypeStruct`s in place of the arrays."""
     w = as_matrix(w)
     backend = backend or backend_for(next(iter(w.devices())))
-    escapes = count_escapes([w], backend) if compress else None
-    return abstract((w.shape[0], w.shape[1]), w.dtype, backend, escapes)
+    shape, format = (w.shape[0], w.shape[1]), CODED if compress else DENSE
+    planned = abstract(shape, w.dtype, backend, 0, format)
+    if not planned.compressed:
+        return planned
+    return abstract(shape, w.dtype, backend, int(format.count_escapes(w, backend)), format)
 
 
-def count_escapes(shards: Sequence[Array], backend: Backend) -> int | None:
-    """The room for escapes that suits all of these equal matrices, or None if they cannot be compressed."""
-    if shards[0].dtype != jnp.bfloat16 or not backend.coded.capacities(
-        (shards[0].shape[0], shards[0].shape[1])
-    ):
-        return None
-    return max(int(count) for count in [backend.count_escapes(shard) for shard in shards])
-
-
-def abstract(shape: Shape, dtype: DTypeLike, backend: Backend, escapes: int | None) -> Packed:
-    """A resident matrix with no data: dense where `escapes` is None, and else with room for that many."""
-    dtype = np.dtype(dtype)
-    layout = backend.layout_for(shape, dtype, escapes)
+def abstract(
+    shape: Shape, dtype: DTypeLike, backend: Backend, escapes: int = 0, format: WeightFormat = CODED
+) -> Packed:
+    """A resident matrix with no data, and with room for so many escapes."""
+    dtype = np.dtype(dtype if format.dtype is None else format.dtype)
+    layout = format.layout(shape, dtype, backend, escapes)
     return Packed(layout.abstract(shape, dtype), shape, dtype, layout, backend)
 
 
-def encode_as(w: Array, planned: Packed) -> Packed:
+def encode_as(w: Any, planned: Packed) -> Packed:
     """Fill a plan that has room for `w`'s escapes. Shards that share a plan have equal arrays."""
     return dataclasses.replace(planned, arrays=planned.backend.encode(w, planned.layout))
 
@@ -61,9 +58,7 @@ def encode_as(w: Array, planned: Packed) -> Packed:
 @jax.jit
 def decode(packed: Packed) -> Shaped[Array, "out in"]:
     """The bits that were encoded."""
-    if 0 in packed.shape:
-        return jnp.zeros(packed.shape, packed.dtype)
-    return packed.backend.decode(packed)
+    return packed.layout.unpack(packed)
 
 
 @jax.jit

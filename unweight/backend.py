@@ -15,8 +15,8 @@ from jaxtyping import Array, Float, Int, Shaped
 from unweight.layouts.int4_panels import Int4Panels
 from unweight.layouts.panels import CodedPanels
 from unweight.layouts.plain import Plain
-from unweight.packed import Arrays, CodedLayout, Layout, Packed, Shape, Stack, count_bytes
-from unweight.quantized import Quantized, QuantizedLayout
+from unweight.packed import Arrays, CodedLayout, Layout, Packed, Shape, Stack
+from unweight.quantized import QuantizedLayout
 
 BLOCK_WEIGHTS = 1 << 22  # the most weights that the reference expands at a time
 BLOCK_ROWS = 128  # the most rows of a group that it multiplies at a time
@@ -24,7 +24,7 @@ BLOCK_ROWS = 128  # the most rows of a group that it multiplies at a time
 
 @dataclasses.dataclass(frozen=True)
 class Backend:
-    """Runs anywhere and keeps weights compressed, but rebuilds them through memory, which is slow."""
+    """The back end that runs anywhere. It keeps weights compressed but rebuilds them slowly, in memory."""
 
     coded: type[CodedLayout] = CodedPanels
     tuned: frozenset[tuple[Shape, int, Any]] = frozenset()  # see `with_choice`
@@ -34,6 +34,11 @@ class Backend:
     def name(self) -> str:
         return "reference"
 
+    @property
+    def reference(self) -> Backend:
+        """The plain-JAX back end that compresses weights into the same layouts as this one."""
+        return Backend(coded=self.coded, int4=self.int4)
+
     def reads(self, layout: Layout) -> bool:
         return True
 
@@ -42,7 +47,7 @@ class Backend:
         return bool(self.candidates((1, 1), 1))
 
     def has_grouped_kernel(self, layout: Layout) -> bool:
-        """The same for a stack."""
+        """Whether a stack in this layout is multiplied by code of ours."""
         return self.has_kernel(layout)
 
     def bucket(self, tokens: int) -> int:
@@ -69,25 +74,6 @@ class Backend:
     def dense_layout(self, shape: Shape, dtype: np.dtype) -> Layout:
         return Plain()
 
-    def layout_for(self, shape: Shape, dtype: np.dtype, escapes: int | None) -> Layout:
-        """The smallest coded layout with room for `escapes`, if it shrinks the matrix; dense for None."""
-        dense = self.dense_layout(shape, dtype)
-        if escapes is None:
-            return dense
-        roomy = [self.coded(capacity) for capacity in self.coded.capacities(shape) if capacity >= escapes]
-        # `min` keeps the first of equals: the dense layout wins a tie, and loses only to its own padding.
-        return min(
-            [dense, Plain(), *roomy[:1]], key=lambda layout: count_bytes(layout.abstract(shape, dtype))
-        )
-
-    def member_layout(self, shape: Shape, dtype: np.dtype, escapes: int | None, quantized: bool) -> Layout:
-        """The same for the members of a stack."""
-        if not quantized:
-            return self.layout_for(shape, dtype, escapes)
-        roomy = [room for room in self.int4.capacities(shape) if escapes is not None and room >= escapes]
-        layouts = [self.int4(capacity) for capacity in (None, *roomy[:1])]
-        return min(layouts, key=lambda layout: count_bytes(layout.abstract(shape, dtype)))
-
     @functools.partial(jax.jit, static_argnums=0)
     def count_escapes(self, w: Shaped[Array, "out in"]) -> Int[Array, ""]:
         return self.coded.count_escapes(w)
@@ -100,14 +86,14 @@ class Backend:
         """One of a stack's arrays, all of which will be overwritten."""
         return jnp.zeros(shape, dtype)
 
-    def encode(self, w: Shaped[Array, "out in"] | Quantized, layout: Layout) -> Arrays:
+    def encode(self, w: Any, layout: Layout) -> Arrays:
         return _encode(w, layout)
 
     def decode(self, packed: Packed) -> Shaped[Array, "out in"]:
         return packed.layout.decode_rows(packed, 0, packed.shape[0])
 
     def decode_rows(self, packed: Packed, start: Int[Array, ""] | int, rows: int) -> Shaped[Array, "rows in"]:
-        """As `Layout.decode_rows`."""
+        """A block of rows, rebuilt as by `Layout.decode_rows`."""
         return packed.layout.decode_rows(packed, start, rows)
 
     def lookup(self, packed: Packed, ids: Int[Array, " ids"]) -> Shaped[Array, "ids in"]:
@@ -142,9 +128,10 @@ class Backend:
     def grouped_matmul(
         self, x: Float[Array, "rows in"], stack: Stack, sizes: Int[Array, " count"]
     ) -> Float[Array, "rows out"]:
-        """`x` is as in `matmul`. No size is negative, and they add up to the rows of `x` or fewer.
+        """Each group of rows times its member, transposed, with dtypes as in `matmul`.
 
-        The rows that are left over must be zero, whatever they hold in `x`.
+        No size is negative, and they add up to the rows of `x` or fewer. The rows that are left over must be
+        zero, whatever they hold in `x`.
         """
         return by_members(dot_by_blocks, x, stack, sizes, stack.shape[0])
 
@@ -156,8 +143,11 @@ class Backend:
 
 
 def not_before(x: Array, width: int, multiply: Callable[[], Array]) -> Float[Array, "tokens width"]:
-    """Decoding depends on nothing but the weights, so XLA would expand every matrix of a model before the
-    first is used. It cannot enter a branch before it has `x`, nor tell that this one is always taken."""
+    """The result of `multiply`, which XLA cannot start before it has `x`.
+
+    Decoding depends on nothing but the weights, so XLA would expand every matrix of a model before the
+    first is used. It cannot enter a branch early, nor tell that this one is always taken.
+    """
     never = jnp.abs(x[0, 0]) < -1
     return jax.lax.cond(never, lambda: jnp.zeros((len(x), width), jnp.float32), multiply)
 

@@ -1,6 +1,7 @@
 """Which back end a device gets."""
 
 import functools
+import importlib
 import logging
 
 import jax
@@ -10,6 +11,10 @@ from unweight.backend import Backend
 
 logger = logging.getLogger("unweight")
 
+# The package and class of each GPU back end, the fastest first. A package has `unsupported(device)`, and is
+# imported only for a GPU, since Pallas takes a while to import.
+GPU_BACKENDS = {"unweight.hopper": "Hopper"}
+
 
 def backend_for(device: jax.Device | None = None, name: str = "auto", threads: int | None = None) -> Backend:
     """The back end of that name, or with "auto" the fastest that the device can run.
@@ -18,22 +23,23 @@ def backend_for(device: jax.Device | None = None, name: str = "auto", threads: i
     that cannot run raises `ValueError`; "auto" logs why, and takes the reference. `threads` is for the CPU.
     """
     device = device or jax.local_devices()[0]
-    on_cpu = device.platform == "cpu"
-    if on_cpu:
+    if device.platform == "cpu":
         kernels: dict[str, Backend] = {
             f"cpu-{path}": cpu.Cpu(path=path, threads=threads or cpu.cores()) for path in cpu.paths()
         }
         reference, obstacle = Backend(), cpu.unsupported()
     else:
-        from unweight import hopper  # Pallas takes a while to import
         from unweight.layouts.fragments import Fragments
         from unweight.layouts.int4_fragments import Int4Fragments
 
-        reference, obstacle = Backend(coded=Fragments, int4=Int4Fragments), hopper.unsupported(device)
-        kernels = {} if obstacle else {"hopper": hopper.Hopper()}
+        packages = {importlib.import_module(package): kind for package, kind in GPU_BACKENDS.items()}
+        obstacles = {package: package.unsupported(device) for package in packages}
+        able = [getattr(package, kind)() for package, kind in packages.items() if not obstacles[package]]
+        kernels, obstacle = {each.name: each for each in able}, "; ".join(filter(None, obstacles.values()))
+        reference = Backend(coded=Fragments, int4=Int4Fragments)
     choices = {**kernels, "reference": reference}
     if name == "auto":
-        if obstacle:
+        if not kernels:
             warn_once(f"on the slow path, which rebuilds weights in plain XLA: {obstacle}")
         return next(iter(choices.values()))
     if name not in choices:

@@ -70,7 +70,7 @@ class Stack:
 
     @property
     def compressed(self) -> bool:
-        """Of an INT4 stack, whether its scales are."""
+        """Whether the members are compressed, or in an INT4 stack their scales."""
         return self.layout.compressed
 
     @property
@@ -122,13 +122,21 @@ class Layout(abc.ABC):
     def quantized(self) -> bool:
         return False
 
+    def with_room(self, shape: Shape, escapes: int) -> Layout:
+        """This kind of layout for a matrix with so many escapes, even where that does not pay."""
+        return self
+
+    def unpack(self, packed: Packed) -> Any:
+        """The matrix that was encoded, bit for bit."""
+        return jnp.zeros(packed.shape, packed.dtype) if 0 in packed.shape else packed.backend.decode(packed)
+
     @abc.abstractmethod
     def abstract(self, shape: Shape, dtype: np.dtype) -> Arrays:
         """The arrays' shapes and dtypes, as `jax.ShapeDtypeStruct`s."""
 
     @abc.abstractmethod
-    def encode(self, w: Shaped[Array, "out in"]) -> Arrays:
-        """Arrange `w`, whose escapes must fit this layout's capacity."""
+    def encode(self, w: Any) -> Arrays:
+        """Arrange a matrix of the layout's format, whose escapes must fit this layout's capacity."""
 
     @abc.abstractmethod
     def decode_rows(self, packed: Packed, start: Int[Array, ""] | int, rows: int) -> Shaped[Array, "rows in"]:
@@ -151,6 +159,9 @@ class CodedLayout(Layout):
     @property
     def compressed(self) -> bool:
         return True
+
+    def with_room(self, shape: Shape, escapes: int) -> Layout:
+        return type(self)(max(self.capacities(shape)[0], escapes))
 
     @classmethod
     @abc.abstractmethod

@@ -63,6 +63,12 @@ class QuantizedLayout(Layout):
     def quantized(self) -> bool:
         return True
 
+    def with_room(self, shape: Shape, escapes: int) -> Layout:
+        return type(self)(max(self.capacities(shape)[0], escapes)) if self.compressed else self
+
+    def unpack(self, packed: Packed) -> Quantized:
+        return self.unpack_rows(packed, 0, packed.shape[0])
+
     @classmethod
     @abc.abstractmethod
     def capacities(cls, shape: Shape) -> tuple[int, ...]:
@@ -74,7 +80,7 @@ class QuantizedLayout(Layout):
         """The capacity that these scales need."""
 
     @abc.abstractmethod
-    def encode(self, w: Quantized) -> Arrays:  # type: ignore[override]
+    def encode(self, w: Quantized) -> Arrays:
         """Arrange `w`, whose escapes must fit this layout's capacity."""
 
     @abc.abstractmethod

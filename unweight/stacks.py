@@ -11,25 +11,15 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
-from unweight.api import DTYPES, as_operand, decode
+from unweight import api
+from unweight.api import DTYPES, as_operand
 from unweight.backend import Backend
 from unweight.choice import backend_for
 from unweight.derivatives import product
+from unweight.formats import CODED, DENSE, INT4, WeightFormat
 from unweight.layouts.plain import as_floats
 from unweight.packed import Arrays, Shape, Stack
-from unweight.quantized import GROUP, WORD, Quantized, QuantizedLayout
-
-__all__ = [
-    "Member",
-    "Quantized",
-    "Stack",
-    "abstract",
-    "count_escapes",
-    "decode_member",
-    "encode_as",
-    "encode_stack",
-    "grouped_matmul",
-]
+from unweight.quantized import GROUP, WORD, Quantized
 
 Member: TypeAlias = np.ndarray | jax.Array | Quantized
 Members: TypeAlias = Sequence[Member] | np.ndarray | jax.Array
@@ -50,57 +40,43 @@ def encode_stack(
         raise ValueError("a stack needs at least one member")
     device = device or jax.local_devices()[0]
     backend = backend or backend_for(device)
-    shape, dtype, quantized = describe(members[0])
-    escapes = count_escapes(members, backend, device) if compress else None
-    return encode_as(members, abstract(len(members), shape, dtype, backend, escapes, quantized), device)
-
-
-def count_escapes(members: Members, backend: Backend, device: jax.Device) -> int | None:
-    """The room for escapes that suits every member, or None if they cannot be compressed."""
-    most = 0
-    for member in members:
-        shape, dtype, quantized = describe(member)
-        if dtype != jnp.bfloat16 or not (backend.int4 if quantized else backend.coded).capacities(shape):
-            return None
-        if isinstance(member, Quantized):
-            escapes = backend.count_scale_escapes(jax.device_put(member.scales, device))
-        else:
-            escapes = backend.count_escapes(jax.device_put(member, device))
-        most = max(most, int(escapes))
-    return most
+    format, shape, dtype = wanted = describe(members[0])
+    for index, member in enumerate(members):
+        if (found := describe(member)) != wanted:
+            raise ValueError(f"member {index} is {_spell(*found)}, but the stack is of {_spell(*wanted)}")
+    format = format.held_as(CODED if compress else DENSE)
+    planned = abstract(len(members), shape, dtype, backend, 0, format)
+    if planned.compressed:
+        escapes = max(int(format.count_escapes(member, backend, device)) for member in members)
+        planned = abstract(len(members), shape, dtype, backend, escapes, format)
+    return encode_as(members, planned, device)
 
 
 def abstract(
-    count: int, shape: Shape, dtype: DTypeLike, backend: Backend, escapes: int | None, quantized: bool = False
+    count: int,
+    shape: Shape,
+    dtype: DTypeLike,
+    backend: Backend,
+    escapes: int = 0,
+    format: WeightFormat = CODED,
 ) -> Stack:
-    """A stack with no data: dense where `escapes` is None, and else with room for that many in each member.
-
-    The codes of a quantized stack stay packed either way: `escapes` is about its scales.
-    """
-    dtype = np.dtype(jnp.bfloat16 if quantized else dtype)
-    if quantized and shape[1] % GROUP:
-        raise ValueError(f"an INT4 matrix needs a multiple of {GROUP} columns, not the shape {shape}")
-    layout = backend.member_layout(shape, dtype, escapes, quantized)
-    arrays = {
-        name: jax.ShapeDtypeStruct((count, *array.shape), array.dtype)
-        for name, array in layout.abstract(shape, dtype).items()
-    }
-    return Stack(arrays, count, shape, dtype, layout, backend)
+    """A stack with no data, and with room for so many escapes in each member."""
+    member = api.abstract(shape, dtype, backend, escapes, format)
+    arrays = jax.tree.map(lambda each: jax.ShapeDtypeStruct((count, *each.shape), each.dtype), member.arrays)
+    return Stack(arrays, count, shape, member.dtype, member.layout, backend)
 
 
 def encode_as(members: Members, planned: Stack, device: jax.Device) -> Stack:
     """Fill a plan that has room for the members' escapes. The device holds one member besides the stack."""
     if len(members) != planned.count:
         raise ValueError(f"the stack has {planned.count} members, not {len(members)}")
-    backend, wanted = planned.backend, (planned.shape, planned.dtype, planned.quantized)
+    backend = planned.backend
     with jax.default_device(device):
         arrays = {
             name: jax.device_put(_allocate(backend, array.shape, _while_filling(array.dtype, device)), device)
             for name, array in planned.arrays.items()
         }
     for index, member in enumerate(members):
-        if (found := describe(member)) != wanted:
-            raise ValueError(f"member {index} is {_spell(*found)}, but the stack is of {_spell(*wanted)}")
         encoded = backend.encode(jax.device_put(member, device), planned.layout)
         # Waiting keeps the members that are on their way from piling up on the device.
         arrays = jax.block_until_ready(_insert(arrays, encoded, index))
@@ -111,7 +87,10 @@ def encode_as(members: Members, planned: Stack, device: jax.Device) -> Stack:
 
 
 def _while_filling(dtype: np.dtype, device: jax.Device) -> np.dtype:
-    """To update a bfloat16 array, XLA's CPU back end copies all of it, and rewrites its NaNs."""
+    """The dtype of an array while members are inserted.
+
+    To update a bfloat16 array, XLA's CPU back end copies all of it, and rewrites its NaNs.
+    """
     return np.dtype(np.uint16) if dtype == jnp.bfloat16 and device.platform == "cpu" else dtype
 
 
@@ -137,9 +116,7 @@ def decode_member(stack: Stack, index: int) -> Shaped[Array, "out in"] | Quantiz
 
 @jax.jit
 def _decode_member(stack: Stack, index: int) -> Array | Quantized:
-    if isinstance(stack.layout, QuantizedLayout):
-        return stack.layout.unpack_rows(stack.member(index), 0, stack.shape[0])
-    return decode(stack.member(index))
+    return stack.layout.unpack(stack.member(index))
 
 
 @jax.jit
@@ -165,15 +142,15 @@ def grouped_matmul(
     return product(x, stack, jnp.diff(ends, prepend=0))
 
 
-def describe(member: Member) -> tuple[Shape, np.dtype, bool]:
-    """A member's shape, its dtype and whether it is quantized, once it is known to be sound."""
+def describe(member: Member) -> tuple[WeightFormat, Shape, np.dtype]:
+    """A member's format, shape and dtype, once it is known to be sound."""
     if not isinstance(member, Quantized):
         if getattr(member, "dtype", None) not in DTYPES:
             found = getattr(member, "dtype", type(member))
             raise TypeError(f"expected `Quantized` or an array of bfloat16, float16 or float32, not {found}")
         if member.ndim != 2:
             raise ValueError(f"expected a matrix [out, in], not the shape {member.shape}")
-        return (member.shape[0], member.shape[1]), member.dtype, False
+        return DENSE, (member.shape[0], member.shape[1]), member.dtype
     codes, scales = member.codes, member.scales
     if codes.dtype != np.int32 or scales.dtype != jnp.bfloat16:
         raise TypeError(f"expected int32 codes and bfloat16 scales, not {codes.dtype} and {scales.dtype}")
@@ -182,8 +159,8 @@ def describe(member: Member) -> tuple[Shape, np.dtype, bool]:
             f"expected codes [out, in / {WORD}] and scales [out, in / {GROUP}],"
             f" not {codes.shape} and {scales.shape}"
         )
-    return member.shape, scales.dtype, True
+    return INT4, member.shape, scales.dtype
 
 
-def _spell(shape: Shape, dtype: np.dtype, quantized: bool) -> str:
-    return f"{'INT4' if quantized else dtype} {shape}"
+def _spell(format: WeightFormat, shape: Shape, dtype: np.dtype) -> str:
+    return f"{dtype if format.dtype is None else format.name} {shape}"

@@ -8,9 +8,9 @@ import numpy as np
 
 from infire_jax.acceptance.records import Record, attempt
 from infire_jax.acceptance.scale import Scale
-from infire_jax.checks import check_attention
-from infire_jax.checks.launch import blaming, results
-from infire_jax.engine.kernels import choose_attention
+from infire_jax.kernels.checks import check_attention
+from infire_jax.kernels.checks.launch import blaming, results
+from infire_jax.kernels.registry import choose_attention
 from infire_jax.layers.attention.layer import KVShape
 from infire_jax.layers.attention.paged import Batch, PagedAttention
 from infire_jax.tuning.timing import race, timer

@@ -10,15 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from infire_jax.checks.problem import SPREAD
 from infire_jax.models import Decoder, read_config
 from infire_sharding import Partition
+from unweight.formats.base import SPREAD
 
 POOL_WEIGHTS = 4_194_301  # a prime, so that no two rows start at the same place of the pool
 
 
 def write_checkpoint(folder: Path, config: Mapping[str, Any]) -> None:
-    """The matrices go round one pool of normally distributed weights. Norms are ones."""
+    """Write a model whose matrices go round one pool of normally distributed weights. Norms are ones."""
     parameters = jax.tree.leaves(Decoder(read_config(config), Partition()))
     shapes = {name: shape for stored in parameters for name, shape in stored.shapes.items()}
     entries, end = {}, 0

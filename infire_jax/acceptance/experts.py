@@ -8,53 +8,54 @@ import numpy as np
 
 from infire_jax.acceptance.records import Record, attempt
 from infire_jax.acceptance.scale import Experts, Scale
-from infire_jax.checks import check_grouped_matmul
-from infire_jax.checks.launch import blaming, results, workers_for
-from infire_jax.checks.problem import Int4Problem, Problem
-from infire_jax.engine.usage import StackUse
+from infire_jax.kernels.checks import check_grouped_matmul
+from infire_jax.kernels.checks.launch import blaming, results, workers_for
+from infire_jax.kernels.checks.problem import Problem
+from infire_jax.kernels.workload import MatmulShape
 from infire_jax.tuning.timing import race, timer
 from unweight import Stack, stacks
 from unweight.backend import Backend
+from unweight.formats import WEIGHTS, WeightFormat
 
 # A program of decode takes several routings in a row, so that neither its launch nor the L2 cache counts.
 ROUTINGS, MOST_DECODE_ROWS = 8, 512
 
 
 def run(backend: Backend, device: jax.Device, scale: Scale) -> Iterator[Record]:
-    uses = {name: both_ways(backend, experts) for name, experts in scale.experts.items()}
+    matmuls = {name: both_ways(backend, experts) for name, experts in scale.experts.items()}
     with workers_for(backend) as pool:
         checks = [
-            pool.submit(attempt, f"{name} {use}, {way}", check_grouped_matmul, backend, use, [device])
-            for name, ways in uses.items()
-            for way, use in ways.items()
+            pool.submit(attempt, f"{name} {matmul}, {way}", check_grouped_matmul, backend, matmul, [device])
+            for name, ways in matmuls.items()
+            for way, matmul in ways.items()
         ]
         yield from (check.result() for check in checks)
-    for name, ways in uses.items():
+    for name, ways in matmuls.items():
         yield from time_stack(name, backend, ways, device)
 
 
-def both_ways(backend: Backend, experts: Experts) -> dict[str, StackUse]:
-    def use(escapes: int | None) -> StackUse:
-        stack = stacks.abstract(experts.count, experts.shape, jnp.bfloat16, backend, escapes, experts.int4)
-        return StackUse(stack.shape, stack.dtype, stack.layout, experts.rows, stack.count)
+def both_ways(backend: Backend, experts: Experts) -> dict[str, MatmulShape]:
+    def shape_of(held: WeightFormat) -> MatmulShape:
+        stack = stacks.abstract(experts.count, experts.shape, jnp.bfloat16, backend, 0, held)
+        return MatmulShape.of(stack, held, experts.rows)
 
-    return {"unweight": use(0), "dense": use(None)}
+    return {way: shape_of(experts.format.held_as(floats)) for way, floats in WEIGHTS.items()}
 
 
 def time_stack(
-    name: str, backend: Backend, ways: dict[str, StackUse], device: jax.Device
+    name: str, backend: Backend, ways: dict[str, MatmulShape], device: jax.Device
 ) -> Iterator[Record]:
-    use = ways["unweight"]
+    matmul = ways["unweight"]
     built: dict[str, Stack] = {}  # within a measurement, so that a failure is that one's
 
     def measure(rows: int) -> Record:
         chain = ROUTINGS if rows <= MOST_DECODE_ROWS and device.platform != "cpu" else 1
-        routings = np.random.default_rng(0).multinomial(rows, [1 / use.count] * use.count, chain)
-        with blaming(f"the grouped matmul of {use}", [device]):
+        routings = np.random.default_rng(0).multinomial(rows, [1 / matmul.count] * matmul.count, chain)
+        with blaming(f"the grouped matmul of {matmul}", [device]):
             if not built:
                 built.update({way: synthetic(backend, each, device) for way, each in ways.items()})
             ours, dense = race([timer(launcher(stack, routings, device)) for stack in built.values()])
-        chosen_bytes = np.count_nonzero(routings) * built["unweight"].nbytes / use.count
+        chosen_bytes = np.count_nonzero(routings) * built["unweight"].nbytes / matmul.count
         return {
             "unweight_us": round(1e6 * ours / chain, 1),
             "dense_us": round(1e6 * dense / chain, 1),
@@ -62,16 +63,16 @@ def time_stack(
             "gb_per_s": round(chosen_bytes / ours / 1e9, 3),
         }
 
-    for rows in use.batches:
-        yield attempt(f"{name} {use}, {rows} rows", measure, rows)
+    for rows in matmul.batches:
+        yield attempt(f"{name} {matmul}, {rows} rows", measure, rows)
 
 
-def synthetic(backend: Backend, use: StackUse, device: jax.Device) -> Stack:
+def synthetic(backend: Backend, matmul: MatmulShape, device: jax.Device) -> Stack:
     """Copies of one matrix, which has as many escapes as a trained one."""
-    problem = (Int4Problem if use.layout.quantized else Problem)(use, outliers=False)
+    problem = Problem(matmul, outliers=False)
     layout, (member,) = problem.encode_alike([problem.matrix()], backend, device)
-    arrays = {name: jnp.broadcast_to(array, (use.count, *array.shape)) for name, array in member.items()}
-    return Stack(arrays, use.count, use.shape, use.dtype, layout, backend)
+    arrays = {name: jnp.broadcast_to(array, (matmul.count, *array.shape)) for name, array in member.items()}
+    return Stack(arrays, matmul.count, matmul.shape, matmul.dtype, layout, backend)
 
 
 def launcher(stack: Stack, routings: np.ndarray, device: jax.Device) -> Callable[[], list[jax.Array]]:

@@ -9,62 +9,67 @@ import jax.numpy as jnp
 
 from infire_jax.acceptance.records import Record, attempt
 from infire_jax.acceptance.scale import Scale
-from infire_jax.checks import KernelFault, check_lookup, check_matmul
-from infire_jax.checks.launch import blaming, workers_for
-from infire_jax.engine.usage import Use
+from infire_jax.kernels.checks import KernelFault, check_lookup, check_matmul
+from infire_jax.kernels.checks.launch import blaming, workers_for
+from infire_jax.kernels.workload import MatmulShape
 from infire_jax.tuning.timing import Bench, Program, race
 from unweight.api import abstract
 from unweight.backend import Backend
+from unweight.formats import CODED, DENSE
 from unweight.hopper import Expand
 
 
 def run(backend: Backend, device: jax.Device, scale: Scale) -> Iterator[Record]:
-    uses = {}
-    for name, shape in scale.matrices.items():
-        matrix = abstract(shape, jnp.bfloat16, backend, escapes=0)
-        uses[name] = Use(shape, matrix.dtype, matrix.layout, scale.batches)
+    matmuls = {
+        name: MatmulShape.of(abstract(shape, jnp.bfloat16, backend), CODED, scale.batches)
+        for name, shape in scale.matrices.items()
+    }
     with workers_for(backend) as pool:
         checks = [
-            pool.submit(attempt, f"{name} {use}, {pipeline}", check_matmul, *chosen, [device])
-            for name, use in uses.items()
-            for pipeline, chosen in pipelines(backend, use).items()
+            pool.submit(attempt, f"{name} {matmul}, {pipeline}", check_matmul, *chosen, [device])
+            for name, matmul in matmuls.items()
+            for pipeline, chosen in pipelines(backend, matmul).items()
         ]
-        checks.append(pool.submit(attempt, "lookup", check_lookup, backend, uses["head"], [device]))
+        checks.append(pool.submit(attempt, "lookup", check_lookup, backend, matmuls["head"], [device]))
         yield from (check.result() for check in checks)
-        for name, use in uses.items():
-            yield from time_matrix(name, backend, use, device, pool)
+        for name, matmul in matmuls.items():
+            yield from time_matrix(name, backend, matmul, device, pool)
 
 
-def pipelines(backend: Backend, use: Use) -> dict[str, tuple[Backend, Use]]:
+def pipelines(backend: Backend, matmul: MatmulShape) -> dict[str, tuple[Backend, MatmulShape]]:
     """Each kind of default with the batches that it serves, and the expansion."""
     batches: dict[str, list[int]] = {}
-    for tokens in use.batches:
-        kind = type(backend.choice(use.shape, tokens)) if backend.has_kernel(use.layout) else type(backend)
+    for tokens in matmul.batches:
+        kind = (
+            type(backend.choice(matmul.shape, tokens)) if backend.has_kernel(matmul.layout) else type(backend)
+        )
         batches.setdefault(kind.__name__, []).append(tokens)
     found = {
-        kind: (backend, dataclasses.replace(use, batches=tuple(sizes))) for kind, sizes in batches.items()
+        kind: (backend, dataclasses.replace(matmul, batches=tuple(sizes))) for kind, sizes in batches.items()
     }
-    if expanding := with_expansion(backend, use, use.batches[-1]):
-        found["Expand"] = expanding, dataclasses.replace(use, batches=use.batches[-1:])
+    if expanding := with_expansion(backend, matmul, matmul.batches[-1]):
+        found["Expand"] = expanding, dataclasses.replace(matmul, batches=matmul.batches[-1:])
     return found
 
 
-def with_expansion(backend: Backend, use: Use, tokens: int) -> Backend | None:
-    choice = next((each for each in backend.candidates(use.shape, tokens) if isinstance(each, Expand)), None)
-    return backend.with_choice(use.shape, tokens, choice) if choice else None
+def with_expansion(backend: Backend, matmul: MatmulShape, tokens: int) -> Backend | None:
+    choice = next(
+        (each for each in backend.candidates(matmul.shape, tokens) if isinstance(each, Expand)), None
+    )
+    return backend.with_choice(matmul.shape, tokens, choice) if choice else None
 
 
 def time_matrix(
-    name: str, backend: Backend, use: Use, device: jax.Device, pool: ThreadPoolExecutor
+    name: str, backend: Backend, matmul: MatmulShape, device: jax.Device, pool: ThreadPoolExecutor
 ) -> Iterator[Record]:
-    coded = Bench(backend, use, device)
+    coded = Bench(backend, matmul, device)
     dense = Bench(
-        backend, dataclasses.replace(use, layout=backend.dense_layout(use.shape, use.dtype)), device
+        backend, MatmulShape.of(abstract(matmul.shape, matmul.dtype, backend, 0, DENSE), DENSE), device
     )
     builds = {}
-    for tokens in use.batches:
+    for tokens in matmul.batches:
         ways = {"dense": (dense, backend), "unweight": (coded, backend)}
-        if expanding := with_expansion(backend, use, tokens):
+        if expanding := with_expansion(backend, matmul, tokens):
             ways["expand"] = (coded, expanding)
         builds[tokens] = {
             way: pool.submit(bench.program, chosen, tokens) for way, (bench, chosen) in ways.items()
@@ -85,4 +90,4 @@ def time_matrix(
         return figures | {"speed_vs_dense": round(seconds["dense"] / seconds["unweight"], 3)}
 
     for tokens, programs in builds.items():
-        yield attempt(f"{name} {use}, batch {tokens}", measure, programs)
+        yield attempt(f"{name} {matmul}, batch {tokens}", measure, programs)

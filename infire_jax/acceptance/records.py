@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from infire_jax.checks import KernelFault
+from infire_jax.kernels.checks import KernelFault
 
 Record: TypeAlias = dict[str, Any]
 

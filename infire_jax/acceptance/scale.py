@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from unweight.formats import DENSE, INT4, WeightFormat
 from unweight.packed import Shape
 
 LLAMA_8B = {
@@ -31,7 +32,7 @@ class Experts:
     count: int
     shape: Shape
     rows: tuple[int, ...]  # of all experts together
-    int4: bool = False
+    format: WeightFormat = DENSE  # in the checkpoint
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,8 +71,8 @@ FULL = Scale(
     # One device's at tensor 2, in a decode of 1 and of 32, and in a chunk of 2,048.
     experts={
         "Scout gate_up": Experts(16, (8192, 5120), (1, 32, 2048)),
-        "Kimi gate_up": Experts(384, (2048, 7168), (8, 256, 16384), int4=True),
-        "Kimi down": Experts(384, (7168, 1024), (8, 256, 16384), int4=True),
+        "Kimi gate_up": Experts(384, (2048, 7168), (8, 256, 16384), format=INT4),
+        "Kimi down": Experts(384, (7168, 1024), (8, 256, 16384), format=INT4),
     },
 )
 SMOKE = Scale(
@@ -82,5 +83,5 @@ SMOKE = Scale(
     attention=((2, 64, 1), (1, 64, 16)),
     sequences=(1,),
     prompt_tokens=16,
-    experts={"gate_up": Experts(4, (64, 256), (8,), int4=True)},
+    experts={"gate_up": Experts(4, (64, 256), (8,), format=INT4)},
 )

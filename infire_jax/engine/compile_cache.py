@@ -1,21 +1,17 @@
 """Where compiled programs are kept between runs."""
 
 import logging
-import os
-from pathlib import Path
 from typing import Any
 
 import jax
 from jax._src import compilation_cache as entries
 from jax.experimental.compilation_cache import compilation_cache
 
+from infire_jax.engine.config import cache_folder
+
 logger = logging.getLogger("infire_jax")
 
 _read_entry = entries.get_executable_and_time
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "infire-jax")
 
 
 def use_compile_cache() -> None:

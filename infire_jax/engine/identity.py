@@ -36,7 +36,7 @@ def fingerprint(settings: Mapping[str, Any], model: Decoder, tensors: loading.Te
         if isinstance(stored, StoredStack):
             digest.update(tensors.first_bytes(next(iter(stored.shapes)), 4096))
             continue
-        for name in stored.names:
+        for name in stored.shapes:
             digest.update(tensors.read(name, slice(0, 1) if stored.columns else slice(None)).tobytes())
     return digest.hexdigest()
 

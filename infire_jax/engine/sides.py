@@ -12,7 +12,7 @@ from infire_jax.engine.pipeline import Pipeline
 from infire_jax.engine.pool_size import size_cache
 from infire_jax.engine.programs import Programs
 from infire_jax.engine.stage import Stage
-from infire_jax.engine.weights import Plan
+from infire_jax.engine.weights import MeshPlan
 from infire_jax.handover.contract import Role
 from infire_jax.hosts.group import Hosts
 from infire_jax.loading import bytes_of
@@ -25,7 +25,7 @@ logger = logging.getLogger("infire_jax")
 class Draft:
     """A draft model's weights. It lies whole on one device of rank 0, so it needs no other host."""
 
-    plan: Plan
+    plan: MeshPlan
     parts: dict[int, Decoder]
     dense_bytes: int
     beside: int  # the stage of the model that shares its device
@@ -45,7 +45,7 @@ class Side:
 
 
 def allocate(
-    config: EngineConfig, plan: Plan, parts: dict[int, Decoder], hosts: Hosts, draft: Draft | None
+    config: EngineConfig, plan: MeshPlan, parts: dict[int, Decoder], hosts: Hosts, draft: Draft | None
 ) -> Side:
     """Give the KV cache the memory that the weights have left. A draft model gets as many pages."""
     page_bytes, role = plan.page_bytes, cast(Role, plan.role)
@@ -62,7 +62,7 @@ def allocate(
 
 
 def assemble(
-    config: EngineConfig, plan: Plan, parts: dict[int, Decoder], hosts: Hosts, pages: int, length: int
+    config: EngineConfig, plan: MeshPlan, parts: dict[int, Decoder], hosts: Hosts, pages: int, length: int
 ) -> Side:
     meshes, attention = plan.meshes, plan.attention
     rows = config.max_num_seqs if plan.role == "prefill" else config.decode_tokens

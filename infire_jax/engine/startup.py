@@ -1,34 +1,31 @@
 """From options to loaded stages. Every mistake that can be found before a weight is read, is."""
 
-import contextlib
-import dataclasses
 import logging
 import os
-from pathlib import Path
 from typing import cast
 
 from jax.sharding import Mesh
 
-from infire_jax import loading
-from infire_jax.checkpoint import commit_of, locate, open_tensors, read_model_settings, resolve
-from infire_jax.engine import identity, placement, revisions, usage
+from infire_jax.checkpoint import commit_of
+from infire_jax.engine import identity, placement, revisions
 from infire_jax.engine.compile_cache import shun_compile_cache, use_compile_cache
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.contract import EngineInfo, Memory
 from infire_jax.engine.devices import find_devices, report_share
-from infire_jax.engine.kernels import choose_matmul
 from infire_jax.engine.sides import Draft, Side, allocate
 from infire_jax.engine.weights import load, local_devices, plan, ranks_of
 from infire_jax.errors import ConfigError
 from infire_jax.handover.contract import KVLayout, Role
 from infire_jax.hosts.group import Hosts
-from infire_jax.loading import bytes_of
+from infire_jax.kernels.registry import choose_matmul
+from infire_jax.loading import ModelSource, report_dense
 from infire_jax.lora.fitting import adapted
 from infire_jax.lora.peft import read_adapter
-from infire_jax.models import Decoder, ModelConfig, read_config
+from infire_jax.models import Decoder
 from infire_jax.speculation.pairing import check_vocabulary, naming_the_draft
 from infire_sharding import MeshSpec, Partition, stage_meshes
 from unweight.backend import Backend
+from unweight.formats import DENSE, WEIGHTS
 
 logger = logging.getLogger("infire_jax")
 
@@ -37,7 +34,7 @@ logger = logging.getLogger("infire_jax")
 def start(
     config: EngineConfig, role: Role, hosts: Hosts, given: Backend | None = None
 ) -> tuple[list[Side], EngineInfo, KVLayout]:
-    """Prefill comes before decode, where each has a mesh. Every one of the `hosts` makes this call."""
+    """Load each mesh of a role, prefill before decode. Every one of the `hosts` makes this call."""
     spec = placement.sharding_of(config)
     specs, devices = spec.meshes(role), find_devices(config.cpu_devices)
     if hosts.count > 1:
@@ -53,24 +50,19 @@ def start(
     else:
         use_compile_cache()
     config = revisions.pinned(config, hosts)
-    folder = locate(config.model, weights=False, revision=config.revision)
-    settings = read_model_settings(folder)
-    model = read_config(settings)
-    placement.check_model(config, specs.values(), model)
+    source = ModelSource(config.model, config.revision)
+    placement.check_model(config, specs.values(), source.config)
     if config.speculation and role == "prefill":
         logger.warning("a prefill worker does not speculate; give those options to the decode workers")
-    if drafts := config.draft_model is not None and role != "prefill" and hosts.rank == 0:
-        config = check_draft(config, folder, model)
-    if adapter := None if config.lora is None else read_adapter(config.lora, config.lora_revision):
-        settings |= {"lora": adapter.digest()}  # for the fingerprint
+    drafts = config.draft_model is not None and role != "prefill" and hosts.rank == 0
+    draft_source = find_draft(config, source) if drafts else None
+    adapter = None if config.lora is None else read_adapter(config.lora, config.lora_revision)
+    settings = source.settings | ({"lora": adapter.digest()} if adapter else {})  # for the fingerprint
 
-    locate(config.model, revision=config.revision)
-    with contextlib.closing(loading.TextTensors(open_tensors(folder))) as tensors:
-        model = loading.resolve_tying(model, tensors)
-        whole = Decoder(model, Partition())
-        dense_bytes = loading.check_tensors(whole, tensors)
-        model, source = adapted(adapter, os.fspath(config.model), model, tensors)
-        draft = load_draft(config, [*meshes.values()][-1], given) if drafts else None
+    with source.open() as base:
+        model, dense_bytes = adapted(adapter, base) if adapter else base, base.dense_bytes
+        whole, tensors = Decoder(base.config, Partition()), base.base
+        draft = load_draft(config, draft_source, [*meshes.values()][-1], given) if draft_source else None
         plans = [
             plan(
                 config,
@@ -79,7 +71,6 @@ def start(
                 meshes[name],
                 Partition(each.stage_size, spec.rules, each.expert),
                 model,
-                source,
                 matmul,
                 hosts,
             )
@@ -98,7 +89,7 @@ def start(
         )
         if spanning:
             hosts.require_same(identity.kernels_of(plans[0].matmul, plans[0].attention))
-        loaded = [load(config, each, source, hosts) for each in plans]
+        loaded = [load(config, each, model, hosts) for each in plans]
     sides = [
         allocate(
             config, each, parts, hosts if each is plans[0] else Hosts(), draft if each is plans[-1] else None
@@ -114,9 +105,9 @@ def start(
     length, kernels = min(side.length for side in sides), plans[-1].matmul.name
     info = EngineInfo(
         str(config.model),
-        folder,
-        model.architecture,
-        model.vocab_size,
+        source.folder,
+        model.config.architecture,
+        model.config.vocab_size,
         length,
         config.weights,
         kernels,
@@ -126,7 +117,7 @@ def start(
     )
     if info.lora:
         logger.info("every reply has the adapter %s", info.lora)
-    if config.weights == "unweight":
+    if WEIGHTS[config.weights] != DENSE:
         report_dense(list(loaded[-1].values()))
     logger.info(
         "%s: weights at %.1f%% of the checkpoint's size, %s kernels, KV cache of %d tokens\n%s",
@@ -141,39 +132,22 @@ def start(
     return sides, info, layout
 
 
-def check_draft(config: EngineConfig, folder: Path, model: ModelConfig) -> EngineConfig:
-    """Returns the options with the commit of the draft model that was checked."""
-    name = os.fspath(config.draft_model or "")
-    with naming_the_draft(name):
-        revision = resolve(name, config.draft_revision)
-        draft_folder = locate(name, weights=False, revision=revision)
-        draft = read_config(read_model_settings(draft_folder))
-        check_vocabulary(os.fspath(config.model), folder, model.vocab_size, draft_folder, draft.vocab_size)
-    return dataclasses.replace(config, draft_revision=revision)
+def find_draft(config: EngineConfig, model: ModelSource) -> ModelSource:
+    """The draft model, once it is known to have the model's vocabulary."""
+    with naming_the_draft(name := os.fspath(config.draft_model or "")):
+        draft = ModelSource(name, config.draft_revision)
+        size, draft_size = model.config.vocab_size, draft.config.vocab_size
+        check_vocabulary(model.name, model.folder, size, draft.folder, draft_size)
+    return draft
 
 
-def load_draft(config: EngineConfig, beside: list[Mesh], matmul: Backend | None) -> Draft:
-    """Before the model is cut into stages, so that the cut allows for it."""
+def load_draft(
+    config: EngineConfig, source: ModelSource, beside: list[Mesh], matmul: Backend | None
+) -> Draft:
+    """Load the draft model onto one device. That comes first, so that the model's cut allows for it."""
     stage = next(index for index, mesh in enumerate(beside) if mesh.local_devices)
-    name, devices = os.fspath(config.draft_model or ""), beside[stage].local_devices[:1]
+    devices = beside[stage].local_devices[:1]
     meshes, matmul = stage_meshes(MeshSpec(), devices), matmul or choose_matmul(config, devices)
-    with naming_the_draft(name):
-        folder = locate(name, revision=config.draft_revision)
-    with naming_the_draft(name), contextlib.closing(loading.TextTensors(open_tensors(folder))) as tensors:
-        model = loading.resolve_tying(read_config(read_model_settings(folder)), tensors)
-        dense_bytes = loading.check_tensors(Decoder(model, Partition()), tensors)
-        planned = plan(config, "draft", MeshSpec(), meshes, Partition(), model, tensors, matmul, Hosts())
-        return Draft(planned, load(config, planned, tensors, Hosts()), dense_bytes, stage)
-
-
-def report_dense(parts: list[Decoder]) -> None:
-    matrices = usage.matrices(parts)
-    dense = [matrix for matrix in matrices if not matrix.compressed]
-    if bytes_of(dense) > 0.01 * bytes_of(matrices):  # a router is too small to shrink, or to matter
-        dtypes = sorted({matrix.dtype.name for matrix in dense} - {"bfloat16"})
-        why = (
-            f"only bfloat16 is compressed, and {' and '.join(dtypes)} is never rounded"
-            if dtypes
-            else "they would not shrink"
-        )
-        logger.warning("%d of %d matrices stay dense: %s", len(dense), len(matrices), why)
+    with naming_the_draft(source.name), source.open() as model:
+        planned = plan(config, "draft", MeshSpec(), meshes, Partition(), model, matmul, Hosts())
+        return Draft(planned, load(config, planned, model, Hosts()), model.dense_bytes, stage)

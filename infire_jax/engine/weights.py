@@ -7,24 +7,22 @@ from collections.abc import Sequence
 import jax
 from jax.sharding import Mesh
 
-from infire_jax import loading
-from infire_jax.checkpoint import TensorSource
 from infire_jax.engine import placement
 from infire_jax.engine.config import EngineConfig
-from infire_jax.engine.kernels import settle_kernels
+from infire_jax.engine.inputs import Buckets
 from infire_jax.engine.paging import Paging
 from infire_jax.engine.programs import Duty, paging_of, pool_shape
 from infire_jax.hosts.group import Hosts
+from infire_jax.kernels.startup import settle_attention
 from infire_jax.layers.attention.paged import PagedAttention
-from infire_jax.loading import bytes_of
+from infire_jax.loading import OpenModel, StagePlacement, bytes_of
 from infire_jax.models import Decoder, ModelConfig
-from infire_jax.progress import progress
 from infire_sharding import MeshSpec, Partition
 from unweight.backend import Backend
 
 
 @dataclasses.dataclass
-class Plan:
+class MeshPlan:
     """How one mesh is to hold the model."""
 
     role: Duty
@@ -46,7 +44,7 @@ class Plan:
 
     @property
     def page_bytes(self) -> list[int]:
-        """For each stage, over its devices."""
+        """The bytes of a page in each stage, over its devices."""
         page = bytes_of(pool_shape(self.shapes, self.meshes[0], self.attention, 0))
         return [page * self.paging.arrays(layers) for layers in self.cuts]
 
@@ -59,53 +57,42 @@ def local_devices(meshes: Sequence[Mesh]) -> list[jax.Device]:
     return [device for mesh in meshes for device in mesh.local_devices]
 
 
+def step_sizes(config: EngineConfig) -> Buckets:
+    """The `rows` and `tokens` of an engine's steps, which do not depend on the pages."""
+    return Buckets(config.decode_tokens, config.max_num_batched_tokens)
+
+
 def plan(
     config: EngineConfig,
     role: Duty,
     spec: MeshSpec,
     meshes: list[Mesh],
     partition: Partition,
-    model: ModelConfig,
-    tensors: TensorSource,
+    model: OpenModel,
     matmul: Backend,
     hosts: Hosts,
-) -> Plan:
-    whole, dtype = Decoder(model, partition), functools.partial(loading.dtype_of, tensors=tensors)
-
-    @functools.cache
-    def shapes(backend: Backend) -> Decoder:
-        return loading.abstract_stage(whole, meshes[0], backend, config.weights == "unweight", dtype)
-
-    matmul, attention = settle_kernels(config, matmul, local_devices(meshes), shapes)
+) -> MeshPlan:
+    """Settle the kernels of a mesh on its devices, and cut the model into its stages."""
+    whole, devices = Decoder(model.config, partition), local_devices(meshes)
+    shapes = functools.cache(functools.partial(model.abstract, config, whole, meshes[0]))
+    kv_shapes = dict.fromkeys(block.attention.kv_shape for block in shapes(matmul).blocks)
+    attention = settle_attention(config, matmul, devices, kv_shapes)
+    matmul = model.settle(config, whole, matmul, devices, step_sizes(config))
     cuts = placement.cut_stages("decode" if role == "draft" else role, spec, meshes, shapes(matmul), hosts)
-    return Plan(role, model, meshes, partition, cuts, matmul, attention, shapes(matmul))
+    return MeshPlan(role, model.config, meshes, partition, cuts, matmul, attention, shapes(matmul))
 
 
-def load(config: EngineConfig, plan: Plan, tensors: TensorSource, hosts: Hosts) -> dict[int, Decoder]:
+def load(config: EngineConfig, plan: MeshPlan, model: OpenModel, hosts: Hosts) -> dict[int, Decoder]:
     """This host's stages, by their place."""
-    compress = config.weights == "unweight"
-    parts = {
-        index: Decoder(plan.model, plan.partition, layers)
-        for index, layers in enumerate(plan.cuts)
-        if hosts.rank in plan.ranks[index]
-    }
 
     def most(ranks: list[int], value: int) -> int:
         return max(hosts.gather(value, ranks))
 
-    sizes = [
-        loading.stored_bytes(each, tensors) for part in parts.values() for each in loading.declared(part)
-    ]
-    with progress("encoding" if compress else "loading", sum(sizes)) as bar:
-        return {
-            index: loading.load_stage(
-                part,
-                plan.meshes[index],
-                plan.matmul,
-                compress,
-                tensors,
-                bar.update,
-                functools.partial(most, plan.ranks[index]),
-            )
-            for index, part in parts.items()
-        }
+    stages = {
+        index: StagePlacement(
+            Decoder(plan.model, plan.partition, layers), mesh, functools.partial(most, ranks)
+        )
+        for index, (layers, mesh, ranks) in enumerate(zip(plan.cuts, plan.meshes, plan.ranks, strict=True))
+        if hosts.rank in ranks
+    }
+    return dict(zip(stages, model.load(config, list(stages.values()), plan.matmul), strict=True))

@@ -14,8 +14,9 @@ from jaxtyping import Array, Bool, Float, Int
 from infire_jax.layers.linear import Linear, Stacked
 from infire_jax.layers.mlp import SwiGLU
 from infire_jax.layers.repeatable import settled, total
-from infire_jax.layers.stored import INT4_GROUP, Apart, Stored, StoredStack, Together
+from infire_jax.layers.stored import Apart, Stored, StoredStack, Together
 from infire_sharding import Axis, Partition
+from unweight.formats import DENSE, WeightFormat
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,7 +31,7 @@ class MixtureConfig:
     normalised: bool = False  # the chosen scores are made to add up to one
     gain: float = 1.0
     weighs_input: bool = False  # rather than the expert's output
-    int4: bool = False
+    format: WeightFormat = DENSE  # of the routed experts in the checkpoint
 
 
 class Router(nnx.Module):
@@ -91,8 +92,7 @@ class Mixture(nnx.Module):
             shared,
             config.weighs_input,
         )
-        unit = INT4_GROUP if config.int4 else 1
-        self.experts, self.width = partition.experts(config.experts, config.width, unit)
+        self.experts, self.width = partition.experts(config.experts, config.width, config.format.group)
         self.gate_up = Stacked(
             StoredStack(sources[0], self.experts, (self.width, self.width), hidden), config.chosen
         )
@@ -121,7 +121,7 @@ class Mixture(nnx.Module):
         return out if self.shared is None else out + self.shared(x)
 
 
-def experts_apart(name: str, int4: bool) -> tuple[Apart, Apart]:
-    """Where each expert has tensors of its own, named as those of a dense layer."""
+def experts_apart(name: str, format: WeightFormat) -> tuple[Apart, Apart]:
+    """The sources of experts that each have tensors of their own, named as those of a dense layer."""
     gate, up, down = (f"{name}.experts.{{}}.{part}_proj" for part in ("gate", "up", "down"))
-    return Apart((gate, up), int4), Apart((down,), int4)
+    return Apart((gate, up), format), Apart((down,), format)

@@ -1,13 +1,11 @@
 """What a parameter holds until it is loaded: which tensors of the checkpoint it is made of."""
 
 import dataclasses
+from typing import ClassVar
 
 from infire_sharding import Axis
+from unweight.formats import DENSE, WeightFormat
 
-# How compressed-tensors stores a linear layer in INT4.
-CODES, SCALES, UNPACKED_SHAPE = ".weight_packed", ".weight_scale", ".weight_shape"
-CODES_A_WORD = 8
-INT4_GROUP = 32  # weights to a scale
 LORA_A, LORA_B = ".lora_A.weight", ".lora_B.weight"
 
 
@@ -18,6 +16,7 @@ class Stored:
     names: tuple[str, ...]
     rows: tuple[Axis, ...]
     columns: Axis | None = None
+    format: WeightFormat = DENSE  # in the checkpoint
 
     @property
     def local_shape(self) -> tuple[int, ...]:
@@ -25,9 +24,12 @@ class Stored:
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of the tensors in the checkpoint."""
-        rest = [self.columns.size] if self.columns else []
-        return {name: (axis.size, *rest) for name, axis in zip(self.names, self.rows, strict=True)}
+        """The shape of each of the parameter's tensors in the checkpoint."""
+        return {
+            name + part.suffix: part.shape_for(axis.size, self.columns.size) if self.columns else (axis.size,)
+            for name, axis in zip(self.names, self.rows, strict=True)
+            for part in self.format.parts
+        }
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Apart:
     """Each member of a stack is made of linear layers of its own. `{}` in a name is the member's number."""
 
     layers: tuple[str, ...]  # one for each axis of rows
-    int4: bool = False
+    format: WeightFormat = DENSE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Together:
     shape: tuple[int, ...]
     skip: int = 0
     transposed: bool = False  # those rows are the member's columns
+    format: ClassVar[WeightFormat] = DENSE
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,22 +64,21 @@ class StoredStack:
     columns: Axis
 
     @property
-    def int4(self) -> bool:
-        return isinstance(self.source, Apart) and self.source.int4
+    def format(self) -> WeightFormat:
+        return self.source.format
 
     @property
     def local_shape(self) -> tuple[int, int]:
-        """Of one member."""
+        """The shape of one device's shard of one member."""
         return sum(axis.local for axis in self.rows), self.columns.local
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         if isinstance(self.source, Together):
             return {self.source.name: self.source.shape}
-        packing = {CODES: CODES_A_WORD, SCALES: INT4_GROUP} if self.int4 else {".weight": 1}
         return {
-            layer.format(member) + suffix: (axis.size, self.columns.size // weights)
+            f"{layer.format(member)}.weight{part.suffix}": part.shape_for(axis.size, self.columns.size)
             for member in range(self.members.size)
             for layer, axis in zip(self.source.layers, self.rows, strict=True)
-            for suffix, weights in packing.items()
+            for part in self.format.parts
         }

@@ -3,26 +3,35 @@
 import dataclasses
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from infire_jax.checkpoint import TensorInfo, TensorSource
 from infire_jax.errors import CheckpointError
-from infire_jax.layers.stored import CODES, SCALES, UNPACKED_SHAPE, Stored, StoredStack
+from infire_jax.layers.stored import Stored, StoredStack
 from infire_jax.models import Decoder, ModelConfig
 from unweight.api import DTYPES
+from unweight.formats import WeightFormat
 
 logger = logging.getLogger("infire_jax")
 
-REDUNDANT = ("inv_freq", f"{ModelConfig.head_name}.weight", UNPACKED_SHAPE)
-INT4_DTYPES = {CODES: "I32", SCALES: "BF16"}
-OTHER_QUANTISATION = (".weight_zero_point", ".weight_g_idx", ".weight_scale_inv", ".qweight", CODES, SCALES)
+REDUNDANT = ("inv_freq", f"{ModelConfig.head_name}.weight", ".weight_shape")
+QUANTISED = (
+    *(".weight_packed", ".weight_scale", ".weight_scale_inv"),
+    *(".weight_zero_point", ".weight_g_idx", ".qweight"),
+)
 
 
 def declared(model: Decoder) -> list[Stored | StoredStack]:
     return jax.tree.leaves(model)
+
+
+def instances(kind: Any, tree: Any) -> list[Any]:
+    """The outermost nodes of a pytree that are of this kind."""
+    leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    return [leaf for leaf in leaves if isinstance(leaf, kind)]
 
 
 def stored_bytes(stored: Stored | StoredStack, tensors: TensorSource) -> int:
@@ -30,7 +39,10 @@ def stored_bytes(stored: Stored | StoredStack, tensors: TensorSource) -> int:
 
 
 def resolve_tying(config: ModelConfig, tensors: TensorSource) -> ModelConfig:
-    """A tied checkpoint may hold either name, or both. If the two differ, transformers unties them."""
+    """The config with the names under which the checkpoint holds its embedding and head.
+
+    A tied checkpoint may hold either name, or both. If the two differ, transformers unties them.
+    """
     embedding, head = f"{config.embedding_name}.weight", f"{ModelConfig.head_name}.weight"
     if config.head_name != config.embedding_name or head not in tensors.infos:
         return config
@@ -51,22 +63,24 @@ def check_tensors(model: Decoder, tensors: TensorSource) -> int:
     """Find every fault before a weight is read. Returns the bytes of the tensors that the model uses."""
     shapes = {name: shape for stored in declared(model) for name, shape in stored.shapes.items()}
     unused = [name for name in tensors.infos if name not in shapes and not name.endswith(REDUNDANT)]
-    if quantised := [name for name in unused if name.endswith(OTHER_QUANTISATION)]:
+    if quantised := [name for name in unused if name.endswith(QUANTISED)]:
         raise CheckpointError(
             f"the tensor {some(quantised)} belongs to a quantisation that is not implemented;"
             " only routed experts may be quantised, in the symmetric INT4 that config.json declares"
         )
     if missing := [name for name in shapes if name not in tensors.infos]:
         raise CheckpointError(f"the checkpoint lacks the tensor {some(missing)}")
-    for name, shape in shapes.items():
-        check_tensor(name, tensors.infos[name], shape)
+    for stored in declared(model):
+        for name in stored.shapes:
+            check_tensor(name, tensors.infos[name], shapes[name], stored.format)
     if unused:
         logger.warning("config.json has no use for the tensor %s", some(unused))
     return sum(tensors.infos[name].nbytes for name in shapes)
 
 
-def check_tensor(name: str, info: TensorInfo, shape: tuple[int, ...]) -> None:
-    found, wanted = info.declared[0], INT4_DTYPES.get(name[name.rfind(".") :])
+def check_tensor(name: str, info: TensorInfo, shape: tuple[int, ...], format: WeightFormat) -> None:
+    part = max((part for part in format.parts if name.endswith(part.suffix)), key=lambda it: len(it.suffix))
+    found, wanted = info.declared[0], None if part.dtype is None else TensorInfo((), part.dtype).declared[0]
     if found != wanted if wanted else info.dtype not in DTYPES:
         implemented = f"{wanted} is" if wanted else "BF16, F16 and F32 are"
         raise CheckpointError(f"the tensor {name} is {found}, which is not implemented; {implemented}")
@@ -81,8 +95,8 @@ def some(names: Sequence[str]) -> str:
 
 
 def dtype_of(stored: Stored | StoredStack, tensors: TensorSource) -> np.dtype:
-    """float32 holds any mixture exactly. INT4 stands for bfloat16."""
-    if isinstance(stored, StoredStack) and stored.int4:
-        return np.dtype(jnp.bfloat16)
+    """The dtype of a parameter's weights. float32 holds any mixture exactly."""
+    if stored.format.dtype is not None:
+        return stored.format.dtype
     dtypes = {tensors.infos[name].dtype for name in stored.shapes}
     return dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)

@@ -1,5 +1,7 @@
 """Turns a stage's declared parameters into arrays on its devices, or into their shapes alone."""
 
+import functools
+import logging
 import math
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,46 +12,50 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from infire_jax.checkpoint import TensorSource
+from infire_jax.kernels.registry import kernel_for
+from infire_jax.kernels.workload import MatmulShape
+from infire_jax.layers.low_rank import LowRank
 from infire_jax.layers.stored import Stored, StoredStack
-from infire_jax.loading.inventory import declared, dtype_of, stored_bytes
+from infire_jax.loading.inventory import declared, dtype_of, instances, stored_bytes
 from infire_jax.loading.shards import read_members, read_shards
 from infire_jax.models import Decoder
 from infire_sharding import MESH_AXES
-from unweight import api, stacks
+from unweight import Packed, Stack, api, stacks
 from unweight.backend import Backend
+from unweight.formats import WeightFormat
+
+logger = logging.getLogger("infire_jax")
 
 BY_SHARD = jax.P(MESH_AXES)
 
 
 def abstract_shard(
-    stored: Stored | StoredStack, dtype: np.dtype, backend: Backend, escapes: int | None
+    stored: Stored | StoredStack, dtype: np.dtype, backend: Backend, floats: WeightFormat, escapes: int = 0
 ) -> Any:
-    """What one device holds of a parameter. `escapes` is None where it stays dense."""
-    if isinstance(stored, StoredStack):
-        return stacks.abstract(stored.members.local, stored.local_shape, dtype, backend, escapes, stored.int4)
+    """What one device holds of a parameter, with no data. `floats` is the format of `--weights`."""
     if stored.columns is None:
         return jax.ShapeDtypeStruct(stored.local_shape, dtype)
-    rows, columns = stored.local_shape
-    return api.abstract((rows, columns), dtype, backend, escapes)
+    held, (rows, columns) = stored.format.held_as(floats), stored.local_shape
+    shard: Packed | Stack
+    if isinstance(stored, StoredStack):
+        shard = stacks.abstract(stored.members.local, (rows, columns), dtype, backend, escapes, held)
+    else:
+        shard = api.abstract((rows, columns), dtype, backend, escapes, held)
+    return shard.with_backend(kernel_for(MatmulShape.of(shard, held), backend))
 
 
 def abstract_stage(
     stage: Decoder,
     mesh: Mesh | None,
     backend: Backend,
-    compress: bool,
+    floats: WeightFormat,
     dtype: Callable[[Stored | StoredStack], np.dtype],
 ) -> Decoder:
     """The stage as `load_stage` would return it if escapes are as rare as usual, with no data.
 
     Without a mesh, it is what one device holds.
     """
-
-    def describe(stored: Stored | StoredStack) -> Any:
-        own = dtype(stored)
-        return abstract_shard(stored, own, backend, 0 if compress and own.name == "bfloat16" else None)
-
-    shards = jax.tree.map(describe, stage)
+    shards = jax.tree.map(lambda stored: abstract_shard(stored, dtype(stored), backend, floats), stage)
     if mesh is None:
         return shards
     sharding = NamedSharding(mesh, BY_SHARD)
@@ -62,7 +68,7 @@ def load_stage(
     stage: Decoder,
     mesh: Mesh,
     backend: Backend,
-    compress: bool,
+    floats: WeightFormat,
     tensors: TensorSource,
     advance: Callable[[int], object],
     most: Callable[[int], int] = int,
@@ -81,20 +87,21 @@ def load_stage(
             return read_members(stored, shards, tensors)  # they wait on the host, since a stack is large
         return list(map(jax.device_put, read_shards(stored, shards, tensors), devices))
 
-    def plan(stored: Stored | StoredStack, escapes: int | None) -> Any:
-        return abstract_shard(
-            stored, dtype_of(stored, tensors), backend, None if escapes is None else most(escapes)
-        )
-
     def encode(stored: Stored | StoredStack, parts: list[Any]) -> list[Any]:
-        if isinstance(stored, StoredStack):
-            placed = list(zip(parts, devices, strict=True))
-            counts = [stacks.count_escapes(part, backend, device) for part, device in placed if compress]
-            planned = plan(stored, max((count for count in counts if count is not None), default=None))
-            return [stacks.encode_as(part, planned, device) for part, device in placed]
         if stored.columns is None:
             return parts
-        planned = plan(stored, api.count_escapes(parts, backend) if compress else None)
+        plan = functools.partial(abstract_shard, stored, dtype_of(stored, tensors), backend, floats)
+        planned, placed = plan(), list(zip(parts, devices, strict=True))
+        if planned.compressed:
+            count, kernels = stored.format.held_as(floats).count_escapes, planned.backend
+            counts = (
+                [int(count(member, kernels, device)) for part, device in placed for member in part]
+                if isinstance(planned, Stack)  # `int` waits, so that members do not pile up on a device
+                else [count(part, kernels) for part in parts]
+            )
+            planned = plan(most(max(map(int, counts))))
+        if isinstance(planned, Stack):
+            return [stacks.encode_as(part, planned, device) for part, device in placed]
         return [api.encode_as(part, planned) for part in parts]
 
     def join(*parts: jax.Array) -> jax.Array:
@@ -123,5 +130,19 @@ def joined_shape(shard: Any, mesh: Mesh) -> tuple[int, ...]:
 
 
 def bytes_of(tree: Any) -> int:
-    """Of arrays or their shapes, summed over devices."""
+    """The bytes of a tree of arrays or of their shapes, summed over devices."""
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def report_dense(parts: list[Decoder]) -> None:
+    """Warn if much of a model that was to be compressed stays dense. An adapter's factors do not count."""
+    matrices = [each for each in instances(Packed | Stack | LowRank, parts) if not isinstance(each, LowRank)]
+    dense = [matrix for matrix in matrices if not matrix.compressed]
+    if bytes_of(dense) > 0.01 * bytes_of(matrices):  # a router is too small to shrink, or to matter
+        dtypes = sorted({matrix.dtype.name for matrix in dense} - {"bfloat16"})
+        why = (
+            f"only bfloat16 is compressed, and {' and '.join(dtypes)} is never rounded"
+            if dtypes
+            else "they would not shrink"
+        )
+        logger.warning("%d of %d matrices stay dense: %s", len(dense), len(matrices), why)

@@ -8,18 +8,20 @@ import numpy as np
 from infire_jax.checkpoint import TensorInfo, TensorSource
 from infire_jax.errors import CheckpointError
 from infire_jax.layers.stored import LORA_A, LORA_B
+from infire_jax.loading import OpenModel
 from infire_jax.loading.inventory import some
 from infire_jax.lora.adapter import Adapter
 from infire_jax.lora.base import check_base, other_base
-from infire_jax.models import Decoder, ModelConfig
+from infire_jax.models import Decoder
 from infire_jax.models.projections import ADAPTABLE, projections
 from infire_sharding import Partition
 
 
-def check_fit(adapter: Adapter, name: str, config: ModelConfig, tensors: TensorSource) -> None:
-    """`name` is the model's, as the user gave it."""
+def check_fit(adapter: Adapter, model: OpenModel) -> None:
+    """Refuse an adapter that is for another base, or adapts what cannot be adapted."""
+    name, tensors = model.name, model.base
     check_base(adapter, name, tensors)
-    known = projections(Decoder(config, Partition()))
+    known = projections(Decoder(model.config, Partition()))
     if unknown := [module for module in adapter.factors if module not in known]:
         if f"{unknown[0]}.weight" in tensors.infos or ".experts" in unknown[0] or unknown[0] == "lm_head":
             raise CheckpointError(
@@ -33,15 +35,12 @@ def check_fit(adapter: Adapter, name: str, config: ModelConfig, tensors: TensorS
             )
 
 
-def adapted(
-    adapter: Adapter | None, name: str, config: ModelConfig, tensors: TensorSource
-) -> tuple[ModelConfig, TensorSource]:
-    """A model that declares the factors as further parameters, and a checkpoint that seems to hold them."""
-    if adapter is None:
-        return config, tensors
-    check_fit(adapter, name, config, tensors)
+def adapted(adapter: Adapter, model: OpenModel) -> OpenModel:
+    """A model that declares the factors as further parameters, and whose tensors seem to hold them."""
+    check_fit(adapter, model)
     sizes = tuple((module, each.rank, each.scale) for module, each in adapter.factors.items())
-    return dataclasses.replace(config, low_rank=sizes), _WithFactors(tensors, adapter)
+    config = dataclasses.replace(model.config, low_rank=sizes)
+    return dataclasses.replace(model, config=config, tensors=_WithFactors(model.base, adapter))
 
 
 class _WithFactors:

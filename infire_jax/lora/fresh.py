@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from infire_jax.errors import ConfigError
-from infire_jax.frontend.values import is_whole_number
 from infire_jax.lora.adapter import Factors
 from infire_jax.models.projections import ADAPTABLE
 
@@ -19,9 +18,9 @@ def fresh_factors(
     targets: str | Sequence[str] | None,
     seed: int,
 ) -> dict[str, Factors]:
-    """For the projections that `targets` names. They start as PEFT's do: `a` uniform, and `b` zero."""
+    """New factors for the projections that `targets` names. As in PEFT, `a` is uniform and `b` is zero."""
     most = max(map(min, shapes.values()))
-    if not is_whole_number(rank) or not 1 <= rank <= most:
+    if isinstance(rank, bool) or not isinstance(rank, numbers.Integral) or not 1 <= rank <= most:
         raise ConfigError(f"rank must be a whole number from 1 to {most}, not {rank!r}")
     alpha = 2 * rank if alpha is None else alpha
     if not isinstance(alpha, numbers.Real) or not 0 < float(alpha) < math.inf:

@@ -8,7 +8,6 @@ from infire_jax.models.deepseek import read_deepseek
 from infire_jax.models.granite_moe import read_granite_moe
 from infire_jax.models.llama import read_llama
 from infire_jax.models.llama4 import read_llama4
-from infire_jax.models.quantization import check_quantization
 from infire_jax.models.qwen3_moe import read_qwen3_moe
 from infire_jax.models.settings import Settings
 
@@ -22,7 +21,7 @@ FAMILIES: dict[str, Callable[[Settings], ModelConfig]] = {
     **dict.fromkeys(("deepseek_v3", "kimi_k2"), read_deepseek),
 }
 WITH_VISION = {"llama4": "llama4_text", "kimi_k25": "kimi_k2"}  # and the family of the language model
-WITH_INT4 = (read_deepseek, read_qwen3_moe)
+WITH_QUANTIZED_EXPERTS = (read_deepseek, read_qwen3_moe)
 
 
 def read_config(values: Mapping[str, Any]) -> ModelConfig:
@@ -31,7 +30,9 @@ def read_config(values: Mapping[str, Any]) -> ModelConfig:
     read = FAMILIES[settings.only("model_type", *FAMILIES)]
     if not all(str(name).endswith("ForCausalLM") for name in settings.get("architectures", [])):
         raise settings.unimplemented("architectures", "only causal language models can be served")
-    check_quantization(settings, int4_experts=read in WITH_INT4)
+    if settings.get("quantization_config") and read not in WITH_QUANTIZED_EXPERTS:
+        table = settings.table("quantization_config")
+        raise table.unimplemented("quant_method", "use the unquantised checkpoint")
     if settings.get("dual_chunk_attention_config"):
         raise settings.unimplemented(
             "dual_chunk_attention_config", "remove it to run within the trained context"

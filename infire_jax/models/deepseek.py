@@ -46,7 +46,9 @@ class DeepseekConfig(ModelConfig):
             return SwiGLU(name, hidden, partition.axis("mlp", self.mlp_size))
         width = partition.axis("mlp", self.shared_experts * mixture.width)
         shared = SwiGLU(f"{name}.shared_experts", hidden, width) if self.shared_experts else None
-        return Mixture(f"{name}.gate", experts_apart(name, mixture.int4), mixture, hidden, partition, shared)
+        return Mixture(
+            f"{name}.gate", experts_apart(name, mixture.format), mixture, hidden, partition, shared
+        )
 
 
 def read_deepseek(settings: Settings) -> DeepseekConfig:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from infire_jax.layers.mixture import MixtureConfig
-from infire_jax.models.quantization import has_int4_experts
+from infire_jax.models.quantization import read_expert_format
 from infire_jax.models.settings import Settings
 
 
@@ -14,7 +14,7 @@ def read_mixture(settings: Settings, experts: str, width: str, **routing: Any) -
         experts=count,
         chosen=settings.count("num_experts_per_tok"),
         width=settings.count(width),
-        int4=has_int4_experts(settings, "hidden_size", width),
+        format=read_expert_format(settings, "hidden_size", width),
         **routing,
     )
     if count % config.groups or (config.groups > 1 and count < 2 * config.groups):

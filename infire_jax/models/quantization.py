@@ -1,25 +1,21 @@
-"""The one quantisation that is implemented: routed experts in compressed-tensors' symmetric INT4."""
+"""Reads the weight format of routed experts from a `quantization_config`."""
 
 import re
+from collections.abc import Callable
 
-from infire_jax.layers.stored import INT4_GROUP
 from infire_jax.models.settings import Settings
+from unweight.formats import DENSE, INT4, WeightFormat
 
-WEIGHTS = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": INT4_GROUP}
+WEIGHTS = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": INT4.group}
 ADVICE = (
-    f"only routed experts may be quantised, in compressed-tensors' symmetric INT4 with groups of {INT4_GROUP}"
+    f"only routed experts may be quantised, in compressed-tensors' symmetric INT4 with groups of {INT4.group}"
 )
 AN_ATTENTION_LAYER = "model.layers.0.self_attn.o_proj"
 
 
-def check_quantization(settings: Settings, int4_experts: bool) -> None:
-    """Refuse any other by name. `int4_experts` is whether this family can have even that one."""
-    if not settings.get("quantization_config"):
-        return
-    table = settings.table("quantization_config")
-    if not int4_experts:
-        raise table.unimplemented("quant_method", "use the unquantised checkpoint")
-    require(table, quant_method="compressed-tensors", format="pack-quantized", kv_cache_scheme=None)
+def read_compressed_tensors(table: Settings) -> WeightFormat:
+    """The format that a compressed-tensors config describes. Any but symmetric INT4 is refused by name."""
+    require(table, format="pack-quantized", kv_cache_scheme=None)
     for key in ("transform_config", "sparsity_config"):
         if table.get(key):
             raise table.unimplemented(key, ADVICE)
@@ -33,15 +29,24 @@ def check_quantization(settings: Settings, int4_experts: bool) -> None:
             raise group.table("weights").unimplemented("actorder", ADVICE)
         if names_attention(group, "targets") and not names_attention(table, "ignore"):
             raise table.unimplemented("ignore", f"it leaves attention quantised, and {ADVICE}")
+    return INT4
 
 
-def has_int4_experts(settings: Settings, hidden: str, width: str) -> bool:
-    """For settings that have been checked. The keys name the two sizes of an expert."""
-    int4 = bool(settings.get("quantization_config"))
+QUANT_METHODS: dict[str, Callable[[Settings], WeightFormat]] = {"compressed-tensors": read_compressed_tensors}
+
+
+def read_expert_format(settings: Settings, hidden: str, width: str) -> WeightFormat:
+    """The format of the routed experts in the checkpoint. The keys name the two sizes of an expert."""
+    if not settings.get("quantization_config"):
+        return DENSE
+    table = settings.table("quantization_config")
+    if not (read := QUANT_METHODS.get(str(table.get("quant_method")))):
+        raise table.unimplemented("quant_method", ADVICE)
+    format = read(table)
     for key in (hidden, width):
-        if int4 and settings.count(key) % INT4_GROUP:
-            raise settings.invalid(key, f"a multiple of INT4's groups of {INT4_GROUP}")
-    return int4
+        if settings.count(key) % format.group:
+            raise settings.invalid(key, f"a multiple of {format.name}'s groups of {format.group}")
+    return format
 
 
 def require(table: Settings, **wanted: object) -> None:
@@ -51,7 +56,7 @@ def require(table: Settings, **wanted: object) -> None:
 
 
 def names_attention(table: Settings, key: str) -> bool:
-    """An entry is a class, a layer's name, or `re:` and a pattern."""
+    """Whether a list names attention. An entry is a class, a layer's name, or `re:` and a pattern."""
     names = (AN_ATTENTION_LAYER, f"language_model.{AN_ATTENTION_LAYER}")
     try:
         return any(

@@ -28,7 +28,7 @@ class Qwen3MoeConfig(LlamaConfig):
     def feed_forward(self, name: str, layer: int, partition: Partition) -> SwiGLU | Mixture:
         if layer not in self.sparse_layers:
             return super().feed_forward(name, layer, partition)
-        sources = experts_apart(f"{name}.mlp", self.mixture.int4)
+        sources = experts_apart(f"{name}.mlp", self.mixture.format)
         return Mixture(f"{name}.mlp.gate", sources, self.mixture, self.hidden, partition)
 
 

@@ -2,23 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
-from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
 from infire_jax.engine import budget
-from infire_jax.engine.kernels import choose_attention
 from infire_jax.engine.paging import Paging
 from infire_jax.engine.placement import Footprint, cut_layers
 from infire_jax.engine.programs import paging_of
+from infire_jax.kernels.registry import choose_attention
 from infire_jax.layers.attention.paged import PagedAttention
 from infire_jax.layers.mixture import Mixture
 from infire_jax.loading import abstract_stage, bytes_of
-from infire_jax.models import Decoder, ModelConfig, read_config, text_settings
+from infire_jax.models import Decoder, ModelConfig
 from infire_sharding import MeshSpec, Partition, ShardingError, cheapest_cut, spans_of
+from unweight.formats import CODED, WeightFormat
 from unweight.hopper import Hopper
 
 attention_for = functools.cache(choose_attention)  # so that a slow path is reported once
@@ -33,16 +31,8 @@ class Subject:
     max_model_len: int | None
     sequences: int
     batched_tokens: int
-    compress: bool = True
+    floats: WeightFormat = CODED  # as `--weights` chooses it
     rules: tuple[tuple[str, str], ...] = ()
-
-    @classmethod
-    def of(cls, config: Mapping[str, Any], **options: Any) -> "Subject":
-        settings = text_settings(config)
-        name = settings.only(
-            "dtype" if settings.get("dtype") else "torch_dtype", "bfloat16", "float16", "float32"
-        )
-        return cls(read_config(config), jnp.dtype(name), **options)
 
     @property
     def length(self) -> int:
@@ -55,7 +45,7 @@ class Subject:
 
     def shapes(self, spec: MeshSpec, layers: range | None = None, mesh: Mesh | None = None) -> Decoder:
         stage = Decoder(self.model, Partition(spec.stage_size, dict(self.rules), spec.expert), layers)
-        return abstract_stage(stage, mesh, Hopper(), self.compress, lambda _: self.dtype)
+        return abstract_stage(stage, mesh, Hopper(), self.floats, lambda _: self.dtype)
 
 
 @dataclasses.dataclass(frozen=True)

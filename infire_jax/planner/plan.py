@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from infire_jax.checkpoint import locate, read_model_settings
 from infire_jax.engine import placement
 from infire_jax.engine.budget import GIB, OUTSIDE_XLA
 from infire_jax.engine.config import EngineConfig
 from infire_jax.errors import ConfigError
+from infire_jax.loading import ModelSource
 from infire_jax.planner import compiled, search
 from infire_jax.planner.estimate import Estimate, Subject
 from infire_jax.planner.hardware import CARDS_A_HOST, Hardware
@@ -18,8 +18,10 @@ def plan(config: EngineConfig, hardware: Hardware, compile: bool = False) -> dic
     if compile:
         compiled.check_compiler(hardware.card)
     given = given_sharding(config, hardware)
-    subject = Subject.of(
-        read_model_settings(locate(config.model, weights=False, revision=config.revision)),
+    source = ModelSource(config.model, config.revision)
+    subject = Subject(
+        source.config,
+        source.dtype,
         max_model_len=config.max_model_len,
         sequences=config.max_num_seqs,
         batched_tokens=config.max_num_batched_tokens,

@@ -7,6 +7,7 @@ from infire_jax.engine import budget
 from infire_jax.planner.estimate import Estimate, Subject, shares_of
 from infire_jax.planner.hardware import CARDS, CARDS_A_HOST, MOST_CARDS, Hardware
 from infire_sharding import MeshSpec
+from unweight.formats import DENSE
 
 LEAST_LENGTH = 4096  # tokens that must fit, where no length is asked for
 AS_GOOD = 0.75  # of the most tokens that any layout holds
@@ -59,5 +60,5 @@ def would_fit(subject: Subject, hardware: Hardware) -> list[Hardware]:
 
 def uncompressed(estimate: Estimate) -> Estimate:
     """The same layout with dense weights, cut as suits those."""
-    subject = dataclasses.replace(estimate.subject, compress=False)
+    subject = dataclasses.replace(estimate.subject, floats=DENSE)
     return Estimate.roomiest(subject, estimate.spec, estimate.card_bytes)

@@ -8,8 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from infire_jax.checks.launch import KernelFault, blaming
-from infire_jax.engine.usage import Use
+from infire_jax.kernels.checks.launch import KernelFault, blaming
+from infire_jax.kernels.workload import MatmulShape
 from infire_jax.tuning.timing import Bench, Program, race
 from unweight.backend import Backend
 from unweight.cpu import Cpu
@@ -34,17 +34,20 @@ class Finding:
         return self.best != self.default
 
 
-def search(bench: Bench, backend: Backend, use: Use, tokens: int, device: jax.Device) -> Finding:
-    """A candidate that fails is left out, with a warning. If the default does, this raises `KernelFault`."""
+def search(bench: Bench, backend: Backend, matmul: MatmulShape, tokens: int, device: jax.Device) -> Finding:
+    """Time a matmul's candidates against each other.
+
+    One that fails is left out, with a warning. If the default does, this raises `KernelFault`.
+    """
 
     def name(choice: Any) -> str:
-        return f"{choice} for {use} at batch {tokens}"
+        return f"{choice} for {matmul} at batch {tokens}"
 
     def build(choice: Any) -> Program:
         with blaming(name(choice), [device]):
-            return bench.program(backend.with_choice(use.shape, tokens, choice), tokens)
+            return bench.program(backend.with_choice(matmul.shape, tokens, choice), tokens)
 
-    default, *_ = candidates = backend.candidates(use.shape, tokens)
+    default, *_ = candidates = backend.candidates(matmul.shape, tokens)
     with ThreadPoolExecutor(8, "infire-compile") as compilers:
         builds = {choice: compilers.submit(build, choice) for choice in candidates}
     timers = {}
@@ -71,4 +74,4 @@ def search(bench: Bench, backend: Backend, use: Use, tokens: int, device: jax.De
     if best != default:  # the fastest of many was also the luckiest, so it has to win again
         seconds[default], seconds[best] = race([timers[default], timers[best]])
     best = best if seconds[default] >= LEAST_GAIN * seconds[best] else default
-    return Finding(use.shape, backend.bucket(tokens), default, seconds[default], best, seconds[best])
+    return Finding(matmul.shape, backend.bucket(tokens), default, seconds[default], best, seconds[best])

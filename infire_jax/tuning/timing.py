@@ -11,9 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from infire_jax.checks.launch import results
-from infire_jax.checks.problem import Problem, multiply
-from infire_jax.engine.usage import Use
+from infire_jax.kernels.checks.launch import results
+from infire_jax.kernels.checks.problem import Problem, multiply
+from infire_jax.kernels.workload import MatmulShape
 from unweight.backend import Backend
 
 # Several times the last cache. On a GPU, also enough work that the host's time to launch it does not count.
@@ -25,10 +25,10 @@ ROUNDS, ROUND_SECONDS = 5, 0.02
 class Bench:
     """Copies of a synthetic matrix with as many escapes as a trained one, which programs take in turns."""
 
-    def __init__(self, backend: Backend, use: Use, device: jax.Device) -> None:
-        self.problem, self._device = Problem(use, outliers=False), device
+    def __init__(self, backend: Backend, matmul: MatmulShape, device: jax.Device) -> None:
+        self.problem, self._device = Problem(matmul, outliers=False), device
         total = CPU_BYTES if device.platform == "cpu" else GPU_BYTES
-        count = -(-total // (math.prod(use.shape) * use.dtype.itemsize))
+        count = -(-total // (math.prod(matmul.shape) * matmul.dtype.itemsize))
         self._copies = self.problem.encode(backend, device, min(count, MOST_COPIES))
 
     def program(self, backend: Backend, tokens: int) -> "Program":
@@ -70,6 +70,6 @@ def timer(launch: Callable[[], Any]) -> Callable[[], float]:
 
 
 def race(timers: Sequence[Callable[[], float]], rounds: int = ROUNDS) -> list[float]:
-    """Each one's median. They take turns, so that a drift in clock speed or load meets all alike."""
+    """The median of each timer. They take turns, so that a drift in clock speed or load meets all alike."""
     laps = [[measure() for measure in timers] for _ in range(rounds)]
     return [statistics.median(seconds) for seconds in zip(*laps, strict=True)]

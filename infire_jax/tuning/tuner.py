@@ -9,15 +9,16 @@ from pathlib import Path
 
 import jax
 
-from infire_jax.checks import KernelFault
-from infire_jax.engine import revisions, usage
+from infire_jax.engine import revisions
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.engine import Engine
-from infire_jax.engine.usage import Use
+from infire_jax.engine.weights import step_sizes
 from infire_jax.errors import ConfigError
 from infire_jax.hosts.group import Hosts
+from infire_jax.kernels import tuning_file
+from infire_jax.kernels.checks import KernelFault
+from infire_jax.kernels.workload import MatmulShape, recording
 from infire_jax.progress import progress
-from infire_jax.tuning import cache
 from infire_jax.tuning.search import Finding, search
 from infire_jax.tuning.throughput import Workload
 from infire_jax.tuning.timing import Bench
@@ -59,44 +60,46 @@ def tune(config: EngineConfig, batches: Collection[int] = (), matmul: Backend | 
     if config.speculation:
         raise ConfigError("tune without speculation, and a draft model by itself as --model; both then apply")
     config = revisions.pinned(config, Hosts())  # several engines follow
-    with usage.surveying() as surveys, contextlib.closing(Engine(config, matmul)) as engine:
+    with recording() as recorded, contextlib.closing(Engine(config, matmul)) as engine:
         info = engine.info
-    uses = list(dict.fromkeys(use for survey in surveys for use in survey.uses))
-    if not uses or info.kernels != surveys[0].backend.name:
+    matmuls = list(dict.fromkeys(each for workload in recorded for each in workload.matmuls))
+    if not matmuls or info.kernels != recorded[0].backend.name:
         raise ConfigError(
             f"nothing to tune: with {info.kernels} kernels and {info.weights} weights, XLA does every matmul"
         )
-    backend, device = surveys[0].backend, surveys[0].device
-    largest = max(use.batches[-1] for use in uses)
+    backend, device = recorded[0].backend, recorded[0].device
+    largest = max(each.batches[-1] for each in matmuls)
     if outside := [batch for batch in batches if not 1 <= batch <= largest]:
         raise ConfigError(f"this engine runs batches of 1 to {largest} tokens, not {outside[0]}")
     if info.max_model_len < 3:
         raise ConfigError("max_model_len must be at least 3, to time a step of decode")
-    path = cache.path_for(backend, device, config.weights)
-    cache.update(path, {})  # fails now, rather than after the measurements
+    path = tuning_file.path_for(backend, device, config.weights)
+    tuning_file.update(path, {})  # fails now, rather than after the measurements
 
-    findings = search_all(backend, device, uses, {backend.bucket(batch) for batch in batches})
+    findings = search_all(backend, device, matmuls, {backend.bucket(batch) for batch in batches})
     trials = confirm(config, backend, findings)
     kept = confirmed(backend, findings, trials)
-    cache.update(path, {(each.shape, each.batch): each.best if each in kept else None for each in findings})
-    return Tuning(cache.device_kind(device), backend.name, path, findings, trials, kept)
+    tuning_file.update(
+        path, {(each.shape, each.batch): each.best if each in kept else None for each in findings}
+    )
+    return Tuning(tuning_file.device_kind(device), backend.name, path, findings, trials, kept)
 
 
 def search_all(
-    backend: Backend, device: jax.Device, uses: Sequence[Use], buckets: Collection[int]
+    backend: Backend, device: jax.Device, matmuls: Sequence[MatmulShape], buckets: Collection[int]
 ) -> list[Finding]:
-    """Each bucket is timed at the largest of its batches that the engine runs."""
-    largest = {use: {backend.bucket(tokens): tokens for tokens in use.batches} for use in uses}
+    """The best choice in each bucket, timed at the largest of its batches that the engine runs."""
+    largest = {matmul: {backend.bucket(tokens): tokens for tokens in matmul.batches} for matmul in matmuls}
     jobs = {
-        use: [tokens for bucket, tokens in sizes.items() if bucket in buckets or not buckets]
-        for use, sizes in largest.items()
+        matmul: [tokens for bucket, tokens in sizes.items() if bucket in buckets or not buckets]
+        for matmul, sizes in largest.items()
     }
     findings = []
     with progress("timing", sum(map(len, jobs.values())), "matmul") as bar:
-        for use in filter(jobs.get, uses):
-            bench = Bench(backend, use, device)
-            for tokens in jobs[use]:
-                findings.append(search(bench, backend, use, tokens, device))
+        for matmul in filter(jobs.get, matmuls):
+            bench = Bench(backend, matmul, device)
+            for tokens in jobs[matmul]:
+                findings.append(search(bench, backend, matmul, tokens, device))
                 bar.update()
     return findings
 
@@ -104,8 +107,8 @@ def search_all(
 def confirm(config: EngineConfig, backend: Backend, findings: Sequence[Finding]) -> list[Trial]:
     """Runs the engine with and without the winners, at each size of step that has one."""
     improved = {finding.batch for finding in findings if finding.improves}
-    steps = [Workload("decode", batch) for batch in usage.step_sizes(config).rows]
-    steps += [Workload("prefill", batch) for batch in usage.step_sizes(config).tokens]
+    steps = [Workload("decode", batch) for batch in step_sizes(config).rows]
+    steps += [Workload("prefill", batch) for batch in step_sizes(config).tokens]
     if not (workloads := [step for step in steps if backend.bucket(step.batch) in improved]):
         return []
     # The defaults are spelt out too, or the engine would take what an earlier run has stored.

@@ -142,19 +142,19 @@ def described(sharding: Any) -> dict[str, Any]:
 
 def write_tunings() -> dict[str, str]:
     """A race may have no winner, so the tuner's writer gets candidates in turn. Gives the files' names."""
-    from infire_jax.tuning import cache
+    from infire_jax.kernels import tuning_file
 
     names = {}
     for kind, (backend, device) in tuned_devices().items():
-        with mock.patch.object(cache, "device_kind", return_value=device.device_kind):
-            names[kind] = cache.path_for(backend, device, "unweight").name
+        with mock.patch.object(tuning_file, "device_kind", return_value=device.device_kind):
+            names[kind] = tuning_file.path_for(backend, device, "unweight").name
         choices = {}
         for tokens in (2, 256) if kind == "cpu" else (8, 512):
             for turn in range(6):
                 shape = (1024 * (turn + 1), 4096)
                 candidates = backend.candidates(shape, tokens)[1:]
                 choices[shape, tokens] = candidates[turn % len(candidates)]
-        cache.update(Path("tuning", names[kind]), choices)
+        tuning_file.update(Path("tuning", names[kind]), choices)
     return names
 
 

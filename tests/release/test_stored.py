@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 import infire_jax
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.placement import sharding_of
-from infire_jax.tuning import cache
+from infire_jax.kernels import tuning_file
 from infire_serve.cli import main
 from tests.bundles import contents
 from tests.release.record import described, tuned_devices
@@ -88,10 +88,10 @@ def test_the_sharding_files_mean_what_they_meant(release, expected):
 def test_every_tuned_choice_is_found_and_used(release, expected, kind, tmp_path, monkeypatch):
     backend, device = tuned_devices()[kind]
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(cache, "device_kind", lambda device: device.device_kind)
+    monkeypatch.setattr(tuning_file, "device_kind", lambda device: device.device_kind)
     shutil.copytree(release / "tuning", tmp_path / "infire-jax/tuning")
     stored = json.loads((release / "tuning" / expected["tuning"][kind]).read_bytes())
-    shapes = {cache.parse_key(key)[0] for key in stored}
-    tuned = cache.apply(cache.path_for(backend, device, "unweight"), backend, shapes)
+    shapes = {tuning_file.parse_key(key)[0] for key in stored}
+    tuned = tuning_file.apply(tuning_file.path_for(backend, device, "unweight"), backend, shapes)
     assert len(stored) == 12
-    assert {key: str(tuned.choice(*cache.parse_key(key))) for key in stored} == stored
+    assert {key: str(tuned.choice(*tuning_file.parse_key(key))) for key in stored} == stored

@@ -15,6 +15,7 @@ from tests.unweight.matrices import BF16, bits, every_pattern, outliers, quantiz
 from tests.unweight.test_backends import BACKENDS, assert_is_product
 from unweight import Quantized, stacks
 from unweight.backend import Backend
+from unweight.formats import CODED, INT4
 
 COUNT, ROWS = 4, 24
 KINDS = {  # how a member is drawn, its shape, and whether it is compressed
@@ -163,7 +164,7 @@ def test_a_member_without_rows_is_never_read(backend, kind):
 @pytest.mark.optimized
 @pytest.mark.parametrize("int4", [False, True])
 def test_a_full_size_stack_takes_twelve_bits_and_no_copy(int4):
-    stack = stacks.abstract(384, (2048, 7168), BF16, unweight.backend_for(), 0, int4)
+    stack = stacks.abstract(384, (2048, 7168), BF16, unweight.backend_for(), 0, INT4 if int4 else CODED)
     assert 8 * stack.nbytes / (384 * 2048 * 7168) < (4 + 12.2 / 32 if int4 else 12.2)
     x, sizes = jax.ShapeDtypeStruct((8, 7168), BF16), jax.ShapeDtypeStruct((384,), jnp.int32)
     program = unweight.grouped_matmul.lower(x, stack, sizes).compile()
@@ -182,7 +183,7 @@ def test_the_member_with_the_most_escapes_decides_the_room():
 
 def test_shards_are_joined_along_the_members_and_cut_again():
     members, devices = members_of("int4"), jax.devices()[2:4]
-    planned = stacks.abstract(2, members[0].shape, BF16, unweight.backend_for(), 24, quantized=True)
+    planned = stacks.abstract(2, members[0].shape, BF16, unweight.backend_for(), 24, INT4)
     shards = [stacks.encode_as(members[2 * i :][:2], planned, device) for i, device in enumerate(devices)]
     mesh, cut = jax.sharding.Mesh(devices, "experts"), jax.P("experts")
 

@@ -10,16 +10,15 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from infire_jax import LLM, CheckpointError, MeshSpec, SamplingParams, ShardingSpec, compress, load_model
-from infire_jax.checkpoint import open_tensors, read_json
+from infire_jax.checkpoint import open_tensors
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.engine import Engine
 from infire_jax.engine.identity import shared_options
 from infire_jax.engine.placement import sharding_of
-from infire_jax.loading import TextTensors
+from infire_jax.loading import ModelSource, TextTensors
 from infire_jax.lora.base import fingerprint
 from infire_jax.lora.fitting import check_fit
 from infire_jax.lora.peft import CONFIG, PICKLE, TENSORS, read_adapter
-from infire_jax.models import read_config
 from tests.checkpoints import edit_json, write_checkpoint, write_json
 from tests.mixtures import write_mixture
 from tests.reference import BOUND, random_prompts
@@ -125,8 +124,8 @@ def factors(module, rows=128, value=1):
 
 
 def check(adapter, model, name=None):
-    with contextlib.closing(TextTensors(open_tensors(model))) as tensors:
-        check_fit(adapter, name or str(model), read_config(read_json(model / "config.json")), tensors)
+    with ModelSource(model).open() as opened:
+        check_fit(adapter, dataclasses.replace(opened, name=name or str(model)))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,6 @@ import pytest
 
 from infire_jax.engine.config import EngineConfig
 from infire_jax.errors import CheckpointError
-from infire_jax.layers.stored import CODES, SCALES
 from infire_jax.models import Decoder, read_config
 from infire_jax.planner.hardware import Hardware
 from infire_jax.planner.plan import plan
@@ -37,9 +36,9 @@ def test_the_models_declare_their_published_number_of_parameters(config, paramet
     declared = jax.tree.leaves(Decoder(read_config(config), Partition()))
     shapes = {name: shape for stored in declared for name, shape in stored.shapes.items()}
     weights = (
-        math.prod(shape) * (8 if name.endswith(CODES) else 1)
+        math.prod(shape) * (8 if name.endswith(".weight_packed") else 1)
         for name, shape in shapes.items()
-        if not name.endswith(SCALES)
+        if not name.endswith(".weight_scale")
     )
     assert sum(weights) == parameters
 

@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 
 from infire_jax.acceptance.engine import continued
-from infire_jax.checks import KernelFault
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.engine import Engine
-from infire_jax.engine.usage import Use
-from infire_jax.tuning import cache, throughput, timing, tuner
+from infire_jax.kernels import tuning_file
+from infire_jax.kernels.checks import KernelFault
+from infire_jax.kernels.workload import MatmulShape
+from infire_jax.tuning import throughput, timing, tuner
 from infire_jax.tuning.search import Finding, search
 from infire_jax.tuning.throughput import Workload
 from infire_serve import cli
@@ -23,6 +24,7 @@ from tests.checkpoints import write_checkpoint
 from tests.wrong_kernels import ForgetsEscapes, WrongWithOneChoice, on_this_cpu
 from unweight import api, cpu
 from unweight.cpu.choices import Loops
+from unweight.formats import CODED
 from unweight.hopper import Hopper
 
 SHAPE, OTHER = (128, 128), Loops(prefetch_bytes=2048)
@@ -72,7 +74,7 @@ def test_a_faster_choice_is_confirmed_stored_and_picked_up_with_the_same_bits(mo
     before = scores()
     tuning = tuner.tune(config, [2], backend)
     shapes = {(256, 128), (128, 128), (512, 128), (128, 256), (320, 128)}
-    assert cache.read(tuning.path) == {(shape, 2): str(OTHER) for shape in shapes}
+    assert tuning_file.read(tuning.path) == {(shape, 2): str(OTHER) for shape in shapes}
     assert [trial.workload for trial in tuning.trials] == [Workload("decode", 2), Workload("prefill", 2)]
     with caplog.at_level(logging.INFO, "infire_jax"):
         np.testing.assert_array_equal(scores(), before)
@@ -93,7 +95,7 @@ def test_a_winner_is_dropped_unless_its_steps_become_faster():
 
 def search_with(backend, shape=SHAPE):
     matrix, device = api.abstract(shape, jnp.bfloat16, backend, 0), jax.devices()[0]
-    use = Use(shape, matrix.dtype, matrix.layout)
+    use = MatmulShape.of(matrix, CODED)
     return search(timing.Bench(backend, use, device), backend, use, 1, device)
 
 
@@ -111,9 +113,11 @@ def test_a_wrong_default_stops_the_search():
 
 def test_each_kind_of_device_and_setting_has_its_own_file():
     card = dataclasses.make_dataclass("Card", ["platform", "device_kind"])
-    paths = [cache.path_for(Hopper(), card("gpu", f"NVIDIA {name}"), "unweight") for name in ("H100", "H200")]
+    paths = [
+        tuning_file.path_for(Hopper(), card("gpu", f"NVIDIA {name}"), "unweight") for name in ("H100", "H200")
+    ]
     for threads, weights in [(1, "unweight"), (2, "unweight"), (1, "dense")]:
-        paths.append(cache.path_for(on_this_cpu(threads=threads), jax.devices()[0], weights))
+        paths.append(tuning_file.path_for(on_this_cpu(threads=threads), jax.devices()[0], weights))
     assert len(set(paths)) == 5
 
 
@@ -121,16 +125,16 @@ def test_every_gpu_candidate_comes_back_from_the_file(tmp_path):
     shape = (6144, 4096)
     for tokens in (8, 64, 512):
         for choice in Hopper().candidates(shape, tokens):
-            cache.update(tmp_path / "file", {(shape, tokens): choice})
-            assert cache.apply(tmp_path / "file", Hopper(), [shape]).choice(shape, tokens) == choice
+            tuning_file.update(tmp_path / "file", {(shape, tokens): choice})
+            assert tuning_file.apply(tmp_path / "file", Hopper(), [shape]).choice(shape, tokens) == choice
 
 
 def test_a_run_replaces_only_what_it_measured_and_given_choices_win(tmp_path):
     path = tmp_path / "file"
-    cache.update(path, {(SHAPE, 1): OTHER, (SHAPE, 2): OTHER, (SHAPE, 4): OTHER, ((64, 64), 1): OTHER})
-    cache.update(path, {(SHAPE, 2): None})
-    assert set(cache.read(path)) == {(SHAPE, 1), (SHAPE, 4), ((64, 64), 1)}
-    applied = cache.apply(path, on_this_cpu().with_choice(SHAPE, 4, Loops()), [SHAPE])
+    tuning_file.update(path, {(SHAPE, 1): OTHER, (SHAPE, 2): OTHER, (SHAPE, 4): OTHER, ((64, 64), 1): OTHER})
+    tuning_file.update(path, {(SHAPE, 2): None})
+    assert set(tuning_file.read(path)) == {(SHAPE, 1), (SHAPE, 4), ((64, 64), 1)}
+    applied = tuning_file.apply(path, on_this_cpu().with_choice(SHAPE, 4, Loops()), [SHAPE])
     assert applied.tuned == {(SHAPE, 1, OTHER), (SHAPE, 4, Loops())}
 
 
@@ -139,7 +143,7 @@ def test_a_run_replaces_only_what_it_measured_and_given_choices_win(tmp_path):
 )
 def test_a_damaged_or_stale_file_is_named_and_ignored(tmp_path, caplog, content):
     (path := tmp_path / "file").write_bytes(content)
-    assert cache.apply(path, on_this_cpu(), [SHAPE]) == on_this_cpu()
+    assert tuning_file.apply(path, on_this_cpu(), [SHAPE]) == on_this_cpu()
     assert str(path) in caplog.text
 
 

@@ -14,6 +14,7 @@ import unweight
 from scripts import kernel_report
 from tests.unweight.hopper.weights import LLAMA_8B
 from unweight import api
+from unweight.formats import DENSE, INT4
 from unweight.hopper import Expand, Hopper, LargeBatch, SmallBatch, choices, offline, sass, unsupported
 from unweight.hopper.small_batch import matmul_small_batch
 
@@ -93,7 +94,7 @@ def test_kernels_fit_a_multiprocessor_and_order_their_asynchronous_work(
     assert hazards(kernel.sass) == set()
 
 
-@pytest.mark.parametrize("case", [*kernel_report.STACKS, (3, (100, 96), 5, True, True)], ids=str)
+@pytest.mark.parametrize("case", [*kernel_report.STACKS, (3, (100, 96), 5, INT4.held_as(DENSE))], ids=str)
 def test_grouped_kernels_fit_a_multiprocessor_and_order_their_asynchronous_work(case):
     (x, stack, _), kernel = kernel_report.experts(*case), kernel_report.grouped_kernel(*case)
     threads = 128 * (choices.grouped(stack, x.shape[0]).strips + 1)
@@ -104,7 +105,7 @@ def test_grouped_kernels_fit_a_multiprocessor_and_order_their_asynchronous_work(
 
 
 def test_a_stack_of_over_two_gibibytes_is_neither_copied_nor_expanded():
-    x, stack, sizes = kernel_report.experts(192, (4096, 7168), 16384, int4=True)
+    x, stack, sizes = kernel_report.experts(192, (4096, 7168), 16384, INT4)
     memory = offline.compile(unweight.grouped_matmul, x, stack, sizes).memory_analysis()
     assert stack.nbytes > 1 << 31
     assert memory.temp_size_in_bytes <= 1.1 * memory.output_size_in_bytes

@@ -11,6 +11,7 @@ from tests.unweight.hopper.weights import tensors
 from tests.unweight.matrices import BF16, bits
 from unweight import Packed, stacks
 from unweight.backend import Backend
+from unweight.formats import INT4
 from unweight.layouts.int4_fragments import Int4Fragments
 
 REFERENCE = Backend(int4=Int4Fragments)
@@ -33,7 +34,7 @@ def test_every_scale_survives_inside_its_window_and_outside(capacity):
 
 @pytest.mark.parametrize("columns", [7168, 2048, 1024, 512, 256])
 def test_kimi_shards_take_four_bits_a_code_and_about_ten_a_scale(columns):
-    stack = stacks.abstract(384, (7168, columns), jnp.bfloat16, REFERENCE, 0, quantized=True)
+    stack = stacks.abstract(384, (7168, columns), jnp.bfloat16, REFERENCE, 0, INT4)
     weights = 384 * 7168 * columns
     assert 10 < (8 * stack.nbytes - 4 * weights) / (weights / 32) <= 10.13 + 256 / columns
 

@@ -11,6 +11,7 @@ import unweight
 from tests.unweight.hopper.members import assert_is_grouped_product, stack_with_room
 from tests.unweight.matrices import BF16
 from unweight import stacks
+from unweight.formats import CODED, INT4
 from unweight.hopper import Hopper, choices, schedule
 from unweight.hopper.choices import Grouped
 
@@ -38,11 +39,11 @@ def test_every_row_is_stored_once_by_a_batch_of_its_member(count, rows, tokens):
 
 
 @pytest.mark.parametrize(
-    ("count", "shape", "int4", "rows", "chosen"),
-    [(16, (5120, 4096), False, 1, [1]), (192, (4096, 7168), True, 8, [1, 2, 4, 8])],
+    ("count", "shape", "format", "rows", "chosen"),
+    [(16, (5120, 4096), CODED, 1, [1]), (192, (4096, 7168), INT4, 8, [1, 2, 4, 8])],
 )
-def test_few_members_are_split_to_fill_the_card(count, shape, int4, rows, chosen):
-    choice = choices.grouped(stacks.abstract(count, shape, jnp.bfloat16, Hopper(), 0, int4), rows)
+def test_few_members_are_split_to_fill_the_card(count, shape, format, rows, chosen):
+    choice = choices.grouped(stacks.abstract(count, shape, jnp.bfloat16, Hopper(), 0, format), rows)
     groups, steps = shape[0] // 64 // choice.strips, choices.count_steps(shape, choice.tiles)
     for members in chosen:
         sizes = (np.arange(count) < members).astype(np.int32)

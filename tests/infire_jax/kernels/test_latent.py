@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from infire_jax.acceptance.engine import continued
-from infire_jax.checks import check_attention
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.engine import Engine
-from infire_jax.engine.kernels import choose_attention
+from infire_jax.kernels.checks import check_attention
+from infire_jax.kernels.registry import choose_attention
 from infire_jax.layers.attention import cpu
 from infire_jax.layers.attention.hopper import HopperAttention
 from infire_jax.layers.attention.layer import KVShape

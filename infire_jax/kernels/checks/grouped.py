@@ -1,27 +1,25 @@
 """The check of a back end's stacks: their encoder and the grouped matmul."""
 
-import dataclasses
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from infire_jax.checks.launch import KernelFault, blaming, on_each, replicated, results
-from infire_jax.checks.problem import Int4Problem, Problem
-from infire_jax.engine.usage import StackUse
+from infire_jax.kernels.checks.launch import KernelFault, blaming, on_each, replicated, results
+from infire_jax.kernels.checks.problem import Problem
+from infire_jax.kernels.workload import MatmulShape
 from unweight import Stack
 from unweight.backend import Backend
 from unweight.packed import Arrays
 
 DISTINCT_MEMBERS = 5  # each is the problem's matrix from another row on
-ABRIDGED_MEMBERS, ABRIDGED_BATCH = 8, 64
 
 
-def check_grouped_matmul(backend: Backend, use: StackUse, devices: Sequence[jax.Device]) -> None:
-    problem = (Int4Problem if use.layout.quantized else Problem)(use, outliers=True)
-    kernel = f"the {backend.name} grouped matmul of {use}"
-    shifts = np.arange(use.count) % DISTINCT_MEMBERS
+def check_grouped_matmul(backend: Backend, matmul: MatmulShape, devices: Sequence[jax.Device]) -> None:
+    problem = Problem(matmul, outliers=True)
+    kernel = f"the {backend.name} grouped matmul of {matmul}"
+    shifts = np.arange(matmul.count) % DISTINCT_MEMBERS
     with blaming(kernel, devices):
         members = [problem.matrix(shift) for shift in range(shifts.max() + 1)]
         layout, encoded = problem.encode_alike(members, backend, devices[0])
@@ -30,10 +28,10 @@ def check_grouped_matmul(backend: Backend, use: StackUse, devices: Sequence[jax.
             return jax.tree.map(lambda *parts: jnp.stack(parts)[shifts], *encoded)
 
         arrays = on_each(repeat, devices)(jax.device_put(encoded, replicated(devices)))
-        stack = Stack(arrays, use.count, use.shape, use.dtype, layout, backend)
+        stack = Stack(arrays, matmul.count, matmul.shape, matmul.dtype, layout, backend)
         multiply = on_each(backend.grouped_matmul, devices)
-        for rows in use.batches:
-            for sizes in groupings(rows, use.count):
+        for rows in matmul.batches:
+            for sizes in groupings(rows, matmul.count):
                 x, ends = problem.x(rows), np.cumsum(sizes)
                 x[ends[-1] :] = np.nan
                 product = multiply(*jax.device_put((x, stack, sizes), replicated(devices)))
@@ -53,8 +51,3 @@ def groupings(rows: int, count: int) -> list[np.ndarray]:
     ragged = np.minimum(np.cumsum(np.arange(count) % 7), rows // 2)
     ragged[-1] = rows - rows // 4
     return [np.diff(ends, prepend=0).astype(np.int32) for ends in (even, ragged)]
-
-
-def abridge_stack(use: StackUse) -> StackUse:
-    """A few members, and enough rows for `groupings` to reach every loop of the CPU."""
-    return dataclasses.replace(use, count=min(use.count, ABRIDGED_MEMBERS), batches=(ABRIDGED_BATCH,))

@@ -12,13 +12,12 @@ import pytest
 
 import unweight
 from infire_jax.acceptance.engine import continued
-from infire_jax.engine import kernels
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.engine import Engine
 from infire_jax.errors import ConfigError
+from infire_jax.kernels import registry, startup, tuning_file
 from infire_jax.layers import repeatable
 from infire_jax.layers.attention import cpu as cpu_attention
-from infire_jax.tuning import cache
 from tests.checkpoints import write_checkpoint
 from tests.mixtures import write_mixture
 from tests.wrong_kernels import (
@@ -113,8 +112,8 @@ def test_the_stacks_of_a_model_are_checked(tmp_path):
 def test_a_wrong_tuned_choice_gives_way_to_the_default(tiny_model, warnings, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     backend = on_this_cpu(WrongWithOneChoice)
-    path = cache.path_for(backend, jax.devices()[0], "unweight")
-    cache.update(path, {((128, 128), 1): backend.choice_at_fault})
+    path = tuning_file.path_for(backend, jax.devices()[0], "unweight")
+    tuning_file.update(path, {((128, 128), 1): backend.choice_at_fault})
     with started(tiny_model, backend) as engine:
         assert engine.info.kernels == backend.name
     assert "ignoring the tuning" in warnings() and "prefetch_bytes=1024" in warnings()
@@ -122,9 +121,9 @@ def test_a_wrong_tuned_choice_gives_way_to_the_default(tiny_model, warnings, mon
 
 def test_a_process_checks_a_kernel_once(tiny_model):
     with started(tiny_model, on_this_cpu()):
-        checked = kernels.remembered_fault.cache_info().misses
+        checked = startup.remembered_fault.cache_info().misses
     with started(tiny_model, on_this_cpu()):
-        assert kernels.remembered_fault.cache_info().misses == checked > 0
+        assert startup.remembered_fault.cache_info().misses == checked > 0
 
 
 def test_an_older_gpu_is_named_and_keeps_its_weights_compressed(caplog):
@@ -133,4 +132,4 @@ def test_an_older_gpu_is_named_and_keeps_its_weights_compressed(caplog):
     assert (backend.name, backend.coded) == ("reference", Fragments)
     assert "slow path" in caplog.text and "NVIDIA A100" in caplog.text
     with pytest.raises(ConfigError, match="need a Hopper GPU"):
-        kernels.choose_matmul(EngineConfig(kernels="hopper"), [device])
+        registry.choose_matmul(EngineConfig(kernels="hopper"), [device])

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from infire_jax.checks import (
+from infire_jax.errors import ConfigError
+from infire_jax.kernels.checks import (
     KernelFault,
     abridge,
     attention,
@@ -15,10 +16,9 @@ from infire_jax.checks import (
     check_grouped_matmul,
     check_matmul,
 )
-from infire_jax.checks.launch import results
-from infire_jax.checks.problem import Problem
-from infire_jax.engine.usage import StackUse, Use
-from infire_jax.errors import ConfigError
+from infire_jax.kernels.checks.launch import results
+from infire_jax.kernels.checks.problem import Problem
+from infire_jax.kernels.workload import MatmulShape
 from infire_jax.layers.attention.cpu import CpuAttention
 from infire_jax.layers.attention.layer import KVShape
 from infire_jax.layers.attention.paged import PagedAttention
@@ -26,15 +26,14 @@ from tests.wrong_kernels import ForgetsEscapes, WrongWithStacks, on_this_cpu
 from unweight import api, cpu, stacks
 from unweight.backend import Backend
 from unweight.cpu.choices import Loops
+from unweight.formats import CODED, INT4
 from unweight.layouts.fragments import Fragments
 
 BF16 = np.dtype(jnp.bfloat16)
 
 
 def use_of(backend, shape, batches, dtype=BF16):
-    return Use(
-        shape, dtype, api.abstract(shape, dtype, backend, 0 if dtype == BF16 else None).layout, batches
-    )
+    return MatmulShape.of(api.abstract(shape, dtype, backend), CODED, batches)
 
 
 @pytest.mark.parametrize("dtype", [BF16, np.dtype(np.float16), np.dtype(np.float32)], ids=str)
@@ -82,9 +81,9 @@ def test_an_abridged_check_keeps_the_edge_the_choices_and_its_power():
 
 
 def check_abridged_stack(backend, quantized):
-    shape = (4100, 1024)
-    layout = stacks.abstract(192, shape, BF16, backend, 0, quantized).layout
-    backend, use = abridge(backend, StackUse(shape, BF16, layout, (8, 16384), count=192))
+    format = INT4 if quantized else CODED
+    stack = stacks.abstract(192, (4100, 1024), BF16, backend, 0, format)
+    backend, use = abridge(backend, MatmulShape.of(stack, format, (8, 16384)))
     assert use.layout.compressed and use.count * use.shape[0] < 4100
     check_grouped_matmul(backend, use, jax.devices()[:1])
 

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 
 import jax
 
-from infire_jax.engine.compile_cache import cache_folder
+from infire_jax.engine.config import cache_folder
 from infire_jax.errors import ConfigError
 from unweight.backend import Backend
 from unweight.cpu import Cpu
@@ -29,7 +29,7 @@ _KEY = re.compile(r"([1-9]\d{0,8})x([1-9]\d{0,8}) at ([1-9]\d{0,8})")
 
 
 def device_kind(device: jax.Device) -> str:
-    """JAX calls every processor "cpu"."""
+    """The model of a card or a processor. JAX calls every processor "cpu"."""
     if device.platform != "cpu":
         return device.device_kind
     with contextlib.suppress(OSError):
@@ -82,7 +82,7 @@ def parse_key(text: str) -> Key:
 
 
 def update(path: Path, choices: Mapping[Key, Any]) -> None:
-    """None forgets a key. Other models' entries stay, and a reader never sees half a file."""
+    """Store choices, where None forgets a key. Other entries stay, and a reader never sees half a file."""
     entries = {
         f"{rows}x{columns} at {tokens}": str(choice)
         for ((rows, columns), tokens), choice in sorted({**read(path), **choices}.items())

@@ -1,0 +1,1 @@
+"""Which kernel runs each op, the start-up check of those kernels, and their tuned choices."""

@@ -1,0 +1,97 @@
+"""The kernel registry: what runs an op on a weight format and a device. A slower choice logs its reason."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+import unweight
+from infire_jax.engine.config import EngineConfig
+from infire_jax.errors import ConfigError
+from infire_jax.kernels.checks import check_grouped_matmul, check_lookup, check_matmul
+from infire_jax.kernels.workload import MatmulShape, OpName
+from infire_jax.layers.attention import cpu
+from infire_jax.layers.attention.paged import PagedAttention
+from unweight.backend import Backend
+from unweight.choice import warn_once
+from unweight.cpu import cores
+from unweight.packed import Layout
+
+if TYPE_CHECKING:
+    from infire_jax.layers.attention.layer import KVShape
+
+logger = logging.getLogger("infire_jax")
+
+
+@dataclasses.dataclass(frozen=True)
+class Op:
+    """An operation on resident weights."""
+
+    check: Callable[[Backend, MatmulShape, Sequence[jax.Device]], None]
+    has_kernel: Callable[[Backend, Layout, jax.Device], bool]  # or else it is left to XLA, and not checked
+    tunable: bool = False
+
+
+OPS: dict[OpName, Op] = {
+    "matmul": Op(check_matmul, lambda backend, layout, _: backend.has_kernel(layout), tunable=True),
+    # A CPU back end's lookup is the reference's, unless it has its own, and takes long to compile.
+    "lookup": Op(
+        check_lookup,
+        lambda backend, _, device: device.platform != "cpu" or type(backend).lookup is not Backend.lookup,
+    ),
+    "grouped matmul": Op(check_grouped_matmul, lambda backend, layout, _: backend.has_grouped_kernel(layout)),
+}
+
+
+def choose_matmul(config: EngineConfig, devices: Collection[jax.Device]) -> Backend:
+    """The back end that `--kernels` asks for, on the devices of this process that the engine uses."""
+    threads = config.cpu_threads or max(1, cores() // len(devices))
+    try:
+        return unweight.backend_for(next(iter(devices)), config.kernels, threads)
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
+
+
+def kernel_for(matmul: MatmulShape, backend: Backend) -> Backend:
+    """The back end that runs an op: the given one if it reads the format's layout, and else the reference."""
+    if backend.reads(matmul.layout):
+        return backend
+    warn_once(
+        f"the {matmul.op} of {matmul.format.name} weights is on the slow path, which rebuilds them in plain"
+        f" XLA: the {backend.name} back end has no kernel for that format"
+    )
+    return backend.reference
+
+
+def on_kernels(matmuls: Iterable[MatmulShape], backend: Backend, device: jax.Device) -> list[MatmulShape]:
+    """The ops that the back end runs with kernels of its own."""
+    read = (each for each in matmuls if backend.reads(each.layout))
+    return [each for each in read if OPS[each.op].has_kernel(backend, each.layout, device)]
+
+
+def _cpu_attention(matmul: Any, shapes: Collection["KVShape"], rank: int | None) -> PagedAttention | str:
+    return cpu.unsupported() or cpu.CpuAttention(path=matmul.path, threads=matmul.threads, rank=rank)
+
+
+def _hopper_attention(matmul: Any, shapes: Collection["KVShape"], rank: int | None) -> PagedAttention | str:
+    from infire_jax.layers.attention.hopper import HopperAttention  # Pallas takes a while to import
+
+    obstacles = (HopperAttention.unsupported(kv.head_dim, kv.group, kv.dtype, rank) for kv in shapes)
+    return next(filter(None, obstacles), None) or HopperAttention(interpret=matmul.interpret, rank=rank)
+
+
+# By the first word of a back end's name. Each returns its kernel, or the reason why that cannot run.
+ATTENTION = {"cpu": _cpu_attention, "hopper": _hopper_attention}
+
+
+def choose_attention(matmul: Backend, shapes: Collection["KVShape"]) -> PagedAttention:
+    """The attention kernel that goes with a back end. All layers are latent, with one rank, or none is."""
+    rank, choose = next((kv.rank for kv in shapes), None), ATTENTION.get(matmul.name.partition("-")[0])
+    chosen = choose(matmul, shapes, rank) if choose else f"the {matmul.name} back end has no kernel for it"
+    if isinstance(chosen, PagedAttention):
+        return chosen
+    if type(matmul) is not Backend:
+        logger.warning("attention is on the slow path, in plain XLA: %s", chosen)
+    return PagedAttention(rank=rank)
