@@ -18,7 +18,7 @@ from unweight.backend import Backend
 
 
 def run(backend: Backend, device: jax.Device, scale: Scale) -> Iterator[Record]:
-    """The model's attention, then as many heads over a latent cache: in full, Kimi K2.5's on two cards."""
+    """Check and time the model's attention, then as many latent heads: in full, Kimi K2.5's on two cards."""
     heads, kv_heads = scale.model["num_attention_heads"], scale.model["num_key_value_heads"]
     dim, dtype = scale.head_dim, np.dtype(jnp.bfloat16)
     yield from examine("attention", KVShape(kv_heads, heads // kv_heads, dim, dtype), backend, device, scale)

@@ -9,7 +9,7 @@ Record: TypeAlias = dict[str, Any]
 
 
 def attempt(check: str, run: Callable[..., Record | None], *arguments: Any) -> Record:
-    """A kernel's fault fails its own check, and the others go on."""
+    """The record of one check. A kernel's fault fails that check, and the others go on."""
     try:
         return {"check": check, "ok": True} | (run(*arguments) or {})
     except KernelFault as fault:

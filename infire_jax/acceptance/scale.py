@@ -50,7 +50,7 @@ class Scale:
 
     @property
     def matrices(self) -> dict[str, Shape]:
-        """Each distinct shape, under the last of its names."""
+        """The distinct shapes of the model's matrices, each under the last of its names."""
         hidden, mlp = self.model["hidden_size"], self.model["intermediate_size"]
         shapes = {
             "qkv": (hidden + 2 * self.model["num_key_value_heads"] * self.head_dim, hidden),

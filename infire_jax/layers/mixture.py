@@ -65,7 +65,7 @@ def shares(x: Float[Array, "tokens n"]) -> Float[Array, "tokens n"]:
 
 
 def within_best_groups(merits: Float[Array, "tokens experts"], groups: int, best: int) -> Array:
-    """A group is as good as its two best experts together."""
+    """The merits of the experts in the best groups. A group is as good as its two best experts together."""
     grouped = rearrange(merits, "t (g e) -> t g e", g=groups)
     _, kept = jax.lax.top_k(jax.lax.top_k(grouped, 2)[0].sum(-1), best)
     is_kept = (kept[..., None] == jnp.arange(groups)).any(1)
@@ -73,7 +73,7 @@ def within_best_groups(merits: Float[Array, "tokens experts"], groups: int, best
 
 
 class Mixture(nnx.Module):
-    """Every device has all the tokens, and runs its own experts on those that chose them.
+    """A mixture of experts. Every device has all the tokens, and runs its own experts on their share.
 
     `sources` are where the checkpoint keeps the experts' gate and up matrices, and their down matrices.
     """

@@ -34,7 +34,7 @@ class Stored:
 
 @dataclasses.dataclass(frozen=True)
 class Apart:
-    """Each member of a stack is made of linear layers of its own. `{}` in a name is the member's number."""
+    """A stack whose members are linear layers of their own. `{}` in a name is the member's number."""
 
     layers: tuple[str, ...]  # one for each axis of rows
     format: WeightFormat = DENSE
@@ -42,7 +42,7 @@ class Apart:
 
 @dataclasses.dataclass(frozen=True)
 class Together:
-    """One tensor holds every member of a stack, in equal slabs along its first axis.
+    """A stack whose members lie in one tensor, in equal slabs along its first axis.
 
     A member takes the rows that it needs from its slab, after the first `skip`.
     """

@@ -16,7 +16,7 @@ DEFAULT_RANK = 8
 
 @dataclasses.dataclass(frozen=True)
 class Factors:
-    """A projection's matrix `w` acts as `w + scale * b @ a`. Both are float32."""
+    """The float32 update of one projection, whose matrix `w` then acts as `w + scale * b @ a`."""
 
     a: np.ndarray  # [rank, in]
     b: np.ndarray  # [out, rank]
@@ -36,7 +36,7 @@ class Adapter:
     base_revision: str | None = None
 
     def digest(self) -> str:
-        """Of all that changes a result."""
+        """A hash of everything in the adapter that changes a result."""
         digest = hashlib.blake2b(digest_size=8)
         for name, each in sorted(self.factors.items()):
             digest.update(

@@ -21,7 +21,7 @@ HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def fingerprint(tensors: TensorSource) -> str:
-    """Of the first row of each projection, in any dtype. Adapters store it, so it cannot change."""
+    """A hash of each projection's first row, in any dtype. Adapters store it, so it cannot change."""
     digest = hashlib.blake2b(digest_size=8)
     for name in sorted(filter(SAMPLED.fullmatch, tensors.infos)):
         digest.update(tensors.read(name, slice(0, 1)).astype(np.float32).tobytes())
@@ -29,7 +29,7 @@ def fingerprint(tensors: TensorSource) -> str:
 
 
 def check_base(adapter: Adapter, model: str, tensors: TensorSource) -> None:
-    """By the weights wherever those of the adapter's base are known, and else by the names."""
+    """Refuse an adapter of another base: by the weights where its base's are known, and else by name."""
     named = adapter.base_name
     expected = adapter.base_fingerprint or (
         None if named in (None, model) else _fingerprint_at_hand(str(named), adapter.base_revision)
@@ -56,7 +56,7 @@ def other_base(adapter: Adapter, model: str) -> str:
 
 
 def _fingerprint_at_hand(model: str, revision: str | None) -> str | None:
-    """Of a model that is a folder here or wholly in the Hugging Face cache. Nothing is downloaded."""
+    """The fingerprint of a model in a folder or wholly in the Hugging Face cache. Nothing is downloaded."""
     import huggingface_hub
 
     with contextlib.suppress(CheckpointError, OSError, ValueError):

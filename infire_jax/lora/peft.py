@@ -41,7 +41,7 @@ PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 def read_adapter(source: str | os.PathLike[str], revision: str | None = None) -> Adapter:
-    """From a folder or a Hugging Face id."""
+    """Read an adapter from a folder or a Hugging Face id."""
     revision = resolve(source, revision)
     folder = locate(source, weights=False, revision=revision)
     if not (folder / CONFIG).is_file():
@@ -127,7 +127,7 @@ def _setting_for(module: str, settings: Settings, patterns: str, default: str) -
 
 
 def write_adapter(folder: str | os.PathLike[str], adapter: Adapter, every_name: Collection[str]) -> None:
-    """`every_name` are the base's tensors, which tell how briefly the targets can be named."""
+    """Write an adapter. `every_name` are the base's tensors, which tell how briefly to name the targets."""
     tensors = {
         f"{PREFIX}{name}.lora_{part}.weight": np.ascontiguousarray(matrix, np.float32)
         for name, each in sorted(adapter.factors.items())
@@ -156,7 +156,7 @@ def write_adapter(folder: str | os.PathLike[str], adapter: Adapter, every_name: 
 
 
 def _config(adapter: Adapter, every_name: Collection[str]) -> dict[str, Any]:
-    """rsLoRA is only another scale, so it is written as the alpha that gives the same."""
+    """The values of adapter_config.json. rsLoRA's scale is written as the alpha that gives the same."""
     sizes = {
         name: (each.rank, _tidy(each.scale * each.rank)) for name, each in sorted(adapter.factors.items())
     }

@@ -35,7 +35,7 @@ def on_mesh(mesh: Mesh, function: Callable[..., Array], module: nnx.Module, *who
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def embed(mesh: Mesh, gain: float, table: Vocabulary, ids: Int[Array, "*ids"]) -> Float[Array, "*ids hidden"]:
-    """An id that is not in the vocabulary gives NaN."""
+    """The embeddings of token ids. An id that is not in the vocabulary gives NaN."""
     rows = on_mesh(mesh, Vocabulary.embed, table, ids.ravel()).reshape(*ids.shape, -1)
     return jnp.where(((ids >= 0) & (ids < table.vocab.size))[..., None], scaled(rows, gain), jnp.nan)
 
@@ -44,7 +44,7 @@ def embed(mesh: Mesh, gain: float, table: Vocabulary, ids: Int[Array, "*ids"]) -
 def begin(
     rope: Rope, x: Float[Array, "*tokens hidden"], mask: Int[Array, "*tokens"]
 ) -> tuple[Float[Array, "*tokens hidden"], Rotation, Uncached]:
-    """Padding becomes zero, so that whatever it held reaches no other token."""
+    """The inputs of the first block. Padding becomes zero, so that what it held reaches no other token."""
     places = Uncached.of(mask.reshape(-1, mask.shape[-1]).astype(jnp.int32))
     return (
         jnp.where(mask[..., None] != 0, x.astype(jnp.float32), 0),
@@ -55,7 +55,7 @@ def begin(
 
 @functools.partial(jax.jit, static_argnums=0)
 def run_block(mesh: Mesh, block: Block, x: Array, rotate: Rotation, places: Uncached) -> Array:
-    """A backward pass keeps only the block's input, and computes the rest again."""
+    """Run one block. A backward pass keeps only its input, and computes the rest again."""
 
     @jax.checkpoint
     def run(block: Any, x: Array, rotate: Rotation, places: Uncached) -> Array:

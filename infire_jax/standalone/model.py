@@ -28,7 +28,7 @@ from infire_sharding import Partition
 
 
 class Activations(NamedTuple):
-    """In float32. What stands at the padding is finite, and means nothing."""
+    """A forward pass's results, in float32. What stands at the padding is finite, and means nothing."""
 
     logits: Float[Array, "*tokens vocab"]
     hidden_states: tuple[Float[Array, "*tokens hidden"], ...]  # see `Model.hidden_states`
@@ -52,7 +52,7 @@ class Origin:
 
     @property
     def shapes(self) -> dict[str, tuple[int, int]]:
-        """Of the projections that LoRA can adapt."""
+        """The shapes of the projections that LoRA can adapt."""
         return {name: each.shape for name, each in projections(self.declared).items()}
 
     def __deepcopy__(self, memo: Any) -> "Origin":
@@ -88,7 +88,7 @@ class Model(nnx.Module):
         return Activations(self.logits(states[-1]), states)
 
     def hidden_states(self, ids: Any, mask: Any = None) -> tuple[Array, ...]:
-        """As in transformers: the input of each block, and the last one's output after the final norm."""
+        """The input of each block, and the last one's output after the final norm, as in transformers."""
         x, decoder, mesh = _as_array("ids", ids), self.decoder, self.origin.mesh
         embedded = jnp.issubdtype(x.dtype, jnp.floating) and x.ndim > 1 and x.shape[-1] == decoder.hidden.size
         shape = x.shape[:-1] if embedded else x.shape
@@ -106,7 +106,7 @@ class Model(nnx.Module):
         return self._embed(_as_array("ids", ids), 1)
 
     def logits(self, hidden: Float[ArrayLike, "*tokens hidden"]) -> Float[Array, "*tokens vocab"]:
-        """From the last of the hidden states, or only some of its rows."""
+        """The logits of the last hidden state, or of only some of its rows."""
         return forward.logits(self.origin.mesh, self.decoder.logits_gain, self.decoder.output, hidden)
 
     def with_lora(
@@ -185,7 +185,7 @@ class Model(nnx.Module):
 
 
 def _as_array(name: str, value: Any) -> Any:
-    """Under `jax.jit`, a list arrives as a list of tracers."""
+    """An argument as an array. Under `jax.jit`, a list arrives as a list of tracers."""
     if isinstance(value, jax.Array):
         return value
     try:

@@ -19,11 +19,11 @@ class Workload:
     batch: int  # sequences in a step of decode, and tokens in a step of prefill
 
     def tokens_per_second(self, engine: TokenEngine) -> float:
-        """The first call also compiles, so its answer is to be dropped."""
+        """Measure the engine's speed. The first call also compiles, so its answer is to be dropped."""
         return self._decode(engine) if self.phase == "decode" else self._prefill(engine)
 
     def _decode(self, engine: TokenEngine) -> float:
-        """From when the last sequence has left prefill."""
+        """The speed of decode, from when the last sequence has left prefill."""
         steps = min(DECODE_STEPS, engine.info.max_model_len - 2)
         events = run(engine, [request(engine, 1, Sampling(steps + 1, seed=0, temperature=0, n=self.batch))])
         firsts = {event.index: place for place, (_, event) in reversed(list(enumerate(events)))}
@@ -41,7 +41,7 @@ class Workload:
 
 
 def request(engine: TokenEngine, length: int, sampling: Sampling) -> Request:
-    """With a new prompt, which no prefix cache holds."""
+    """A request with a new prompt, which no prefix cache holds."""
     return Request("measure", tuple(random.choices(range(engine.info.vocab_size), k=length)), sampling)
 
 

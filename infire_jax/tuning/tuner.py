@@ -41,7 +41,7 @@ class Trial:
 
     @property
     def least_gain(self) -> float:
-        """Two loads of the same kernels differ too, so the worst of one side meets the best of the other."""
+        """The worst tuned speed over the best default one, since two loads of equal kernels differ too."""
         return min(self.tuned) / max(self.default)
 
 

@@ -22,7 +22,7 @@ COMPARED_TOKENS = 6  # of each sequence in a step
 
 
 class Conversation:
-    """Plays the engine, and keeps the keys and values for the answer. The second sequence has a window."""
+    """Random steps of three sequences, and their right answers. The second sequence has a window."""
 
     def __init__(self, shape: "KVShape", page_size: int, chunks: int, chunk: int) -> None:
         self._shape, self._page_size, self._window = shape, page_size, chunk // 5

@@ -46,7 +46,7 @@ def check_grouped_matmul(backend: Backend, matmul: MatmulShape, devices: Sequenc
 
 
 def groupings(rows: int, count: int) -> list[np.ndarray]:
-    """Rows spread evenly; then groups of 0 to 6 rows, one long group, and rows that are left over."""
+    """Two sets of group sizes: even ones, and 0 to 6 rows each with one long group and rows left over."""
     even = rows * np.arange(1, count + 1) // count
     ragged = np.minimum(np.cumsum(np.arange(count) % 7), rows // 2)
     ragged[-1] = rows - rows // 4

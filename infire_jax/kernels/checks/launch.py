@@ -23,7 +23,7 @@ class KernelFault(InfireError):
 
 
 def workers_for(backend: Backend) -> ThreadPoolExecutor:
-    """A GPU's checks mostly wait for the compiler, so they overlap.
+    """The threads that run checks. A GPU's checks mostly wait for the compiler, so they overlap.
 
     Pallas's interpreter allows no second thread. The CPU's checks share programs, and one would read from
     the compile cache what another is still writing.
@@ -69,7 +69,7 @@ def blaming(kernel: str, devices: Sequence[jax.Device]) -> Iterator[None]:
 
 
 def still_work(devices: Sequence[jax.Device]) -> bool:
-    """After an illegal access, CUDA refuses all further work of the process."""
+    """Whether the devices still compute. After an illegal access, CUDA refuses all further work."""
     try:
         return all(int(jax.device_put(np.int32(1), device) + 1) == 2 for device in devices)
     except jax.errors.JaxRuntimeError:

@@ -49,7 +49,7 @@ def check_lookup(backend: Backend, matmul: MatmulShape, devices: Sequence[jax.De
 
 
 def abridge(backend: Backend, matmul: MatmulShape) -> tuple[Backend, MatmulShape]:
-    """The same choices on a few rows with the same ragged edge, each at its least and its largest batch.
+    """A smaller check: a few rows with the same ragged edge, and each choice's least and largest batch.
 
     That will do on a CPU, where one machine code serves all sizes. A GPU's is compiled for each.
     """
