@@ -160,7 +160,7 @@ class Programs:
         self, weights: list[Array], pools: list[Array], x: Array, batches: list[Batch], tokens: Array
     ) -> Any:
         model, batch = jax.tree.unflatten(self._structure, weights), batches[0]
-        if model.first and batch.decode:
+        if model.first:
             x = jnp.where(x < 0, tokens[jnp.maximum(~x, 0)], x)
         caches = Caches(self._attention, list(pools), batches, self.seats)
         x = model(x, batch.positions, caches)

@@ -35,9 +35,12 @@ class Chunk:
 
 @dataclasses.dataclass(frozen=True)
 class Step:
+    """The chunks that one forward pass computes."""
+
     number: int
-    decode: bool
+    decode: bool  # it has no prompt tokens, so the decode program runs it
     chunks: tuple[Chunk, ...]
+    streams: int = 0  # the chunks that are a running stream's next token
 
 
 class Scheduler:
@@ -48,7 +51,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = self.prefix_queries = self.prefix_hits = 0
         self._steps = 0
-        self._decode_first = False
+        self._prompts_passed_over = False
 
     def add(self, *sequences: Sequence) -> None:
         self.waiting.extend(sequences)
@@ -64,21 +67,16 @@ class Scheduler:
     ) -> Step | None:
         """The next step, given those whose tokens have not been read, oldest first.
 
-        Prefill and decode take turns, so a long prompt delays a running stream by one chunk at most. There
-        is no step while the sequences whose turn it is to decode `must_read` their tokens first.
+        Running streams take their tokens from the budget first, and prompts get the rest. Only streams that
+        fill the whole budget take turns with prompts. There is no step while the streams `must_read` their
+        tokens first.
         """
-        for decode in (self._decode_first, not self._decode_first):
-            if decode:
-                due = self._due(in_flight)
-                if due and must_read and must_read(due):
-                    return None
-                chunks = [self._take(sequence, 1) for sequence in due if self._grow(sequence)]
-            else:
-                chunks = self._plan_prefill(in_flight)
-            if chunks:
-                self._steps, self._decode_first = self._steps + 1, not decode
-                return Step(self._steps, decode, tuple(chunks))
-        return None
+        streams = self._due(in_flight)
+        if self._prompts_passed_over and (step := self._fill([], in_flight)):
+            return step
+        if streams and must_read and must_read(streams):
+            return None
+        return self._fill(streams, in_flight)
 
     def room_for_drafts(self, sequence: Sequence, count: int) -> int:
         """How many may follow the token that was just planned. Nobody is preempted for a guess."""
@@ -108,27 +106,39 @@ class Scheduler:
         sequence.computed, sequence.decoding = sequence.length - 1, True
         self.tables.publish(sequence)
 
-    def _plan_prefill(self, in_flight: abc.Sequence[Step]) -> list[Chunk]:
-        unfinished = deque(
-            s for s in self.running if not (s.decoding or s.prefiller) and s.computed < s.length
-        )
-        budget, chunks = self._prefill_budget(unfinished, in_flight), []
-        while budget and (sequence := unfinished.popleft() if unfinished else self._admit_next()):
-            if self._grow(sequence):
+    def _fill(self, streams: list[Sequence], in_flight: abc.Sequence[Step]) -> Step | None:
+        """A step with the next token of each of `streams`, and as much of the prompts as fits beside them."""
+        prompts = [s for s in self.running if not (s.decoding or s.prefiller) and s.computed < s.length]
+        budget = self._token_budget(len(streams), prompts, in_flight) - len(streams)
+        self._prompts_passed_over = len(streams) >= self.limits.batched_tokens
+        # Oldest first: room is made at the cost of the youngest, so no chunk of this step loses its pages.
+        wanted = {*streams, *prompts}
+        queue = deque(sequence for sequence in self.running if sequence in wanted)
+        chunks, tokens = [], 0
+        while sequence := queue.popleft() if queue else self._admit_next() if budget > 0 else None:
+            if sequence.decoding:
+                if self._grow(sequence):
+                    chunks.append(self._take(sequence, 1))
+                    tokens += 1
+            elif budget > 0 and self._grow(sequence):
                 most = min(budget, sequence.length - sequence.computed)
                 chunks.append(self._take(sequence, self.tables.paging.run_from(sequence.computed, most)))
                 budget -= len(chunks[-1].positions)
-        return chunks
+        if not chunks:
+            return None
+        self._steps += 1
+        return Step(self._steps, tokens == len(chunks), tuple(chunks), tokens)
 
-    def _prefill_budget(self, unfinished: abc.Iterable[Sequence], in_flight: abc.Sequence[Step]) -> int:
-        """Less than a full step where there is too little work to keep every stage busy otherwise."""
+    def _token_budget(self, streams: int, prompts: list[Sequence], in_flight: abc.Sequence[Step]) -> int:
+        """A step's most tokens: fewer than allowed where there is too little work to keep all stages busy."""
         limits = self.limits
         if limits.in_flight == 1:
             return limits.batched_tokens
-        next_up = itertools.chain(unfinished, itertools.islice(self.waiting, limits.sequences))
+        next_up = itertools.chain(prompts, itertools.islice(self.waiting, limits.sequences))
         pending = sum(sequence.length - sequence.computed for sequence in next_up)
         parts = max(1, limits.micro_batches(pending) - sum(not step.decode for step in in_flight))
-        return min(limits.batched_tokens, max(LEAST_PREFILL, 1 << (-(-pending // parts) - 1).bit_length()))
+        share = streams + -(-pending // parts)
+        return min(limits.batched_tokens, max(LEAST_PREFILL, 1 << (share - 1).bit_length()))
 
     def _admit_next(self) -> Sequence | None:
         return self._admit(self.waiting[0]) if self.waiting and not self.waiting[0].prefiller else None
@@ -153,12 +163,12 @@ class Scheduler:
         return sequence
 
     def _due(self, in_flight: abc.Sequence[Step]) -> list[Sequence]:
-        """The sequences of the next decode step, oldest first."""
+        """The running streams that get a token in the next step, oldest first."""
         # Those on their last token count too, or the final steps would be halved again and again.
         count = sum(sequence.decoding for sequence in self.running)
         decoding = [sequence for sequence in self.running if sequence.decoding and sequence.wants_token]
         micro_batches = self.limits.micro_batches(count)
-        if sum(step.decode for step in list(in_flight)[1:]) >= micro_batches:
+        if sum(step.streams > 0 for step in list(in_flight)[1:]) >= micro_batches:
             return []
         # The oldest step's tokens go from device to device; those of later steps are not there yet.
         newest = in_flight[0].number if in_flight else self._steps

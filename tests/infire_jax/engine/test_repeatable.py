@@ -74,6 +74,16 @@ def test_dense_weights_on_two_stages_in_other_slots_and_chunks_under_preemption(
         assert first.weights[0].devices() == first.pools[0].devices() != second.pools[0].devices()
 
 
+def test_a_stream_loses_no_step_and_no_bit_to_long_prompts_beside_it(llm):
+    settings, brief = params(max_tokens=60), params(max_tokens=1)
+    prompts = [[token] * 250 for token in range(4)]
+    before = llm.timeline()[-1].step if llm.timeline() else 0
+    beside = llm.generate([PROMPTS[2], *prompts], [settings, *[brief] * 4])[:1]
+    programs = [span.program for span in llm.timeline() if span.step > before]
+    assert len(programs) == 60 and programs.count("prefill") >= 8
+    assert bits(beside) == bits(llm.generate([PROMPTS[2]], settings))
+
+
 def test_a_seed_holds_beside_neighbours_with_other_settings(llm, expected):
     others = [params(None), params(temperature=0, logprobs=None), params(top_k=3, repetition_penalty=1.5)]
     for slot in range(4):

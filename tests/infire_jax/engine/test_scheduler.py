@@ -41,7 +41,7 @@ def run(scheduler, sequences, cancels=(), slots=None):
             )
             for chunk in step.chunks:
                 if chunk.positions.stop > len(chunk.sequence.tokens):
-                    assert step.decode and chunk.sequence in in_flight[0][1]
+                    assert chunk.sequence in in_flight[0][1]
                     feeds = True
                 for position in chunk.positions:
                     for table, pages in enumerate(chunk.sequence.pages):
@@ -114,11 +114,20 @@ def test_every_request_ends_on_its_own_context_and_no_page_leaks(
         assert [position for chunk in chunks for position in chunk.scored] == list(range(wanted))
 
 
-def test_a_long_prompt_takes_turns_with_a_running_stream():
+def test_a_running_stream_gets_a_token_in_every_step_of_a_long_prompt():
     steps = run(
-        Scheduler(Limits(4, 8), PageAllocator(64, PAGE)), [sequence_of([1], 10), sequence_of([2] * 31, 1)]
+        Scheduler(Limits(4, 8), PageAllocator(64, PAGE)), [sequence_of([1], 6), sequence_of([2] * 26, 1)]
     )
-    assert [step.decode for step in steps[:8]] == [False, True] * 4
+    sizes = [[len(chunk.positions) for chunk in step.chunks] for step in steps]
+    assert sizes == [[1, 7], [1, 7], [1, 7], [1, 5], [1], [1]]
+    assert [step.decode for step in steps] == [False] * 4 + [True] * 2
+
+
+def test_streams_that_fill_the_budget_take_turns_with_a_prompt():
+    sequences = [sequence_of([1], 9), sequence_of([2], 9), sequence_of([3] * 6, 1)]
+    steps = run(Scheduler(Limits(4, 2), PageAllocator(64, PAGE)), sequences)
+    assert [step.streams for step in steps[:8]] == [0, 2, 0, 2, 0, 2, 0, 2]
+    assert [step.chunks[0].positions for step in steps[2:8:2]] == [range(2), range(2, 4), range(4, 6)]
 
 
 def test_a_batch_is_split_among_stages_only_where_each_part_is_large_enough():
