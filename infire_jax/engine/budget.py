@@ -18,7 +18,7 @@ def reserve_of(card: int) -> int:
 def staged_pages(role: Role, sequences: int, paging: Paging) -> int:
     """Of every layer, that a hand-over keeps beside the pool. They lie whole on each device of a stage."""
     blocks = {"both": 0, "prefill": BLOCKS_AHEAD_IN_ALL + sequences, "decode": STAGED_BLOCKS}[role]
-    return blocks * BLOCK_TOKENS // paging.page_size * len(paging.chunks)
+    return blocks * BLOCK_TOKENS // paging.page_size * len(paging.specs)
 
 
 def pages_in(room: float, page_bytes: int) -> int:

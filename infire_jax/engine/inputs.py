@@ -55,7 +55,7 @@ class Buckets:
     ) -> np.ndarray:
         """Each table's pages for one block of a hand-over, filled up with the null page."""
         size = self.paging.page_size
-        block = np.full((len(self.paging.chunks), BLOCK_TOKENS // size), NULL_PAGE, np.int32)
+        block = np.full((len(self.paging.specs), BLOCK_TOKENS // size), NULL_PAGE, np.int32)
         for row, pages in zip(block, tables, strict=False):
             held = pages[start // size : -(-stop // size)]
             row[: len(held)] = held
@@ -99,7 +99,7 @@ class Adjustments:
 
 def blank_forward(buckets: Buckets, size: int, decode: bool) -> tuple[np.ndarray, list[Batch]]:
     """A step of nothing but padding, as the programs take it."""
-    tables = range(len(buckets.paging.chunks))
+    tables = range(len(buckets.paging.specs))
     batches = [place(buckets, Step(0, decode, ()), table, size) for table in tables]
     return padded([], size, PADDING), list(map(buckets.widened, tables, batches))
 
@@ -113,24 +113,25 @@ def forward_inputs(
         known = chunk.sequence.tokens[chunk.positions.start : chunk.positions.stop]
         ids += [*known, *chunk.drafts] or [~unread[chunk.sequence]]
     size = next(size for size in (buckets.rows if step.decode else buckets.tokens) if size >= len(ids))
-    batches = [place(buckets, step, table, size) for table in range(len(buckets.paging.chunks))]
+    batches = [place(buckets, step, table, size) for table in range(len(buckets.paging.specs))]
     return padded(ids, size, PADDING), batches
 
 
 def place(buckets: Buckets, step: Step, table: int, size: int) -> Batch:
     """A batch of NumPy arrays, with only the live part of its page table.
 
-    Positions count from the first page that the table still holds. In decode each token is a sequence of
-    its own, so drafts need no other program: they repeat a page table, and a layer stores before it attends.
+    In decode each token is a sequence of its own, so drafts need no other program: they repeat a page table,
+    and a layer stores before it attends.
     """
     paging, page = buckets.paging, buckets.paging.page_size
     positions: list[int] = []
     slots: list[int] = []
-    starts, tables = [0], []
+    starts, tables, relative = [0], [], paging.is_relative(table)
     for chunk in step.chunks:
-        span = paging.span(table, chunk.positions.start, chunk.positions.stop)
-        pages = chunk.sequence.pages[table][span.start : span.stop]
-        own = range(chunk.positions.start - span.start * page, chunk.positions.stop - span.start * page)
+        start, stop = chunk.positions.start, chunk.positions.stop
+        skipped = paging.span(table, start, stop).start if relative else 0
+        pages = chunk.sequence.pages[table][skipped : -(-stop // page)]
+        own = range(start - skipped * page, stop - skipped * page)
         positions += own
         slots += [pages[position // page] * page + position % page for position in own]
         for length in [1] * len(own) if step.decode else [len(own)]:

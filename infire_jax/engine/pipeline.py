@@ -89,17 +89,31 @@ class Pipeline:
         """Wait for the oldest step that has not been read."""
         return self.hosts.receive(self.ranks[-1][0], "outcome")
 
-    def extract(self, tables: Sequence[Sequence[int]], start: int, stop: int) -> list[Array]:
-        """A copy of a block of every layer, with each head once and on every device of its stage."""
-        given = self.buckets.block(tables, start, stop), np.int32(stop - start)
+    def extract(
+        self, tables: Sequence[Sequence[int]], start: int, stop: int, position: int
+    ) -> list[Array | None]:
+        """A copy of a block of every layer, with each head once and on every device of its stage.
+
+        A layer has None where the token at `position`, with which decode begins, sees none of the block.
+        """
+        given, specs = (
+            (self.buckets.block(tables, start, stop), np.int32(stop - start)),
+            self.buckets.paging.specs,
+        )
         return [
-            layer for stage in self.stages.values() for layer in stage.run("extract", 1, stage.pools, *given)
+            layer if specs[table].first_seen(position) < stop else None
+            for stage in self.stages.values()
+            for (table, _), layer in zip(
+                stage.programs.seats, stage.run("extract", 1, stage.pools, *given), strict=True
+            )
         ]
 
     def stage(self, layers: Sequence[Any]) -> list[Array]:
         """Bring what `extract` gave onto these devices, and wait for it. Safe from any thread."""
         moved = [
-            stage.receive(layer.view(pool.dtype) if isinstance(layer, np.ndarray) else layer)
+            stage.blank_block
+            if layer is None
+            else stage.receive(layer.view(pool.dtype) if isinstance(layer, np.ndarray) else layer)
             for (stage, pool), layer in zip(self._pools(), layers, strict=True)
         ]
         return jax.block_until_ready(moved)

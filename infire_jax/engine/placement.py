@@ -21,6 +21,7 @@ from infire_jax.models import Decoder, ModelConfig
 from infire_sharding import (
     Cost,
     MeshSpec,
+    Partition,
     ShardingError,
     ShardingSpec,
     balance,
@@ -70,13 +71,22 @@ def check_hosts(meshes: Mapping[str, Sequence[Mesh]], hosts: int) -> None:
         raise ConfigError("the sharding spans processes, which takes `infire serve --coordinator`")
 
 
+def has_window(model: ModelConfig) -> bool:
+    """Whether a layer has a sliding window, with which a sequence may outgrow the pool."""
+    return any(block.attention.cache_spec.window for block in Decoder(model, Partition()).blocks)
+
+
 def check_model(config: EngineConfig, specs: Iterable[MeshSpec], model: ModelConfig) -> None:
     """What config.json alone shows, before any weight is downloaded."""
     if (config.max_model_len or 0) > model.context:
         raise ConfigError(
             f"max_model_len is {config.max_model_len}, but the model has only {model.context} positions"
         )
-    if config.kv_cache_tokens and config.kv_cache_tokens < (config.max_model_len or 0):
+    if (
+        config.kv_cache_tokens
+        and config.kv_cache_tokens < (config.max_model_len or 0)
+        and not has_window(model)
+    ):
         raise ConfigError(
             f"max_model_len is {config.max_model_len},"
             f" but the KV cache holds only {config.kv_cache_tokens} tokens"

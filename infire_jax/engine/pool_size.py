@@ -47,18 +47,18 @@ def size_cache(
         )
     most, usual = map(min, zip(*hosts.gather([most, usual]), strict=True))
     if config.kv_cache_tokens is None:
-        pages = min(usual, config.max_num_seqs * paging.pages_for(length))
-    elif (pages := paging.pages_for(config.kv_cache_tokens)) > most:
+        pages = min(usual, config.max_num_seqs * paging.pages_to_hold(length))
+    elif (pages := paging.pages_to_hold(config.kv_cache_tokens)) > most:
         raise ConfigError(
             f"kv_cache_tokens is {config.kv_cache_tokens}, but free memory holds only {paging.capacity(most)}"
         )
-    if not (tokens := paging.capacity(pages)):
+    if not (tokens := paging.longest(pages, length)):
         raise ConfigError("the weights leave no memory for the KV cache; use more devices")
     if tokens < length:
         if config.max_model_len:
             raise ConfigError(f"max_model_len is {length}, but the KV cache holds only {tokens} tokens")
         logger.warning("the KV cache limits a sequence to %d of the model's %d tokens", tokens, length)
-    return pages, min(length, tokens)
+    return pages, tokens
 
 
 def steady(pages: int, longest: int) -> int:

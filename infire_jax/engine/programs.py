@@ -39,8 +39,8 @@ NEEDS: dict[Duty, tuple[Name, ...]] = {
 BY_HEAD = jax.P(None, MESH_AXES)
 
 
-def paging_of(whole: Decoder, attention: PagedAttention) -> Paging:
-    return Paging.of(attention.page_size, [block.attention.chunk for block in whole.blocks])
+def paging_of(whole: Decoder, attention: PagedAttention, step_tokens: int) -> Paging:
+    return Paging.of(attention.page_size, [block.attention.cache_spec for block in whole.blocks], step_tokens)
 
 
 def pool_shape(model: Decoder, mesh: Mesh, attention: PagedAttention, pages: int) -> jax.ShapeDtypeStruct:
@@ -143,9 +143,13 @@ class Programs:
                 given = self._whole((self._buckets.block(), np.int32(0)))
                 return self._lower(name, self._extract, (self.pools, *given), whole)
             case "insert":
-                block = blocks.shape(self._attention, self._kv_heads.groups, self.pools[0])
-                given = self._whole((self._buckets.block(), [block] * len(self.seats)))
+                given = self._whole((self._buckets.block(), [self.block_shape] * len(self.seats)))
                 return self._lower(name, self._insert, (self.pools, *given), BY_HEAD, donate=(0,))
+
+    @property
+    def block_shape(self) -> jax.ShapeDtypeStruct:
+        """The shape of one layer's block in a KV transfer."""
+        return blocks.shape(self._attention, self._kv_heads.groups, self.pools[0])
 
     def all_allowed(self, rows: int) -> np.ndarray:
         return np.full((rows, -(-self._vocab.size // 8)), 0xFF, np.uint8)

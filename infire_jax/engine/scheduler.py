@@ -155,9 +155,9 @@ class Scheduler:
         if not self.tables.open(sequence, reusable, spare=len(self.running)):
             return None
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed
+            sequence.cached_tokens = self.tables.cached_tokens(sequence)
             self.prefix_queries += len(sequence.tokens)
-            self.prefix_hits += sequence.computed
+            self.prefix_hits += sequence.cached_tokens
         self.waiting.remove(sequence)
         self.running.append(sequence)
         return sequence

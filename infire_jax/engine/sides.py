@@ -54,7 +54,7 @@ def allocate(
     pages, length = size_cache(config, role, plan.model, plan.meshes, page_bytes, plan.paging, hosts)
     side = assemble(config, plan, parts, hosts, pages, length)
     if draft:
-        reach = min(length, draft.plan.model.context, draft.plan.paging.capacity(pages))
+        reach = draft.plan.paging.longest(pages, min(length, draft.plan.model.context))
         if reach < length:
             logger.warning("the draft model guesses only within the first %d of %d tokens", reach, length)
         side.draft = assemble(config, draft.plan, draft.parts, Hosts(), pages, max(reach, 1))

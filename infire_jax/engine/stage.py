@@ -1,5 +1,6 @@
 """One pipeline stage on this host: its arrays, its programs, and a thread that waits for its results."""
 
+import functools
 import queue
 import threading
 import time
@@ -7,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jaxtyping import Array
 
 from infire_jax.engine.programs import Name, Programs
@@ -27,6 +29,12 @@ class Stage:
         self._fail, self._idle_since = fail, 0.0
         self._watched: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._watcher: threading.Thread | None = None
+
+    @functools.cached_property
+    def blank_block(self) -> Array:
+        """Zeros in place of a layer's KV that no token will see. Inserting them writes to the null page."""
+        block = self.programs.block_shape
+        return self.receive(np.zeros(block.shape, block.dtype))
 
     def compiled(self, name: Name, size: int) -> jax.stages.Compiled:
         if not self.programs.is_compiled(name, size):

@@ -10,7 +10,7 @@ ABSENT = 0  # the null page, in place of one that a table has given up or never 
 class Tables:
     def __init__(self, allocator: PageAllocator, paging: Paging) -> None:
         self.allocator, self.paging = allocator, paging
-        self._tables = range(len(paging.chunks))
+        self._tables = range(len(paging.specs))
 
     def open(self, sequence: Sequence, reusable: int, spare: int) -> bool:
         """Take pages, unless that leaves too few for `spare` others to grow.
@@ -33,7 +33,7 @@ class Tables:
         return True
 
     def advance(self, sequence: Sequence) -> bool:
-        """Give up finished chunks, and take the pages for the next tokens if there are any."""
+        """Give up the pages that are no longer seen, and take those for the next tokens if there are any."""
         spans = [self.paging.span(table, sequence.computed, sequence.length) for table in self._tables]
         for pages, span in zip(sequence.pages, spans, strict=True):
             if span.start and pages[span.start - 1] != ABSENT:
@@ -72,9 +72,15 @@ class Tables:
             self._give_up(pages)
         sequence.pages, sequence.computed = [], 0
 
+    def cached_tokens(self, sequence: Sequence) -> int:
+        """What `open` found. Pages behind a window that are merely not fetched from elsewhere are no hit."""
+        skipped = self._span(sequence, 0, 0).start * self.paging.page_size
+        return sequence.computed if sequence.computed > skipped else 0
+
     def first_missing(self, sequence: Sequence) -> bytes | None:
-        """The key of its first whole page that the prefix cache lacks."""
-        keys = self._keys(sequence, 0, 0, (len(sequence.tokens) - 1) // self.paging.page_size)
+        """The key of the first whole page that it needs and the prefix cache lacks."""
+        first, whole = self._span(sequence, 0, 0).start, (len(sequence.tokens) - 1) // self.paging.page_size
+        keys = self._keys(sequence, 0, first, whole)
         return next(iter(keys[len(self.allocator.cached(keys)) :]), None)
 
     def _give_up(self, pages: list[int]) -> None:

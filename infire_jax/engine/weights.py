@@ -33,14 +33,11 @@ class MeshPlan:
     matmul: Backend
     attention: PagedAttention
     shapes: Decoder  # the whole model, with no data
+    paging: Paging
 
     @property
     def ranks(self) -> list[list[int]]:
         return [ranks_of(mesh) for mesh in self.meshes]
-
-    @property
-    def paging(self) -> Paging:
-        return paging_of(self.shapes, self.attention)
 
     @property
     def page_bytes(self) -> list[int]:
@@ -79,7 +76,8 @@ def plan(
     attention = settle_attention(config, matmul, devices, kv_shapes)
     matmul = model.settle(config, whole, matmul, devices, step_sizes(config))
     cuts = placement.cut_stages("decode" if role == "draft" else role, spec, meshes, shapes(matmul), hosts)
-    return MeshPlan(role, model.config, meshes, partition, cuts, matmul, attention, shapes(matmul))
+    paging = paging_of(whole, attention, config.max_num_batched_tokens)
+    return MeshPlan(role, model.config, meshes, partition, cuts, matmul, attention, shapes(matmul), paging)
 
 
 def load(config: EngineConfig, plan: MeshPlan, model: OpenModel, hosts: Hosts) -> dict[int, Decoder]:

@@ -44,7 +44,8 @@ class KVBlock:
     start: int
     stop: int
     # For each layer [BLOCK_TOKENS / page_size, kv_heads, 2, page_size, head_dim], with zeros from `stop`
-    # on. JAX's or NumPy's arrays, of the layout's dtype or of unsigned integers that hold its bits.
+    # on. JAX's or NumPy's arrays, of the layout's dtype or of unsigned integers that hold its bits. None
+    # for a layer whose window or chunk has left the whole block behind.
     layers: Sequence[Any]
 
 

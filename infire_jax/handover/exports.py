@@ -70,7 +70,7 @@ class Exports:
             crowded = sum(each.untaken for each in self.open) >= BLOCKS_AHEAD_IN_ALL
             if export.untaken >= (1 if crowded else BLOCKS_AHEAD):
                 return
-            layers = self.pipeline.extract(sequence.pages, export.sent, stop)
+            layers = self.pipeline.extract(sequence.pages, export.sent, stop, sequence.length)
             export.items.put(KVBlock(export.sent, stop, layers))
             export.sent, export.untaken = stop, export.untaken + 1
         scored = sequence.sampling.prompt_logprobs is None or len(sequence.prompt_scores) == sequence.length

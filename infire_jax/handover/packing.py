@@ -27,6 +27,9 @@ class BlockPacker:
         layout, tokens = self._layout, block.stop - block.start
         checksum, pieces = xxhash.xxh3_64(seed=block.start), []
         for layer in jax.device_get(list(block.layers)):
+            if layer is None:
+                pieces += [b"", b""]
+                continue
             by_token = np.ascontiguousarray(layer.view(self._bits).transpose(2, 0, 3, 1, 4))
             for half in by_token.reshape(2, BLOCK_TOKENS, layout.kv_heads, layout.head_dim):
                 data = half[:tokens].reshape(-1).view(np.uint8)
@@ -43,13 +46,13 @@ class BlockPacker:
     def unpack(self, message: pb.KVBlock) -> KVBlock:
         """Raises `Unavailable` unless these are the bits that were packed."""
         try:
-            return KVBlock(message.start, message.stop, list(self._layers(message)))
+            return KVBlock(message.start, message.stop, self._layers(message))
         except ValueError as error:
             raise Unavailable(
                 f"the KV of positions {message.start} to {message.stop} is damaged: {error}"
             ) from None
 
-    def _layers(self, message: pb.KVBlock) -> np.ndarray:
+    def _layers(self, message: pb.KVBlock) -> list[np.ndarray | None]:
         layout, tokens = self._layout, message.stop - message.start
         if not 0 < tokens <= BLOCK_TOKENS or len(message.pieces) != 2 * layout.layers:
             raise ValueError("it does not have a block's shape")
@@ -58,7 +61,11 @@ class BlockPacker:
         half = np.zeros((pages, layout.page_size, heads, dim), self._bits)
         data = half.reshape(BLOCK_TOKENS, -1)[:tokens].reshape(-1).view(np.uint8)
         checksum = xxhash.xxh3_64(seed=message.start)
-        for index, piece in enumerate(message.pieces):
+        sent = [False] * layout.layers
+        pieces = list(message.pieces)
+        for index, piece in enumerate(pieces):
+            if not (piece or pieces[index ^ 1]):
+                continue
             if message.compressed:
                 self._decoder.decode(np.frombuffer(piece, np.uint8), data)
             elif len(piece) == data.size:
@@ -67,6 +74,7 @@ class BlockPacker:
                 raise ValueError(f"a piece has {len(piece)} bytes, not {data.size}")
             checksum.update(data.data)
             layers[index // 2, :, :, index % 2] = half.swapaxes(1, 2)
+            sent[index // 2] = True
         if checksum.intdigest() != message.checksum:
             raise ValueError("its checksum does not match")
-        return layers
+        return [layer if present else None for layer, present in zip(layers, sent, strict=True)]

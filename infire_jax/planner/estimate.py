@@ -67,7 +67,8 @@ def shares_of(subject: Subject, tensor: int, expert: int) -> Shares:
     kv = whole.blocks[0].attention.kv_shape
     attention = attention_for(Hopper(), (kv,))
     page_bytes = bytes_of(attention.pool(1, kv.kv_heads, kv.head_dim, kv.dtype))
-    return Shares(Footprint.of(whole, devices=1), attention, paging_of(whole, attention), page_bytes)
+    paging = paging_of(whole, attention, subject.batched_tokens)
+    return Shares(Footprint.of(whole, devices=1), attention, paging, page_bytes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,13 +131,19 @@ class Estimate:
     def pages(self) -> int:
         """Every stage has as many as the tightest, and no more than all sequences could fill."""
         most = min(budget.pages_in(self.room(each), self.shares.page_bytes_of(each)) for each in self.stages)
-        return max(0, min(most, self.subject.sequences * self.shares.paging.pages_for(self.subject.length)))
+        wanted = self.subject.sequences * self.shares.paging.pages_to_hold(self.subject.length)
+        return max(0, min(most, wanted))
 
     def pool(self, layers: range) -> int:
         return (self.pages + 1) * self.shares.page_bytes_of(layers) if self.pages else 0
 
     def tokens(self, sequences: int = 1) -> int:
         return self.shares.paging.capacity(self.pages, sequences)
+
+    @property
+    def longest(self) -> int:
+        """The longest sequence that can be served."""
+        return self.shares.paging.longest(self.pages, self.subject.length)
 
     def lacks(self, length: int) -> int:
         """The bytes that the tightest device would need besides, to hold one sequence of this length."""

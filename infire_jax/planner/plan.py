@@ -41,7 +41,7 @@ def plan(config: EngineConfig, hardware: Hardware, compile: bool = False) -> dic
         "hardware": str(hardware),
         **describe(chosen),
         "reserved_fraction": round(chosen.reserve / hardware.card_bytes, 4),
-        "max_model_len": min(subject.length, chosen.tokens()),
+        "max_model_len": chosen.longest,
         "max_num_seqs": subject.sequences,
         "max_num_batched_tokens": subject.batched_tokens,
         "sharding_file": format_sharding(chosen.spec, dict(subject.rules)),

@@ -38,10 +38,9 @@ def best(candidates: Sequence[Estimate]) -> Estimate:
     """The first that holds nearly the most tokens, and a whole context if any does: stages add latency."""
     if not (fitting := [each for each in candidates if not lacks(each)]):
         return min(candidates, key=lacks)
-    most = max(each.tokens() for each in fitting)
-    length = fitting[0].subject.length
-    enough = max(AS_GOOD * most, length if length <= most else 0)
-    return next(each for each in fitting if each.tokens() >= enough)
+    enough = AS_GOOD * max(each.tokens() for each in fitting)
+    roomy = [each for each in fitting if each.tokens() >= enough]
+    return next((each for each in roomy if each.longest == each.subject.length), roomy[0])
 
 
 def would_fit(subject: Subject, hardware: Hardware) -> list[Hardware]:

@@ -592,7 +592,9 @@ class KVBlock(_message.Message):
     """XXH3-64 of the pieces before compression, with start as its seed."""
     @_builtins.property
     def pieces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """Each layer's keys and then its values, as [stop - start, kv_heads, head_dim]."""
+        """Each layer's keys and then its values, as [stop - start, kv_heads, head_dim]. Both are empty for
+        a layer whose window or chunk has left the block behind.
+        """
 
     def __init__(
         self,

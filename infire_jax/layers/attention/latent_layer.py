@@ -11,6 +11,7 @@ from einops import rearrange
 from flax import nnx
 from jaxtyping import Array, Float
 
+from infire_jax.contracts.cache_spec import FULL
 from infire_jax.layers.attention.cache import Cache
 from infire_jax.layers.attention.layer import KVShape
 from infire_jax.layers.linear import Linear, Stacked
@@ -34,7 +35,7 @@ class LatentConfig:
 
 
 class LatentAttention(nnx.Module):
-    chunk = None
+    cache_spec = FULL
 
     def __init__(self, name: str, config: LatentConfig, hidden: Axis, partition: Partition) -> None:
         self.config = config

@@ -8,6 +8,7 @@ from einops import rearrange
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from infire_jax.contracts.cache_spec import CacheSpec
 from infire_jax.layers.attention.cache import Cache
 from infire_jax.layers.linear import Linear
 from infire_jax.layers.norm import RMSNorm, normalise
@@ -57,7 +58,7 @@ class KVShape:
 
 class Attention(nnx.Module):
     def __init__(self, name: str, config: AttentionConfig, hidden: Axis, partition: Partition) -> None:
-        self.config, self.chunk = config, config.chunk
+        self.config, self.cache_spec = config, CacheSpec(config.window, config.chunk)
         self.heads, self.kv_heads = partition.grouped(
             "heads", config.kv_heads, config.heads // config.kv_heads, config.head_dim
         )

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from infire_jax.contracts.cache_spec import FULL, CacheSpec
 from infire_jax.engine.contract import Request, Sampling
 from infire_jax.engine.masks import Masks
 from infire_jax.engine.pages import PageAllocator
@@ -42,8 +43,8 @@ def run(scheduler, speculator, texts, cost=roofline):
             fed = whole[chunk.sequence][: chunk.positions.stop - len(chunk.drafts)]
             feeds |= len(fed) > len(chunk.sequence.tokens)
             for table, pages in enumerate(chunk.sequence.pages):
-                size = scheduler.tables.paging.chunks[table] or 10**6
-                for position in range(chunk.positions.start // size * size, chunk.positions.stop):
+                first = scheduler.tables.paging.specs[table].first_seen(chunk.positions.start)
+                for position in range(first, chunk.positions.stop):
                     place, held = (
                         (pages[position // PAGE], position % PAGE),
                         (table, [*fed, *chunk.drafts][: position + 1]),
@@ -86,16 +87,14 @@ def land(scheduler, speculator, step, whole, cost):
     ),
     limits=st.builds(Limits, st.integers(1, 6), st.integers(1, 24), st.integers(1, 3), st.integers(1, 3)),
     spare_pages=st.integers(0, 6),
-    chunk=st.sampled_from([None, None, 3, 8, 10]),
+    spec=st.sampled_from([FULL, *map(CacheSpec, (2, 7)), *(CacheSpec(chunk=size) for size in (3, 8, 10))]),
     always=st.booleans(),
 )
-def test_no_rejected_draft_is_ever_attended_to_and_no_page_leaks(
-    requests, limits, spare_pages, chunk, always
-):
+def test_no_rejected_draft_is_ever_attended_to_and_no_page_leaks(requests, limits, spare_pages, spec, always):
     def reply(text, count):
         return [] if not count else [token := hash(tuple(text)) % 2, *reply([*text, token], count - 1)]
 
-    paging = Paging.of(PAGE, [chunk, chunk, None])
+    paging = Paging.of(PAGE, [spec, spec, FULL], limits.batched_tokens)
     scheduler = Scheduler(limits, PageAllocator(paging.pages_for(32) + spare_pages, PAGE), paging)
     texts = [(prompt, reply(prompt, count)) for prompt, count in requests]
     sizes, _ = run(scheduler, Speculator(scheduler, Lookup(), 5, 12, always), texts)

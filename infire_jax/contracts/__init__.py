@@ -1,0 +1,1 @@
+"""Plain dataclasses that the other packages exchange. They need no JAX."""
