@@ -150,14 +150,14 @@ def measure_wire(options: argparse.Namespace) -> None:
     from infire_jax.engine.config import EngineConfig
     from infire_jax.engine.engine import Engine
     from infire_jax.handover.contract import KVBlock, PrefillJob
-    from infire_jax.handover.packing import BlockPacker, token_bytes
+    from infire_jax.handover.packing import BlockPacker, block_bytes
     from infire_jax.rpc import worker_pb2
 
     config = EngineConfig(options.model, max_num_seqs=1, max_model_len=options.prompt_tokens)
     with contextlib.closing(Engine(config, role="prefill")) as engine:
         job = PrefillJob("", tuple(prose_of(options.model).take(options.prompt_tokens)), 0)
         blocks = [item for item in engine.prefill(job) if isinstance(item, KVBlock)]
-    packer, size = BlockPacker(engine.kv_layout), blocks[-1].stop * token_bytes(engine.kv_layout)
+    packer, size = BlockPacker(engine.kv_layout), block_bytes(engine.kv_layout, blocks[-1].stop)
 
     def timed(function: Callable[[Any], Any], items: list[Any]) -> float:
         def once() -> float:

@@ -6,7 +6,7 @@ import numpy as np
 from infire_jax import loading
 from infire_jax.acceptance.scale import LLAMA_8B
 from infire_jax.engine.inputs import Buckets
-from infire_jax.engine.paging import Paging
+from infire_jax.engine.layer_pages import paging_of
 from infire_jax.engine.programs import Programs
 from infire_jax.layers.attention.hopper import HopperAttention
 from infire_jax.models import Decoder, read_config
@@ -32,7 +32,14 @@ def offline_stage(
     """A stage with abstract BF16 weights, and its programs. `layers` is a range, by default all."""
     model, attention = read_config(config), attention or HopperAttention()
     (mesh,) = stage_meshes(MeshSpec(tensor=tensor), offline.devices(tensor, card))
-    stage = Decoder(model, Partition(tensor, {}), layers)
-    stage = loading.abstract_stage(stage, mesh, matmul or Hopper(), CODED, lambda _: np.dtype(jnp.bfloat16))
-    buckets = Buckets(sequences, batched_tokens, Paging(attention.page_size), model.context)
+
+    def abstract(layers):
+        declared = Decoder(model, Partition(tensor, {}), layers)
+        return loading.abstract_stage(
+            declared, mesh, matmul or Hopper(), CODED, lambda _: np.dtype(jnp.bfloat16)
+        )
+
+    stage = abstract(layers)
+    whole = abstract(None) if layers else stage
+    buckets = Buckets(sequences, batched_tokens, paging_of(whole, attention, batched_tokens), model.context)
     return stage, Programs(stage, mesh, attention, pages, buckets)

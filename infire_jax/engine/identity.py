@@ -10,7 +10,7 @@ import jax
 
 from infire_jax import loading
 from infire_jax.engine.config import EngineConfig
-from infire_jax.handover import blocks
+from infire_jax.engine.layer_pages import pages_of
 from infire_jax.handover.contract import KVLayout
 from infire_jax.hosts.group import Hosts
 from infire_jax.layers.attention.paged import PagedAttention
@@ -42,11 +42,9 @@ def fingerprint(settings: Mapping[str, Any], model: Decoder, tensors: loading.Te
 
 
 def kv_layout(model: Decoder, attention: PagedAttention, model_fingerprint: str) -> KVLayout:
-    layer = model.blocks[0].attention
-    pool = attention.pool(1, 1, layer.kv_shape.head_dim, layer.kv_shape.dtype)
-    dim = blocks.shape(attention, 1, pool).shape[-1]
-    sizes = len(model.blocks), layer.kv_heads.groups, attention.page_size, dim
-    return KVLayout(model_fingerprint, *sizes, layer.kv_shape.dtype.name)
+    layers = zip(pages_of(model, attention), model.cache_specs, strict=True)
+    owned = tuple(pages.layout for pages, spec in layers if spec.source is None)
+    return KVLayout(model_fingerprint, attention.page_size, owned)
 
 
 def shared_options(config: EngineConfig, spec: ShardingSpec) -> dict[str, str]:

@@ -1,57 +1,92 @@
-"""Which layers share a page table, and how many pages a sequence needs. It needs no JAX.
+"""Which layers share a page table, where their pages lie, and how many a sequence needs. It needs no JAX.
 
-A layer with a sliding window or with chunks can give up the pages that it no longer attends to. For that, the
-layers are dealt onto page tables with equally many on each, and all with one `CacheSpec`. A page then has one
-size whichever table it is on, and one pool serves them all.
+Layers with one `CacheSpec` are dealt onto page tables, so that each table fills about equally many of the
+pool's arrays. A page then has one size whichever table it is on, and one pool serves them all. Where layers'
+own pages differ in size, an array's page is a multiple of each, and holds several of the smaller ones.
 """
 
 import bisect
+import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from infire_jax.contracts.cache_spec import FULL, CacheSpec
 
 MOST_TABLES = 8  # about: each costs the host its own inputs in every step
 
 
+class Placement(NamedTuple):
+    """Where a layer's pages lie in a stage: each page of `array` has `places` of them, and one is its own."""
+
+    table: int
+    array: int
+    place: int = 0
+    places: int = 1
+
+    def entries(self, pages: Any) -> Any:
+        """A table's pages, numbered as in an array of this layer's pages."""
+        return pages * self.places + self.place
+
+
+class PagedLayer(NamedTuple):
+    table: int
+    places: int  # how many of its pages an array's page holds
+    source: int | None
+
+
 @dataclasses.dataclass(frozen=True)
 class Paging:
     page_size: int
     specs: tuple[CacheSpec, ...] = (FULL,)  # of each table
-    tables: tuple[int, ...] = ()  # of each layer; empty where there is only one
+    layers: tuple[PagedLayer, ...] = ()
     step_tokens: int = 1  # the most that a step computes of one sequence, which a window holds besides
+    page_bytes: int = 0  # in one array, on one device
 
     @classmethod
-    def of(cls, page_size: int, layer_specs: Sequence[CacheSpec], step_tokens: int) -> "Paging":
-        kinds = {
-            spec: [layer for layer, own in enumerate(layer_specs) if own == spec]
-            for spec in sorted(layer_specs, key=lambda spec: spec != FULL)
-        }
-        if len(kinds) == 1:
-            return cls(page_size, tuple(kinds), (), step_tokens)
-        on_each = max(min(map(len, kinds.values())), -(-len(layer_specs) // MOST_TABLES))
-        specs: list[CacheSpec] = []
-        tables: dict[int, int] = {}
-        for spec, layers in kinds.items():
-            count = -(-len(layers) // on_each)
-            tables |= {layer: len(specs) + place % count for place, layer in enumerate(layers)}
-            specs += [spec] * count
-        if specs.count(FULL) * on_each >= len(layer_specs):  # unused places would cost more than is given up
-            return cls(page_size, (FULL,), (), step_tokens)
-        return cls(page_size, tuple(specs), tuple(tables[layer] for layer in sorted(tables)), step_tokens)
+    def of(
+        cls, page_size: int, specs: Sequence[CacheSpec], step_tokens: int, sizes: Sequence[int] = ()
+    ) -> "Paging":
+        """The paging of layers with these specs, and with pages of `sizes` bytes: by default, equal ones."""
+        sizes = sizes or [4] * len(specs)
+        common = math.lcm(4, *(size for spec, size in zip(specs, sizes, strict=True) if not spec.state))
+        page_bytes = -(-max(sizes) // common) * common
+        places = [
+            next(count for count in range(page_bytes // size, 0, -1) if page_bytes // 4 % count == 0)
+            for size in sizes
+        ]
+        owners = {layer: spec for layer, spec in enumerate(specs) if spec.source is None}
+        kinds, tables = _deal(owners, places)
+        layers = tuple(
+            PagedLayer(tables[layer if spec.source is None else spec.source], places[layer], spec.source)
+            for layer, spec in enumerate(specs)
+        )
+        return cls(page_size, kinds, layers, step_tokens, page_bytes)
 
-    def seats(self, layers: range) -> list[tuple[int, int]]:
-        """The table and the array of each layer of a stage. Layers on different tables share an array."""
-        taken, seats = [0] * len(self.specs), []
-        for layer in layers:
-            table = self.tables[layer] if self.tables else 0
-            seats.append((table, taken[table]))
-            taken[table] += 1
-        return seats
+    def placements(self, layers: range) -> list[Placement]:
+        """The placement of each layer of a stage. Layers on different tables share an array."""
+        found: list[Placement] = []
+        arrays, last = [0] * len(self.specs), dict[tuple[int, int], Placement]()
+        for table, places, source in self.layers[layers.start : layers.stop]:
+            if source is not None:
+                found.append(found[source - layers.start])
+                continue
+            if (before := last.get((table, places))) and before.place + 1 < places:
+                found.append(before._replace(place=before.place + 1))
+            else:
+                found.append(Placement(table, arrays[table], 0, places))
+                arrays[table] += 1
+            last[table, places] = found[-1]
+        return found
 
     def arrays(self, layers: range) -> int:
-        return 1 + max(array for _, array in self.seats(layers))
+        return 1 + max(each.array for each in self.placements(layers))
+
+    def stage_page_bytes(self, layers: range) -> int:
+        """What one more page takes on each device of a stage."""
+        return self.page_bytes * self.arrays(layers)
 
     def span(self, table: int, position: int, length: int) -> range:
         """The entries of a table that a sequence needs for a step that begins at `position`."""
@@ -59,7 +94,7 @@ class Paging:
         first = spec.first_seen(position)
         if spec.chunk:
             length = min(length, first + spec.chunk)
-        elif spec.window:
+        elif spec.sliding:
             length = min(length, position + self.step_tokens)
         return range(first // self.page_size, -(-length // self.page_size))
 
@@ -68,7 +103,7 @@ class Paging:
         for spec in self.specs:
             if spec.chunk:
                 most = min(most, spec.chunk - position % spec.chunk)
-            elif spec.window:
+            elif spec.sliding:
                 most = min(most, self.step_tokens)
         return most
 
@@ -112,6 +147,31 @@ class Paging:
         whole = -(-length // size)
         if spec.chunk:
             return min(whole, -(-spec.chunk // size) + (spec.chunk % size > 0))
-        if spec.window:  # its first position may be a page's last
-            return min(whole, 1 + -(-(spec.window + self.step_tokens - 2) // size))
+        if spec.sliding:  # its first position may be a page's last
+            return min(whole, 1 + -(-(spec.sliding + self.step_tokens - 2) // size))
         return whole
+
+
+def _deal(
+    owners: dict[int, CacheSpec], places: Sequence[int]
+) -> tuple[tuple[CacheSpec, ...], dict[int, int]]:
+    """The spec of each table, with a full one first, and the table of each layer that owns a cache."""
+    kinds = {
+        spec: [layer for layer, own in owners.items() if own == spec]
+        for spec in sorted(owners.values(), key=lambda spec: spec != FULL)
+    }
+    needs = {
+        spec: sum(-(-count // size) for size, count in collections.Counter(places[i] for i in layers).items())
+        for spec, layers in kinds.items()
+    }
+    arrays = max(min(needs.values()), -(-sum(needs.values()) // MOST_TABLES))
+    specs: list[CacheSpec] = []
+    tables: dict[int, int] = {}
+    for spec, layers in kinds.items():
+        count = -(-needs[spec] // arrays)
+        tables |= {layer: len(specs) + turn % count for turn, layer in enumerate(layers)}
+        specs += [spec] * count
+    # Unused arrays of the full tables may cost more than the others give up.
+    if specs.count(FULL) * arrays >= sum(needs.values()) and not any(spec.state for spec in specs):
+        return (FULL,), dict.fromkeys(owners, 0)
+    return tuple(specs), tables

@@ -7,7 +7,7 @@ own. Rank 0 gives the orders and reads the outcomes.
 import functools
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -96,43 +96,36 @@ class Pipeline:
 
         A layer has None where the token at `position`, with which decode begins, sees none of the block.
         """
-        given, specs = (
-            (self.buckets.block(tables, start, stop), np.int32(stop - start)),
-            self.buckets.paging.specs,
-        )
+        given = self.buckets.block(tables, start, stop), np.int32(stop - start)
         return [
-            layer if specs[table].first_seen(position) < stop else None
+            layer if spec.first_seen(position) < stop else None
             for stage in self.stages.values()
-            for (table, _), layer in zip(
-                stage.programs.seats, stage.run("extract", 1, stage.pools, *given), strict=True
+            for (spec, _), layer in zip(
+                stage.programs.blocks, stage.run("extract", 1, stage.pools, *given), strict=True
             )
         ]
 
     def stage(self, layers: Sequence[Any]) -> list[Array]:
         """Bring what `extract` gave onto these devices, and wait for it. Safe from any thread."""
+        blocks = [(stage, block) for stage in self.stages.values() for _, block in stage.programs.blocks]
         moved = [
-            stage.blank_block
+            stage.blank(block)
             if layer is None
-            else stage.receive(layer.view(pool.dtype) if isinstance(layer, np.ndarray) else layer)
-            for (stage, pool), layer in zip(self._pools(), layers, strict=True)
+            else stage.receive(layer.view(block.dtype) if isinstance(layer, np.ndarray) else layer)
+            for (stage, block), layer in zip(blocks, layers, strict=True)
         ]
         return jax.block_until_ready(moved)
 
     def insert(self, tables: Sequence[Sequence[int]], start: int, stop: int, staged: Sequence[Array]) -> None:
-        layers, pages = iter(staged), self.buckets.block(tables, start, stop)
+        layers, given = iter(staged), (self.buckets.block(tables, start, stop), np.int32(stop - start))
         for stage in self.stages.values():
-            own = [next(layers) for _ in stage.programs.seats]
-            stage.pools = stage.run("insert", 1, stage.pools, pages, own)
+            own = [next(layers) for _ in stage.programs.blocks]
+            stage.pools = stage.run("insert", 1, stage.pools, *given, own)
 
     def close(self) -> None:
         for stage in self.stages.values():
             stage.close(STUCK_SECONDS if self.hosts.count > 1 else None)
         self.stages, self._unfinished = {}, None
-
-    def _pools(self) -> Iterator[tuple[Stage, jax.ShapeDtypeStruct]]:
-        """Of each layer."""
-        stages = self.stages.values()
-        return ((stage, stage.programs.pools[array]) for stage in stages for _, array in stage.programs.seats)
 
     def _forward(self, order: Forward) -> None:
         name: Name = "decode" if order.batches[0].decode else "prefill"

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ import jax
 from jax.sharding import Mesh
 
 from infire_jax.columns import format_table
+from infire_jax.contracts.cache_spec import joined_layers
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.contract import StageReport
 from infire_jax.engine.devices import room_on
@@ -71,22 +73,15 @@ def check_hosts(meshes: Mapping[str, Sequence[Mesh]], hosts: int) -> None:
         raise ConfigError("the sharding spans processes, which takes `infire serve --coordinator`")
 
 
-def has_window(model: ModelConfig) -> bool:
-    """Whether a layer has a sliding window, with which a sequence may outgrow the pool."""
-    return any(block.attention.cache_spec.window for block in Decoder(model, Partition()).blocks)
-
-
 def check_model(config: EngineConfig, specs: Iterable[MeshSpec], model: ModelConfig) -> None:
     """What config.json alone shows, before any weight is downloaded."""
     if (config.max_model_len or 0) > model.context:
         raise ConfigError(
             f"max_model_len is {config.max_model_len}, but the model has only {model.context} positions"
         )
-    if (
-        config.kv_cache_tokens
-        and config.kv_cache_tokens < (config.max_model_len or 0)
-        and not has_window(model)
-    ):
+    caches = Decoder(model, Partition()).cache_specs
+    outgrows_pool = any(spec.sliding for spec in caches)
+    if config.kv_cache_tokens and config.kv_cache_tokens < (config.max_model_len or 0) and not outgrows_pool:
         raise ConfigError(
             f"max_model_len is {config.max_model_len},"
             f" but the KV cache holds only {config.kv_cache_tokens} tokens"
@@ -102,6 +97,13 @@ def check_model(config: EngineConfig, specs: Iterable[MeshSpec], model: ModelCon
                 f"stage_layers adds up to {sum(spec.stage_layers)},"
                 f" but must add up to the model's {model.layers} layers"
             )
+        joined = joined_layers(caches)
+        starts = {layers.start for layers in spans_of(spec.stage_layers or ())}
+        if starts & joined or spec.pipeline > model.layers - len(joined):
+            raise ConfigError(
+                "layers that share a KV cache must lie in one pipeline stage, so no stage can begin at layer"
+                f" {', '.join(map(str, sorted(joined)))}"
+            )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,13 +114,14 @@ class Footprint:
     blocks: tuple[int, ...]
     head: int  # with the last norm
     tied: bool
+    joined: frozenset[int] = frozenset()  # the layers at which no stage can begin
 
     @classmethod
     def of(cls, whole: Decoder, devices: int) -> "Footprint":
         """`whole` has the shapes of all the weights, joined over `devices`."""
         parts = (whole.embedding, (whole.norm, whole.head or whole.embedding), *whole.blocks)
         embedding, head, *blocks = (bytes_of(part) // devices for part in parts)
-        return cls(embedding, tuple(blocks), head, whole.head is None)
+        return cls(embedding, tuple(blocks), head, whole.head is None, joined_layers(whole.cache_specs))
 
     def of_stage(self, layers: range) -> int:
         first, last = layers.start == 0, layers.stop == len(self.blocks)
@@ -138,13 +141,14 @@ def cut_stages(
 def cut_layers(role: Role, spec: MeshSpec, sizes: Footprint, limits: Sequence[float]) -> Sequence[int]:
     """A step's time follows the bytes that it reads, so the embedding takes memory but no time."""
     first = Cost(0, 0 if spec.pipeline == 1 and sizes.tied else sizes.embedding)
-    last, layers = (
-        Cost(HEAD_SHARE[role] * sizes.head, sizes.head),
-        [Cost(size, size) for size in sizes.blocks],
-    )
+    last = Cost(HEAD_SHARE[role] * sizes.head, sizes.head)
     if spec.stage_layers:
-        check_fit(layers, limits, first, last, spec.stage_layers)
-    return spec.stage_layers or balance(layers, limits, first, last)
+        check_fit([Cost(size, size) for size in sizes.blocks], limits, first, last, spec.stage_layers)
+        return spec.stage_layers
+    bounds = [layer for layer in range(len(sizes.blocks) + 1) if layer not in sizes.joined]
+    runs = [sum(sizes.blocks[start:stop]) for start, stop in itertools.pairwise(bounds)]
+    counts = balance([Cost(size, size) for size in runs], limits, first, last)
+    return tuple(bounds[span.stop] - bounds[span.start] for span in spans_of(counts))
 
 
 def device_names(mesh: Mesh, hosts: int) -> tuple[str, ...]:

@@ -15,13 +15,12 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array
 
+from infire_jax.contracts.cache_spec import CacheSpec
 from infire_jax.engine import sampler
 from infire_jax.engine.inputs import Adjustments, Buckets, blank_forward, draws_of
-from infire_jax.engine.paging import Paging
+from infire_jax.engine.layer_pages import StageCaches, array_page, pages_of
 from infire_jax.engine.penalties import blank_adjustments
-from infire_jax.handover import blocks
 from infire_jax.handover.contract import Role
-from infire_jax.layers.attention.cache import Caches
 from infire_jax.layers.attention.paged import Batch, PagedAttention
 from infire_jax.models import Decoder
 from infire_sharding import MESH_AXES
@@ -39,23 +38,12 @@ NEEDS: dict[Duty, tuple[Name, ...]] = {
 BY_HEAD = jax.P(None, MESH_AXES)
 
 
-def paging_of(whole: Decoder, attention: PagedAttention, step_tokens: int) -> Paging:
-    return Paging.of(attention.page_size, [block.attention.cache_spec for block in whole.blocks], step_tokens)
-
-
-def pool_shape(model: Decoder, mesh: Mesh, attention: PagedAttention, pages: int) -> jax.ShapeDtypeStruct:
-    """Each array of the KV pool, with the null page."""
-    kv = model.blocks[0].attention.kv_shape
-    pool = attention.pool(pages + 1, kv.kv_heads * mesh.size, kv.head_dim, kv.dtype)
-    return jax.ShapeDtypeStruct(pool.shape, pool.dtype, sharding=NamedSharding(mesh, BY_HEAD))
-
-
 class Programs:
     """prefill, decode  (weights, pools, x, batches, tokens) -> (output, pools)
     pick             (hidden, rows) -> picked
     head             (weights, picked) -> logits
-    extract          (pools, pages, tokens) -> layers
-    insert           (pools, pages, layers) -> pools
+    extract          (pools, pages, tokens) -> blocks
+    insert           (pools, pages, tokens, blocks) -> pools
 
     `x` is token ids on the first stage, where `~row` takes that row of `tokens`, and else hidden states. The
     last stage's decode gives logits. Its prefill gives hidden states, from which `pick` takes the few rows
@@ -70,8 +58,12 @@ class Programs:
         self._weights = [
             jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding) for leaf in leaves
         ]
-        self.pools = [pool_shape(model, mesh, attention, pages)] * buckets.paging.arrays(model.layers)
-        self.seats = buckets.paging.seats(model.layers)
+        self._layers, self._placements = pages_of(model, attention), buckets.paging.placements(model.layers)
+        self._owners = [layer for layer, spec in enumerate(model.cache_specs) if spec.source is None]
+        page = array_page(self._layers, buckets.paging)
+        shape = (1 + pages, page.shape[1] * mesh.size, *page.shape[2:])  # with the null page
+        pool = jax.ShapeDtypeStruct(shape, page.dtype, sharding=NamedSharding(mesh, BY_HEAD))
+        self.pools = [pool] * buckets.paging.arrays(model.layers)
         self.mesh, self.replicated = mesh, NamedSharding(mesh, jax.P())
         self._attention, self._buckets = attention, buckets
         self._vocab, self._hidden, self._first, self._last = (
@@ -80,7 +72,6 @@ class Programs:
             model.first,
             model.last,
         )
-        self._kv_heads = model.blocks[0].attention.kv_heads
         self._by_vocab = BY_HEAD if model.vocab.ways > 1 else jax.P()
         self._compiled: dict[tuple[Name, int], jax.stages.Compiled] = {}
         self._locks = {key: threading.Lock() for role in NEEDS for key in self.needed(role)}
@@ -143,13 +134,14 @@ class Programs:
                 given = self._whole((self._buckets.block(), np.int32(0)))
                 return self._lower(name, self._extract, (self.pools, *given), whole)
             case "insert":
-                given = self._whole((self._buckets.block(), [self.block_shape] * len(self.seats)))
+                given = self._whole((self._buckets.block(), np.int32(0), [block for _, block in self.blocks]))
                 return self._lower(name, self._insert, (self.pools, *given), BY_HEAD, donate=(0,))
 
-    @property
-    def block_shape(self) -> jax.ShapeDtypeStruct:
-        """The shape of one layer's block in a KV transfer."""
-        return blocks.shape(self._attention, self._kv_heads.groups, self.pools[0])
+    @functools.cached_property
+    def blocks(self) -> list[tuple[CacheSpec, jax.ShapeDtypeStruct]]:
+        """For each layer in a KV transfer, the spec of its table and the shape of its block."""
+        specs = self._buckets.paging.specs
+        return [(specs[self._placements[layer].table], self._layers[layer].block) for layer in self._owners]
 
     def all_allowed(self, rows: int) -> np.ndarray:
         return np.full((rows, -(-self._vocab.size // 8)), 0xFF, np.uint8)
@@ -166,7 +158,7 @@ class Programs:
         model, batch = jax.tree.unflatten(self._structure, weights), batches[0]
         if model.first:
             x = jnp.where(x < 0, tokens[jnp.maximum(~x, 0)], x)
-        caches = Caches(self._attention, list(pools), batches, self.seats)
+        caches = StageCaches(self._layers, self._placements, list(pools), batches, self._attention.page_size)
         x = model(x, batch.positions, caches)
         return model.logits(x) if model.last and batch.decode else x, caches.pools
 
@@ -181,16 +173,14 @@ class Programs:
         return sampler.restrict(self._vocab, sampler.adjust(self._vocab, logits, changes), allowed)
 
     def _extract(self, pools: list[Array], pages: Array, tokens: Array) -> list[Array]:
-        return [
-            blocks.extract(self._attention, self._kv_heads, pools[array], pages[table], tokens)
-            for table, array in self.seats
-        ]
+        caches = StageCaches(self._layers, self._placements, list(pools))
+        return [caches.extract(layer, pages, tokens) for layer in self._owners]
 
-    def _insert(self, pools: list[Array], pages: Array, layers: list[Array]) -> list[Array]:
-        pools = list(pools)
-        for (table, array), block in zip(self.seats, layers, strict=True):
-            pools[array] = blocks.insert(self._attention, self._kv_heads, pools[array], pages[table], block)
-        return pools
+    def _insert(self, pools: list[Array], pages: Array, tokens: Array, blocks: list[Array]) -> list[Array]:
+        caches = StageCaches(self._layers, self._placements, list(pools))
+        for layer, block in zip(self._owners, blocks, strict=True):
+            caches.insert(layer, pages, tokens, block)
+        return caches.pools
 
     def _pad(self, tokens: Array) -> Array:
         """To one size, so that any decode program can take them."""

@@ -13,6 +13,7 @@ from infire_jax.engine.pool_size import size_cache
 from infire_jax.engine.programs import Programs
 from infire_jax.engine.stage import Stage
 from infire_jax.engine.weights import MeshPlan
+from infire_jax.errors import ConfigError
 from infire_jax.handover.contract import Role
 from infire_jax.hosts.group import Hosts
 from infire_jax.loading import bytes_of
@@ -65,6 +66,8 @@ def assemble(
     config: EngineConfig, plan: MeshPlan, parts: dict[int, Decoder], hosts: Hosts, pages: int, length: int
 ) -> Side:
     meshes, attention = plan.meshes, plan.attention
+    if config.speculation and plan.role != "prefill" and any(spec.state for spec in plan.paging.specs):
+        raise ConfigError("speculation needs to undo rejected tokens, which a recurrent layer's state cannot")
     rows = config.max_num_seqs if plan.role == "prefill" else config.decode_tokens
     buckets = Buckets(rows, config.max_num_batched_tokens, plan.paging, length)
     stages = {

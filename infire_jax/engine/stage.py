@@ -1,6 +1,5 @@
 """One pipeline stage on this host: its arrays, its programs, and a thread that waits for its results."""
 
-import functools
 import queue
 import threading
 import time
@@ -28,13 +27,14 @@ class Stage:
         )
         self._fail, self._idle_since = fail, 0.0
         self._watched: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._blanks: dict[jax.ShapeDtypeStruct, Array] = {}
         self._watcher: threading.Thread | None = None
 
-    @functools.cached_property
-    def blank_block(self) -> Array:
-        """Zeros in place of a layer's KV that no token will see. Inserting them writes to the null page."""
-        block = self.programs.block_shape
-        return self.receive(np.zeros(block.shape, block.dtype))
+    def blank(self, block: jax.ShapeDtypeStruct) -> Array:
+        """Zeros in place of a layer's block that no token will see. They are inserted into the null page."""
+        if block not in self._blanks:
+            self._blanks[block] = self.receive(np.zeros(block.shape, block.dtype))
+        return self._blanks[block]
 
     def compiled(self, name: Name, size: int) -> jax.stages.Compiled:
         if not self.programs.is_compiled(name, size):

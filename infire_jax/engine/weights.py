@@ -10,12 +10,13 @@ from jax.sharding import Mesh
 from infire_jax.engine import placement
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.inputs import Buckets
+from infire_jax.engine.layer_pages import paging_of
 from infire_jax.engine.paging import Paging
-from infire_jax.engine.programs import Duty, paging_of, pool_shape
+from infire_jax.engine.programs import Duty
 from infire_jax.hosts.group import Hosts
 from infire_jax.kernels.startup import settle_attention
 from infire_jax.layers.attention.paged import PagedAttention
-from infire_jax.loading import OpenModel, StagePlacement, bytes_of
+from infire_jax.loading import OpenModel, StagePlacement
 from infire_jax.models import Decoder, ModelConfig
 from infire_sharding import MeshSpec, Partition
 from unweight.backend import Backend
@@ -42,8 +43,7 @@ class MeshPlan:
     @property
     def page_bytes(self) -> list[int]:
         """The bytes of a page in each stage, over its devices."""
-        page = bytes_of(pool_shape(self.shapes, self.meshes[0], self.attention, 0))
-        return [page * self.paging.arrays(layers) for layers in self.cuts]
+        return [self.paging.stage_page_bytes(layers) * self.meshes[0].size for layers in self.cuts]
 
 
 def ranks_of(mesh: Mesh) -> list[int]:
@@ -72,11 +72,10 @@ def plan(
     """Settle the kernels of a mesh on its devices, and cut the model into its stages."""
     whole, devices = Decoder(model.config, partition), local_devices(meshes)
     shapes = functools.cache(functools.partial(model.abstract, config, whole, meshes[0]))
-    kv_shapes = dict.fromkeys(block.attention.kv_shape for block in shapes(matmul).blocks)
-    attention = settle_attention(config, matmul, devices, kv_shapes)
+    attention = settle_attention(config, matmul, devices, shapes(matmul).kv_shapes)
     matmul = model.settle(config, whole, matmul, devices, step_sizes(config))
     cuts = placement.cut_stages("decode" if role == "draft" else role, spec, meshes, shapes(matmul), hosts)
-    paging = paging_of(whole, attention, config.max_num_batched_tokens)
+    paging = paging_of(shapes(matmul), attention, config.max_num_batched_tokens)
     return MeshPlan(role, model.config, meshes, partition, cuts, matmul, attention, shapes(matmul), paging)
 
 

@@ -17,15 +17,22 @@ BLOCK_TOKENS = 128  # a multiple of every page size
 
 
 @dataclasses.dataclass(frozen=True)
+class LayerLayout:
+    """The shape of one layer's keys and values, or of its recurrent state."""
+
+    heads: int
+    dim: int  # as the pool pads it
+    dtype: str
+    state: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
 class KVLayout:
     """What two sides must share. Their tensor and pipeline layouts may differ."""
 
     fingerprint: str  # of the model's config and a sample of its weights
-    layers: int
-    kv_heads: int
     page_size: int
-    head_dim: int  # as the pool pads it
-    dtype: str  # of the keys and values
+    layers: tuple[LayerLayout, ...]  # those that keep a cache of their own
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +52,8 @@ class KVBlock:
     stop: int
     # For each layer [BLOCK_TOKENS / page_size, kv_heads, 2, page_size, head_dim], with zeros from `stop`
     # on. JAX's or NumPy's arrays, of the layout's dtype or of unsigned integers that hold its bits. None
-    # for a layer whose window or chunk has left the whole block behind.
+    # for a layer whose window or chunk has left the whole block behind. A recurrent layer has its state
+    # after the block, as [1, heads, dim].
     layers: Sequence[Any]
 
 

@@ -3,38 +3,53 @@
 import jax
 import numpy as np
 import xxhash
+from einops import rearrange
 
 from infire_jax.errors import Unavailable
-from infire_jax.handover.contract import BLOCK_TOKENS, KVBlock, KVLayout
+from infire_jax.handover.contract import BLOCK_TOKENS, KVBlock, KVLayout, LayerLayout
 from infire_jax.rpc import worker_pb2 as pb
 from unweight import entropy
 
 
-def token_bytes(layout: KVLayout) -> int:
-    return layout.layers * 2 * layout.kv_heads * layout.head_dim * np.dtype(layout.dtype).itemsize
+def piece_bytes(layer: LayerLayout, tokens: int) -> tuple[int, int]:
+    """The sizes of a layer's two pieces before compression: keys and values, or a state and nothing."""
+    size = layer.heads * layer.dim * np.dtype(layer.dtype).itemsize
+    return (size, 0) if layer.state else (tokens * size, tokens * size)
+
+
+def block_bytes(layout: KVLayout, tokens: int = BLOCK_TOKENS) -> int:
+    """The size of a block in which no layer is left out, before compression."""
+    return sum(sum(piece_bytes(layer, tokens)) for layer in layout.layers)
+
+
+def plain_bytes(layout: KVLayout, message: pb.KVBlock) -> int:
+    """The size of a block that has travelled, before compression."""
+    sizes = (size for layer in layout.layers for size in piece_bytes(layer, message.stop - message.start))
+    return sum(size for size, piece in zip(sizes, message.pieces, strict=True) if piece)
 
 
 class BlockPacker:
-    """For one thread at a time. Keys and values are coded apart, since their exponents differ."""
+    """Packs and unpacks blocks, for one thread at a time. Keys and values differ, so they are coded apart."""
 
     def __init__(self, layout: KVLayout) -> None:
-        self._layout, self._dtype = layout, np.dtype(layout.dtype)
-        self._bits = np.dtype(f"u{self._dtype.itemsize}")
+        self._layout = layout
         self._encoder, self._decoder = entropy.Encoder(), entropy.Decoder()
 
     def pack(self, block: KVBlock, compress: bool) -> pb.KVBlock:
-        """Waits for the devices."""
-        layout, tokens = self._layout, block.stop - block.start
+        """The block as a message. It waits for the devices."""
         checksum, pieces = xxhash.xxh3_64(seed=block.start), []
-        for layer in jax.device_get(list(block.layers)):
-            if layer is None:
+        for layer, array in zip(self._layout.layers, jax.device_get(list(block.layers)), strict=True):
+            if array is None:
                 pieces += [b"", b""]
                 continue
-            by_token = np.ascontiguousarray(layer.view(self._bits).transpose(2, 0, 3, 1, 4))
-            for half in by_token.reshape(2, BLOCK_TOKENS, layout.kv_heads, layout.head_dim):
-                data = half[:tokens].reshape(-1).view(np.uint8)
+            dtype, bits = np.dtype(layer.dtype), array.view(_bits(layer))
+            halves = (
+                (bits, bits[:0]) if layer.state else rearrange(bits, "page h half t d -> half page t h d")
+            )
+            for half, size in zip(halves, piece_bytes(layer, block.stop - block.start), strict=True):
+                data = half.ravel().view(np.uint8)[:size]
                 checksum.update(data.data)
-                pieces.append(self._encoder.encode(data, self._dtype) if compress else data.tobytes())
+                pieces.append(self._encoder.encode(data, dtype) if compress and size else data.tobytes())
         return pb.KVBlock(
             start=block.start,
             stop=block.stop,
@@ -44,7 +59,7 @@ class BlockPacker:
         )
 
     def unpack(self, message: pb.KVBlock) -> KVBlock:
-        """Raises `Unavailable` unless these are the bits that were packed."""
+        """The block of a message. Raises `Unavailable` unless these are the bits that were packed."""
         try:
             return KVBlock(message.start, message.stop, self._layers(message))
         except ValueError as error:
@@ -53,28 +68,33 @@ class BlockPacker:
             ) from None
 
     def _layers(self, message: pb.KVBlock) -> list[np.ndarray | None]:
-        layout, tokens = self._layout, message.stop - message.start
-        if not 0 < tokens <= BLOCK_TOKENS or len(message.pieces) != 2 * layout.layers:
+        layout, tokens, pieces = self._layout, message.stop - message.start, list(message.pieces)
+        if not 0 < tokens <= BLOCK_TOKENS or len(pieces) != 2 * len(layout.layers):
             raise ValueError("it does not have a block's shape")
-        pages, heads, dim = BLOCK_TOKENS // layout.page_size, layout.kv_heads, layout.head_dim
-        layers = np.empty((layout.layers, pages, heads, 2, layout.page_size, dim), self._bits)
-        half = np.zeros((pages, layout.page_size, heads, dim), self._bits)
-        data = half.reshape(BLOCK_TOKENS, -1)[:tokens].reshape(-1).view(np.uint8)
-        checksum = xxhash.xxh3_64(seed=message.start)
-        sent = [False] * layout.layers
-        pieces = list(message.pieces)
-        for index, piece in enumerate(pieces):
-            if not (piece or pieces[index ^ 1]):
+        checksum, arrays = xxhash.xxh3_64(seed=message.start), list[np.ndarray | None]()
+        for layer, *pair in zip(layout.layers, pieces[::2], pieces[1::2], strict=True):
+            if not any(pair):
+                arrays.append(None)
                 continue
-            if message.compressed:
-                self._decoder.decode(np.frombuffer(piece, np.uint8), data)
-            elif len(piece) == data.size:
-                data[:] = np.frombuffer(piece, np.uint8)
+            halves = np.zeros((2, 1 if layer.state else BLOCK_TOKENS, layer.heads, layer.dim), _bits(layer))
+            for piece, half, size in zip(pair, halves, piece_bytes(layer, tokens), strict=True):
+                data = half.ravel().view(np.uint8)[:size]
+                if message.compressed and size:
+                    self._decoder.decode(np.frombuffer(piece, np.uint8), data)
+                elif len(piece) == size:
+                    data[:] = np.frombuffer(piece, np.uint8)
+                else:
+                    raise ValueError(f"a piece has {len(piece)} bytes, not {size}")
+                checksum.update(data.data)
+            if layer.state:
+                arrays.append(halves[0])
             else:
-                raise ValueError(f"a piece has {len(piece)} bytes, not {data.size}")
-            checksum.update(data.data)
-            layers[index // 2, :, :, index % 2] = half.swapaxes(1, 2)
-            sent[index // 2] = True
+                by_page = rearrange(halves, "half (page t) h d -> page h half t d", t=layout.page_size)
+                arrays.append(np.ascontiguousarray(by_page))
         if checksum.intdigest() != message.checksum:
             raise ValueError("its checksum does not match")
-        return [layer if present else None for layer, present in zip(layers, sent, strict=True)]
+        return arrays
+
+
+def _bits(layer: LayerLayout) -> np.dtype:
+    return np.dtype(f"u{np.dtype(layer.dtype).itemsize}")

@@ -8,9 +8,10 @@ import jax
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from infire_jax.contracts.cache_spec import CacheSpec
 from infire_jax.layers.attention.cache import Cache, Caches
 from infire_jax.layers.attention.latent_layer import LatentAttention
-from infire_jax.layers.attention.layer import Attention
+from infire_jax.layers.attention.layer import Attention, KVShape
 from infire_jax.layers.linear import Vocabulary
 from infire_jax.layers.mixture import Mixture
 from infire_jax.layers.mlp import SwiGLU
@@ -32,7 +33,7 @@ class Block(nnx.Module):
         self.attention = config.attention_layer(name, layer, partition)
         self.mlp_norm = RMSNorm(f"{name}.post_attention_layernorm", size, epsilon)
         self.mlp = config.feed_forward(name, layer, partition)
-        self.gain = config.residual_gain
+        self.gain, self.rope = config.residual_gain, config.rope
 
     def __call__(
         self, x: Float[Array, "tokens hidden"], rotate: Rotation, cache: Cache
@@ -61,6 +62,10 @@ class ModelConfig(abc.ABC):
     @property
     def hidden(self) -> Axis:
         return Axis(self.hidden_size)
+
+    def block(self, layer: int, partition: Partition) -> Block:
+        """One layer. A family with another order of norms or layers returns a subclass of its own."""
+        return Block(self, layer, partition)
 
     @abc.abstractmethod
     def attention_layer(self, name: str, layer: int, partition: Partition) -> Attention | LatentAttention: ...
@@ -91,13 +96,13 @@ class Decoder(nnx.Module):
 
     def __init__(self, config: ModelConfig, partition: Partition, layers: range | None = None) -> None:
         self.layers = layers = range(config.layers) if layers is None else layers
-        self.rope, self.vocab = config.rope, partition.axis("vocab", config.vocab_size)
+        self.vocab = partition.axis("vocab", config.vocab_size)
         self.first, self.last = layers.start == 0, layers.stop == config.layers
         self.hidden = hidden = config.hidden
         self.embedding_gain, self.logits_gain = config.embedding_gain, config.logits_gain
         shared = self.first and config.head_name == config.embedding_name
         self.embedding = Vocabulary(config.embedding_name, self.vocab, hidden) if self.first else None
-        self.blocks = nnx.List([Block(config, layer, partition) for layer in layers])
+        self.blocks = nnx.List([config.block(layer, partition) for layer in layers])
         self.norm = RMSNorm("model.norm", config.hidden_size, config.norm_epsilon) if self.last else None
         self.head = Vocabulary(config.head_name, self.vocab, hidden) if self.last and not shared else None
         own = projections(self) if config.low_rank else {}
@@ -110,6 +115,17 @@ class Decoder(nnx.Module):
         """The head, or the embedding where it serves as both."""
         return self.embedding if self.head is None else self.head
 
+    @property
+    def cache_specs(self) -> list[CacheSpec]:
+        """What each layer keeps of a sequence."""
+        return [block.attention.cache_spec for block in self.blocks]
+
+    @property
+    def kv_shapes(self) -> tuple[KVShape, ...]:
+        """The distinct shapes of keys and values, once the weights' dtypes are known."""
+        layers = (block.attention for block in self.blocks)
+        return tuple(dict.fromkeys(layer.kv_shape for layer in layers if not layer.cache_spec.state))
+
     def __call__(
         self,
         x: Int[Array, " tokens"] | Float[Array, "tokens hidden"],
@@ -119,9 +135,9 @@ class Decoder(nnx.Module):
         """From token ids, or from the hidden states of the stage before, to this stage's hidden states."""
         if self.embedding is not None:
             x = scaled(self.embedding.embed(x), self.embedding_gain)
-        rotate = self.rope.at(positions)
+        rotations = {rope: rope.at(positions) for rope in dict.fromkeys(block.rope for block in self.blocks)}
         for place, block in enumerate(self.blocks):
-            x, caches[place] = run_block(block, x, rotate, caches[place])
+            x, caches[place] = run_block(block, x, rotations[block.rope], caches[place])
         return x
 
     def logits(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens local_vocab"]:
@@ -130,6 +146,6 @@ class Decoder(nnx.Module):
 
 
 @jax.jit
-def run_block(block: Block, x: Array, rotate: Rotation, cache: Cache) -> tuple[Array, Cache]:
-    """Jitted so that equal blocks are traced once. XLA inlines it."""
+def run_block(block: Block, x: Array, rotate: Rotation, cache: Any) -> tuple[Array, Any]:
+    """Apply a block. It is jitted so that equal blocks are traced once, and XLA inlines it."""
     return block(x, rotate, cache)

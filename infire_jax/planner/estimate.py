@@ -2,18 +2,19 @@
 
 import dataclasses
 import functools
+import math
 
 import numpy as np
 from jax.sharding import Mesh
 
 from infire_jax.engine import budget
+from infire_jax.engine.layer_pages import paging_of
 from infire_jax.engine.paging import Paging
 from infire_jax.engine.placement import Footprint, cut_layers
-from infire_jax.engine.programs import paging_of
 from infire_jax.kernels.registry import choose_attention
 from infire_jax.layers.attention.paged import PagedAttention
 from infire_jax.layers.mixture import Mixture
-from infire_jax.loading import abstract_stage, bytes_of
+from infire_jax.loading import abstract_stage
 from infire_jax.models import Decoder, ModelConfig
 from infire_sharding import MeshSpec, Partition, ShardingError, cheapest_cut, spans_of
 from unweight.formats import CODED, WeightFormat
@@ -55,20 +56,14 @@ class Shares:
     weights: Footprint
     attention: PagedAttention
     paging: Paging
-    page_bytes: int  # in one of the pool's arrays
-
-    def page_bytes_of(self, layers: range) -> int:
-        return self.page_bytes * self.paging.arrays(layers)
 
 
 @functools.lru_cache(maxsize=64)
 def shares_of(subject: Subject, tensor: int, expert: int) -> Shares:
     whole = subject.shapes(MeshSpec(tensor=tensor, expert=expert))
-    kv = whole.blocks[0].attention.kv_shape
-    attention = attention_for(Hopper(), (kv,))
-    page_bytes = bytes_of(attention.pool(1, kv.kv_heads, kv.head_dim, kv.dtype))
+    attention = attention_for(Hopper(), whole.kv_shapes)
     paging = paging_of(whole, attention, subject.batched_tokens)
-    return Shares(Footprint.of(whole, devices=1), attention, paging, page_bytes)
+    return Shares(Footprint.of(whole, devices=1), attention, paging)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,8 +84,10 @@ class Estimate:
 
         @functools.cache
         def tightness(layers: range) -> float:
+            if layers.start in shares.weights.joined:
+                return math.inf
             left = room - shares.weights.of_stage(layers)
-            pages = budget.pages_in(left, shares.page_bytes_of(layers))
+            pages = budget.pages_in(left, shares.paging.stage_page_bytes(layers))
             return 1 / pages if pages > 0 else 2 + max(-left, 0)
 
         counts = cheapest_cut(subject.model.layers, spec.pipeline, lambda _, layers: tightness(layers))[1]
@@ -130,12 +127,15 @@ class Estimate:
     @functools.cached_property
     def pages(self) -> int:
         """Every stage has as many as the tightest, and no more than all sequences could fill."""
-        most = min(budget.pages_in(self.room(each), self.shares.page_bytes_of(each)) for each in self.stages)
+        most = min(
+            budget.pages_in(self.room(each), self.shares.paging.stage_page_bytes(each))
+            for each in self.stages
+        )
         wanted = self.subject.sequences * self.shares.paging.pages_to_hold(self.subject.length)
         return max(0, min(most, wanted))
 
     def pool(self, layers: range) -> int:
-        return (self.pages + 1) * self.shares.page_bytes_of(layers) if self.pages else 0
+        return (self.pages + 1) * self.shares.paging.stage_page_bytes(layers) if self.pages else 0
 
     def tokens(self, sequences: int = 1) -> int:
         return self.shares.paging.capacity(self.pages, sequences)
@@ -148,7 +148,9 @@ class Estimate:
     def lacks(self, length: int) -> int:
         """The bytes that the tightest device would need besides, to hold one sequence of this length."""
         pages = self.shares.paging.pages_for(length) + 1
-        return max(0, *(pages * self.shares.page_bytes_of(each) - self.room(each) for each in self.stages))
+        return max(
+            0, *(pages * self.shares.paging.stage_page_bytes(each) - self.room(each) for each in self.stages)
+        )
 
     @property
     def total_weights(self) -> int:

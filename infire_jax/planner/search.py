@@ -24,11 +24,12 @@ def lacks(estimate: Estimate) -> int:
 def layouts(subject: Subject, hardware: Hardware) -> list[Estimate]:
     """Those that use every card, the fewest stages first, and then the most tensor parallelism."""
     count, experts = hardware.count, subject.experts
+    most_stages = subject.model.layers - len(shares_of(subject, 1, 1).weights.joined)
     specs = [
         MeshSpec(pipeline=count // size, tensor=size // expert, expert=expert)
         for size in range(CARDS_A_HOST, 0, -1)
         for expert in range(1, min(size, experts) + 1)
-        if count % size == 0 == size % expert and count // size <= subject.model.layers
+        if count % size == 0 == size % expert and count // size <= most_stages
         if count <= CARDS_A_HOST or CARDS_A_HOST % size == 0
     ]
     return [Estimate.roomiest(subject, spec, hardware.card_bytes) for spec in specs]

@@ -28,11 +28,11 @@ def pack_identity(layout: KVLayout, text_files: str) -> pb.Identity:
         protocol=PROTOCOL,
         model=layout.fingerprint,
         text_files=text_files,
-        layers=layout.layers,
-        kv_heads=layout.kv_heads,
+        layers=len(layout.layers),
+        kv_heads=max(layer.heads for layer in layout.layers),
         page_size=layout.page_size,
-        head_dim=layout.head_dim,
-        kv_dtype=layout.dtype,
+        head_dim=max(layer.dim for layer in layout.layers),
+        kv_dtype="+".join(sorted({layer.dtype for layer in layout.layers})),
     )
 
 

@@ -42,13 +42,13 @@ def embed(mesh: Mesh, gain: float, table: Vocabulary, ids: Int[Array, "*ids"]) -
 
 @functools.partial(jax.jit, static_argnums=0)
 def begin(
-    rope: Rope, x: Float[Array, "*tokens hidden"], mask: Int[Array, "*tokens"]
-) -> tuple[Float[Array, "*tokens hidden"], Rotation, Uncached]:
+    ropes: tuple[Rope, ...], x: Float[Array, "*tokens hidden"], mask: Int[Array, "*tokens"]
+) -> tuple[Float[Array, "*tokens hidden"], list[Rotation], Uncached]:
     """The inputs of the first block. Padding becomes zero, so that what it held reaches no other token."""
     places = Uncached.of(mask.reshape(-1, mask.shape[-1]).astype(jnp.int32))
     return (
         jnp.where(mask[..., None] != 0, x.astype(jnp.float32), 0),
-        rope.at(places.positions.ravel()),
+        [rope.at(places.positions.ravel()) for rope in ropes],
         places,
     )
 

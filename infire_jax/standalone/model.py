@@ -94,11 +94,12 @@ class Model(nnx.Module):
         shape = x.shape[:-1] if embedded else x.shape
         mask = np.ones(shape, np.int32) if mask is None else _as_array("mask", mask)
         self._check_shapes(shape, mask)
-        x, rotate, places = forward.begin(decoder.rope, x if embedded else self._embed(x, mask), mask)
+        ropes = tuple(dict.fromkeys(block.rope for block in decoder.blocks))
+        x, rotations, places = forward.begin(ropes, x if embedded else self._embed(x, mask), mask)
         states = []
         for block in decoder.blocks:
             states.append(x)
-            x = forward.run_block(mesh, block, x, rotate, places)
+            x = forward.run_block(mesh, block, x, rotations[ropes.index(block.rope)], places)
         return (*states, forward.run_norm(mesh, decoder.norm, x))
 
     def embed(self, ids: Any) -> Float[Array, "*ids hidden"]:

@@ -1,26 +1,35 @@
-"""The KV cache during one step, as a stage and as one layer sees it."""
+"""The cache during one step, as a layer sees it: keys and values, or a recurrent state."""
 
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, Shaped
+from jaxtyping import Array, Bool, Float, Float32, Int, Shaped
 
 from infire_jax.layers.attention.paged import Batch, PagedAttention
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Cache:
-    pool: Shaped[Array, "pages kv_heads ..."]
+class LayerCache:
+    pool: Shaped[Array, "pages ..."]
     batch: Batch
-    kernel: PagedAttention = dataclasses.field(metadata={"static": True})
 
     @property
     def live(self) -> Bool[Array, " tokens"]:
         """Which tokens are not padding."""
         return jnp.arange(len(self.batch.positions)) < self.batch.starts[-1]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Cache(LayerCache):
+    """The keys and values of an attention layer."""
+
+    kernel: PagedAttention = dataclasses.field(metadata={"static": True})
+    borrowed: bool = dataclasses.field(default=False, metadata={"static": True})  # from an earlier layer
 
     def attend(
         self,
@@ -30,25 +39,57 @@ class Cache:
         scale: float,
         behind: Int[Array, " tokens"] | int | None = None,
     ) -> tuple[Float[Array, "tokens heads dim"], "Cache"]:
-        """Add `k` and `v`, and attend causally, to no more than `behind` earlier positions if given."""
-        positions = self.batch.positions
+        """Add `k` and `v`, and attend causally, to no more than `behind` earlier positions if given.
+
+        A borrowed cache holds this step's keys and values already, and `k` and `v` go to the null page.
+        """
+        batch, positions = self.batch, self.batch.positions
         firsts = jnp.zeros_like(positions) if behind is None else jnp.maximum(positions - behind, 0)
-        out, pool = self.kernel(q, k, v, self.pool, self.batch, firsts, scale)
+        if self.borrowed:
+            batch = dataclasses.replace(batch, slots=jnp.zeros_like(batch.slots))
+        out, pool = self.kernel(q, k, v, self.pool, batch, firsts, scale)
         return out, dataclasses.replace(self, pool=pool)
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Caches:
-    """By a layer's place in its stage. Layers may share an array, so each is put back before the next."""
+class StateCache(LayerCache):
+    """The state of a recurrent layer. Its bits fill the start of a page, whatever the pool's dtype."""
 
-    kernel: PagedAttention
-    pools: list[Array]
-    batches: Sequence[Batch]  # of each page table
-    seats: Sequence[tuple[int, int]]  # each layer's table and array
+    shape: tuple[int, int] = dataclasses.field(metadata={"static": True})  # heads, and numbers for each
+    page_size: int = dataclasses.field(metadata={"static": True})
 
-    def __getitem__(self, layer: int) -> Cache:
-        table, array = self.seats[layer]
-        return Cache(self.pools[array], self.batches[table], self.kernel)
+    def scan(self, step: Callable[[Array, Any], tuple[Array, Any]], inputs: Any) -> tuple[Any, "StateCache"]:
+        """Apply `step(state, input) -> (state, output)` to each token. A sequence starts from zeros.
 
-    def __setitem__(self, layer: int, cache: Cache) -> None:
-        self.pools[self.seats[layer][1]] = cache.pool
+        Tokens go in order, since a sequence may start from a page that another fills in the same step.
+        """
+        batch, size = self.batch, self.page_size
+        tokens = jnp.arange(len(batch.positions))
+        sequences = jnp.searchsorted(batch.starts[1:-1], tokens, side="right", method="compare_all")
+        sources = batch.page_tables[sequences, jnp.maximum(batch.positions - 1, 0) // size]
+
+        def advance(pool: Array, token: tuple[Any, ...]) -> tuple[Array, Any]:
+            position, source, target, given = token
+            state, output = step(jnp.where(position > 0, read_state(pool, source, self.shape), 0), given)
+            return write_state(pool, target, state), output
+
+        each = (batch.positions, sources, batch.slots // size, inputs)
+        pool, outputs = jax.lax.scan(advance, self.pool, each)
+        return outputs, dataclasses.replace(self, pool=pool)
+
+
+def read_state(pool: Array, page: Int[Array, ""], shape: tuple[int, int]) -> Float32[Array, "heads size"]:
+    return pool[page, : 4 * math.prod(shape) // pool.dtype.itemsize].view(jnp.float32).reshape(shape)
+
+
+def write_state(pool: Array, page: Int[Array, ""], state: Float32[Array, "heads size"]) -> Array:
+    return jax.lax.dynamic_update_slice(pool, state.reshape(1, -1).view(pool.dtype), (page, 0))
+
+
+class Caches(Protocol):
+    """The caches of a stage, by a layer's place in it. Each is put back before the next is taken."""
+
+    def __getitem__(self, layer: int) -> LayerCache: ...
+
+    def __setitem__(self, layer: int, cache: LayerCache) -> None: ...

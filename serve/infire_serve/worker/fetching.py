@@ -16,8 +16,8 @@ from typing import Any
 import grpc
 
 from infire_jax.errors import Unavailable
-from infire_jax.handover.contract import BLOCK_TOKENS, KVBlock, KVLayout, Prefilled, PrefillJob
-from infire_jax.handover.packing import BlockPacker, token_bytes
+from infire_jax.handover.contract import KVBlock, KVLayout, Prefilled, PrefillJob
+from infire_jax.handover.packing import BlockPacker, block_bytes
 from infire_jax.rpc import links, worker_wire
 from infire_jax.rpc import worker_pb2 as pb
 from infire_serve.event_loop import call_on
@@ -129,7 +129,7 @@ class RemoteTransfer:
         """Moves the job's start on with each sound block, so that another source sends only the rest."""
         layout, length = self._intake.layout, len(self._job.token_ids)
         packer, self._call = BlockPacker(layout), call
-        most_bytes = 2 * BLOCK_TOKENS * token_bytes(layout) + SCORE_BYTES * length
+        most_bytes = 2 * block_bytes(layout) + SCORE_BYTES * length
         try:
             if self._cancelled:  # `cancel` may have looked before there was a call
                 call.cancel()

@@ -7,7 +7,6 @@ from typing import Any, cast
 from infire_jax.engine.engine import Engine
 from infire_jax.errors import ConfigError, InvalidRequest, Unavailable
 from infire_jax.frontend.text_engine import TextEngine
-from infire_jax.handover.packing import token_bytes
 from infire_jax.rpc import worker_pb2 as pb
 from infire_jax.rpc import worker_pb2_grpc, worker_wire
 from infire_serve import text_files
@@ -37,7 +36,7 @@ class _Loaded:
             info=model_info(text_engine),
             sources=sources.allowed,
         )
-        self.traffic = Traffic(token_bytes(layout))
+        self.traffic = Traffic(layout)
         self.intake = Intake(identity, layout, self.traffic, sources)
 
     def check_caller(self, role: str, identity: pb.Identity, caller: str) -> None:

@@ -2,18 +2,20 @@
 
 import threading
 
+from infire_jax.handover.contract import KVLayout
+from infire_jax.handover.packing import plain_bytes
 from infire_jax.rpc import worker_pb2 as pb
 
 
 class Traffic:
-    def __init__(self, token_bytes: int) -> None:
+    def __init__(self, layout: KVLayout) -> None:
         self.kv_bytes = self.wire_bytes = 0
-        self._token_bytes, self._lock = token_bytes, threading.Lock()
+        self._layout, self._lock = layout, threading.Lock()
 
     def count(self, block: pb.KVBlock) -> int:
         """Returns its size on the wire."""
         size = sum(map(len, block.pieces))
         with self._lock:
-            self.kv_bytes += (block.stop - block.start) * self._token_bytes
+            self.kv_bytes += plain_bytes(self._layout, block)
             self.wire_bytes += size
         return size

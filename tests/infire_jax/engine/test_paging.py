@@ -1,5 +1,5 @@
 from infire_jax.contracts.cache_spec import FULL, CacheSpec
-from infire_jax.engine.paging import Paging
+from infire_jax.engine.paging import Paging, Placement
 
 CHUNKED, WINDOWED = CacheSpec(chunk=8192), CacheSpec(window=4096)
 SCOUT = Paging.of(64, [CHUNKED, CHUNKED, CHUNKED, FULL] * 12, 512)
@@ -7,7 +7,16 @@ SCOUT = Paging.of(64, [CHUNKED, CHUNKED, CHUNKED, FULL] * 12, 512)
 
 def test_each_global_layer_of_scout_shares_its_array_with_three_chunked_ones():
     assert SCOUT.specs == (FULL, CHUNKED, CHUNKED, CHUNKED)
-    assert SCOUT.seats(range(4, 12)) == [(1, 0), (2, 0), (3, 0), (0, 0), (1, 1), (2, 1), (3, 1), (0, 1)]
+    assert [each[:2] for each in SCOUT.placements(range(4, 12))] == [
+        (1, 0),
+        (2, 0),
+        (3, 0),
+        (0, 0),
+        (1, 1),
+        (2, 1),
+        (3, 1),
+        (0, 1),
+    ]
     assert [SCOUT.arrays(layers) for layers in (range(48), range(24), range(2, 26), range(25))] == [
         12,
         6,
@@ -26,7 +35,7 @@ def test_a_sequence_of_scout_takes_its_global_tokens_and_one_chunk():
 
 def test_layers_of_one_kind_have_one_table():
     assert [Paging.of(16, [spec] * 3, 512).specs for spec in (FULL, WINDOWED)] == [(FULL,), (WINDOWED,)]
-    assert Paging(16).seats(range(5, 7)) == [(0, 0), (0, 1)]
+    assert Paging.of(16, [FULL] * 8, 512).placements(range(5, 7)) == [Placement(0, 0), Placement(0, 1)]
 
 
 def test_a_sequence_of_mistral_takes_its_window_and_one_step_however_long_it_is():
@@ -44,3 +53,10 @@ def test_a_pool_for_many_tokens_is_not_cut_to_one_window_or_chunk():
 def test_a_rare_kind_of_layer_does_not_multiply_the_tables():
     assert Paging.of(64, [FULL] + [WINDOWED] * 27, 512).specs == (FULL, *[WINDOWED] * 7)
     assert Paging.of(64, [FULL] * 27 + [WINDOWED], 512).specs == (FULL,)
+
+
+def test_smaller_pages_lie_side_by_side_in_an_arrays_page():
+    paging = Paging.of(64, [WINDOWED, WINDOWED, FULL] * 2, 512, sizes=[2048, 2048, 1024] * 2)
+    assert (paging.page_bytes, paging.specs) == (2048, (FULL, *[WINDOWED] * 4))
+    assert paging.placements(range(6))[2::3] == [Placement(0, 0, 0, 2), Placement(0, 0, 1, 2)]
+    assert paging.stage_page_bytes(range(6)) == 2048

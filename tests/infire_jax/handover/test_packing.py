@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from infire_jax import Unavailable
-from infire_jax.handover.contract import KVBlock, KVLayout
+from infire_jax.handover.contract import KVBlock, KVLayout, LayerLayout
 from infire_jax.handover.packing import BlockPacker
 
 
@@ -12,7 +12,9 @@ def block_of(dtype, page_size, tokens):
     size = np.dtype(dtype).itemsize
     layers = np.random.default_rng(0).integers(0, 256**size, shape, f"u{size}")
     layers *= np.arange(128).reshape(-1, 1, 1, page_size, 1) < tokens
-    return BlockPacker(KVLayout("", 3, 2, page_size, 8, dtype)), KVBlock(256, 256 + tokens, list(layers))
+    return BlockPacker(KVLayout("", page_size, (LayerLayout(2, 8, dtype),) * 3)), KVBlock(
+        256, 256 + tokens, list(layers)
+    )
 
 
 @pytest.mark.parametrize("compress", [False, True])
