@@ -63,7 +63,7 @@ class Run:
         self.tokens += delta.token_ids
         self.done = delta.usage is not None
         if self.done or len(self.tokens) % TURN == 0:
-            jax.block_until_ready(self._llm._engine.pipelines["both"].stages[0].pools)
+            jax.block_until_ready(self._llm._engine.runners["both"].stages[0].pools)
             self._paused.put(time.perf_counter())
             if not self.done:
                 self._resumed.get()

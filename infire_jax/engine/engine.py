@@ -11,9 +11,8 @@ from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.contract import EngineStats, Request, Sink, Span, StageReport, Ticket
 from infire_jax.engine.loop import Loop
 from infire_jax.engine.pages import PageAllocator
-from infire_jax.engine.pipeline import Pipeline
+from infire_jax.engine.pipeline import ModelRunner
 from infire_jax.engine.scheduler import Limits, Scheduler
-from infire_jax.engine.sides import Side
 from infire_jax.engine.startup import start
 from infire_jax.errors import InvalidRequest
 from infire_jax.handover.contract import Prefiller, PrefillJob, Role, Transfer
@@ -44,12 +43,16 @@ class Engine:
         hosts: Hosts | None = None,
     ) -> None:
         self.role, self._hosts = role, hosts or Hosts()
-        sides, self.info, self.kv_layout = start(config, role, self._hosts, matmul)
-        self._sides = sides + [side.draft for side in sides if side.draft]
-        self.pipelines = {side.pipeline.role: side.pipeline for side in self._sides}
-        self._loops = {side.pipeline.role: loop_for(config, side) for side in sides}
+        runners, self.info, self.kv_layout = start(config, role, self._hosts, matmul)
+        self.runners = {runner.role: runner for runner in runners}
+        draft, vocab_size = self.runners.get("draft"), self.info.vocab_size
+        self._loops = {
+            runner.role: loop_for(config, runner, draft, vocab_size)
+            for runner in runners
+            if runner is not draft
+        }
         # Also when the interpreter exits, which a thread inside XLA would not survive.
-        self._stop = weakref.finalize(self, stop, list(self._loops.values()), list(self.pipelines.values()))
+        self._stop = weakref.finalize(self, stop, list(self._loops.values()), list(self.runners.values()))
 
     @property
     def failure(self) -> Exception | None:
@@ -84,17 +87,17 @@ class Engine:
     def stages(self) -> list[StageReport]:
         return [
             dataclasses.replace(report, busy_seconds=busy)
-            for side in self._sides
-            for report, busy in zip(side.reports, side.pipeline.timeline.busy_seconds, strict=True)
+            for runner in self.runners.values()
+            for report, busy in zip(runner.reports, runner.timeline.busy_seconds, strict=True)
         ]
 
     def timeline(self) -> list[Span]:
-        spans = (span for pipeline in self.pipelines.values() for span in pipeline.timeline.spans())
+        spans = (span for runner in self.runners.values() for span in runner.timeline.spans())
         return sorted(spans, key=lambda span: span.start)
 
     def warm_up(self) -> None:
-        for pipeline in self.pipelines.values():
-            pipeline.warm_up()
+        for runner in self.runners.values():
+            runner.warm_up()
         self._hosts.gather("compiled")
 
     def close(self) -> None:
@@ -102,44 +105,44 @@ class Engine:
 
 
 def follow(config: EngineConfig, hosts: Hosts) -> None:
-    """On every host but rank 0: load this host's shards, and carry out orders until rank 0 stops."""
+    """On every host but rank 0: load this host's shards, and run rank 0's steps until it stops."""
     with contextlib.suppress(Dismissed):
-        (side,), _, _ = start(config, "both", hosts)
-        side.pipeline.warm_up()
+        (runner,), _, _ = start(config, "both", hosts)
+        runner.warm_up()
         hosts.gather("compiled")
         logger.info("ready: host %d follows host 0", hosts.rank)
         while True:
-            side.pipeline.launch(hosts.receive(0, "order"))
+            runner.launch(hosts.receive(0, "step"))
 
 
-def loop_for(config: EngineConfig, side: Side) -> Loop:
-    stages = len(side.reports)
+def loop_for(config: EngineConfig, runner: ModelRunner, draft: ModelRunner | None, vocab_size: int) -> Loop:
+    stages = len(runner.reports)
     limits = Limits(
         config.max_num_seqs,
         config.max_num_batched_tokens,
         min(config.max_micro_batches or stages, stages),
-        LEAST_MICRO_BATCH.get(side.platform, 64),
+        LEAST_MICRO_BATCH.get(runner.platform, 64),
     )
-    paging = side.pipeline.buckets.paging
-    scheduler = Scheduler(limits, PageAllocator(side.pages, paging.page_size), paging)
-    if not config.speculation or side.pipeline.role == "prefill":
-        return Loop(scheduler, side.pipeline, None)
-    drafter = DraftModel(side.draft.pipeline, side.draft.pages, side.vocab_size) if side.draft else Lookup()
+    paging = runner.buckets.paging
+    scheduler = Scheduler(limits, PageAllocator(runner.pages, paging.page_size), paging)
+    if not config.speculation or runner.role == "prefill":
+        return Loop(scheduler, runner, None)
+    drafter = DraftModel(draft, vocab_size) if draft else Lookup()
     logger.info(
         "speculating by %s, up to %d tokens", config.draft_model or "n-gram look-up", config.most_drafts
     )
     always = config.speculate == "always"
     speculator = Speculator(scheduler, drafter, config.most_drafts, config.decode_tokens, always)
-    return Loop(scheduler, side.pipeline, speculator)
+    return Loop(scheduler, runner, speculator)
 
 
-def stop(loops: list[Loop], pipelines: Iterable[Pipeline]) -> None:
+def stop(loops: list[Loop], runners: Iterable[ModelRunner]) -> None:
     if threading.current_thread().name.startswith("infire-"):
         # The garbage collector or a sink got here, on one of the threads that are waited for below.
-        threading.Thread(target=stop, args=(loops, pipelines), daemon=False).start()
+        threading.Thread(target=stop, args=(loops, runners), daemon=False).start()
         return
     for loop in reversed(loops):  # decode first, since it waits for prefill
         loop.stop()
-    for pipeline in pipelines:
-        pipeline.hosts.close()
-        pipeline.close()
+    for runner in runners:
+        runner.hosts.close()
+        runner.close()

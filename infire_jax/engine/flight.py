@@ -7,19 +7,19 @@ from collections.abc import Iterator
 import numpy as np
 
 from infire_jax.engine.contract import Score
-from infire_jax.engine.inputs import draws_of, forward_inputs, padded
+from infire_jax.engine.inputs import ids_of, padded
 from infire_jax.engine.masks import Masks
-from infire_jax.engine.orders import Finish, Forward, Outcome, Scores
+from infire_jax.engine.orders import Outcome, Scores
 from infire_jax.engine.penalties import Penalties
-from infire_jax.engine.pipeline import Pipeline
+from infire_jax.engine.pipeline import ModelRunner
 from infire_jax.engine.scheduler import Chunk, Step
 from infire_jax.engine.sequence import Row, Sequence
 
 
 class Flight:
-    def __init__(self, pipeline: Pipeline, step: Step, oldest: "Flight | None") -> None:
+    def __init__(self, runner: ModelRunner, step: Step, oldest: "Flight | None") -> None:
         """Launch the forward pass. It may feed on the tokens of the oldest step before they are read."""
-        self.pipeline, self.step = pipeline, step
+        self.runner, self.step = runner, step
         self.finals = [chunk for chunk in step.chunks if chunk.final]
         self._rows: list[Row] = []
         self._first_rows: dict[Sequence, int] = {}
@@ -27,40 +27,33 @@ class Flight:
             self._first_rows[chunk.sequence] = len(self._rows)
             self._rows += [Row(chunk.sequence, chunk.drafts[:end]) for end in range(1 + len(chunk.drafts))]
         self._scored: list[tuple[Sequence, ...]] = []
-        ids, batches = forward_inputs(pipeline.buckets, step, oldest._first_rows if oldest else {})
+        ids = ids_of(runner.buckets, step, oldest._first_rows if oldest else {})
         self.feeds_on_oldest, feeds_on = min(ids.tolist()) < 0, None
         if oldest and self.feeds_on_oldest:
-            if pipeline.feeds_itself:
+            if runner.feeds_itself:
                 feeds_on = oldest.step.number
             else:
                 assert oldest.outcome.tokens is not None
                 ids[ids < 0] = np.maximum(oldest.outcome.tokens[~ids[ids < 0]], 0)
-        pipeline.launch(Forward(step.number, ids, batches, feeds_on))
+        runner.forward(step, ids, feeds_on)
 
     def sample(self, penalties: Penalties, masks: Masks) -> None:
         """Launch the sampler, once the earlier tokens of this step's sequences have been read."""
-        chunks, buckets = self.step.chunks, self.pipeline.buckets
-        ends = list(itertools.accumulate(len(chunk.positions) for chunk in chunks))
-        size = buckets.for_rows(len(self._rows))
-        order = Finish(
-            scored=list(self._prompt_blocks(ends)),
-            rows=[
-                row
-                for end, chunk in zip(ends, chunks, strict=True)
-                if chunk.final
-                for row in range(end - 1 - len(chunk.drafts), end)
-            ],
-            adjustments=penalties.adjustments(self._rows),
-            draws=draws_of(self._rows, size),
-            logprobs=any(chunk.sequence.sampling.logprobs is not None for chunk in self.finals),
-            allowed=masks.allowed(self._rows, size),
+        ends = list(itertools.accumulate(len(chunk.positions) for chunk in self.step.chunks))
+        places = (
+            place
+            for end, chunk in zip(ends, self.step.chunks, strict=True)
+            if chunk.final
+            for place in range(end - 1 - len(chunk.drafts), end)
         )
-        self.pipeline.launch(order)
+        rows, scored = dict(zip(places, self._rows, strict=True)), list(self._prompt_blocks(ends))
+        logprobs = any(chunk.sequence.sampling.logprobs is not None for chunk in self.finals)
+        self.runner.sample(rows, penalties, masks, scored, logprobs)
 
     @functools.cached_property
     def outcome(self) -> Outcome:
         """Waits. Only the oldest step may ask."""
-        return self.pipeline.read()
+        return self.runner.read()
 
     def read(self) -> Iterator[tuple[Chunk, list[tuple[int, Score | None]]]]:
         """Wait for the step, and yield the new tokens of each chunk that got any.
@@ -90,7 +83,7 @@ class Flight:
             for end, chunk in zip(ends, self.step.chunks, strict=True)
             for position in chunk.scored
         ]
-        block = self.pipeline.buckets.sequences
+        block = self.runner.buckets.sequences
         for start in range(0, len(entries), block):
             sequences, rows, targets = zip(*entries[start : start + block], strict=True)
             self._scored.append(sequences)

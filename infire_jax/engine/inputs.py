@@ -99,22 +99,23 @@ class Adjustments:
 
 def blank_forward(buckets: Buckets, size: int, decode: bool) -> tuple[np.ndarray, list[Batch]]:
     """A step of nothing but padding, as the programs take it."""
-    tables = range(len(buckets.paging.specs))
-    batches = [place(buckets, Step(0, decode, ()), table, size) for table in tables]
-    return padded([], size, PADDING), list(map(buckets.widened, tables, batches))
+    batches = batches_of(buckets, Step(0, decode, ()), size)
+    return padded([], size, PADDING), [buckets.widened(table, batch) for table, batch in enumerate(batches)]
 
 
-def forward_inputs(
-    buckets: Buckets, step: Step, unread: abc.Mapping[Sequence, int]
-) -> tuple[np.ndarray, list[Batch]]:
-    """A step's token ids, and their places on each table. The id `~row` is the `unread` token of that row."""
+def ids_of(buckets: Buckets, step: Step, unread: abc.Mapping[Sequence, int]) -> np.ndarray:
+    """A step's token ids, padded to its program's size. The id `~row` is the `unread` token of that row."""
     ids: list[int] = []
     for chunk in step.chunks:
         known = chunk.sequence.tokens[chunk.positions.start : chunk.positions.stop]
         ids += [*known, *chunk.drafts] or [~unread[chunk.sequence]]
     size = next(size for size in (buckets.rows if step.decode else buckets.tokens) if size >= len(ids))
-    batches = [place(buckets, step, table, size) for table in range(len(buckets.paging.specs))]
-    return padded(ids, size, PADDING), batches
+    return padded(ids, size, PADDING)
+
+
+def batches_of(buckets: Buckets, step: Step, size: int) -> list[Batch]:
+    """The places of a step's tokens on each page table."""
+    return [place(buckets, step, table, size) for table in range(len(buckets.paging.specs))]
 
 
 def place(buckets: Buckets, step: Step, table: int, size: int) -> Batch:

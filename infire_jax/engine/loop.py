@@ -14,7 +14,7 @@ from infire_jax.engine.contract import EngineStats, Request, Score, Sink, TokenE
 from infire_jax.engine.flight import Flight
 from infire_jax.engine.masks import Masks
 from infire_jax.engine.penalties import Penalties
-from infire_jax.engine.pipeline import STUCK_SECONDS, Pipeline
+from infire_jax.engine.pipeline import STUCK_SECONDS, ModelRunner
 from infire_jax.engine.sampler import BROKEN
 from infire_jax.engine.scheduler import Scheduler, Step
 from infire_jax.engine.sequence import Sequence
@@ -36,9 +36,9 @@ class Ticket:
 
 
 class Loop:
-    def __init__(self, scheduler: Scheduler, pipeline: Pipeline, speculator: Speculator | None) -> None:
+    def __init__(self, scheduler: Scheduler, runner: ModelRunner, speculator: Speculator | None) -> None:
         self.failure: Exception | None = None
-        self._scheduler, self._pipeline, self._speculator = scheduler, pipeline, speculator
+        self._scheduler, self._runner, self._speculator = scheduler, runner, speculator
         self._penalties, self._masks = Penalties(), Masks()
         self._in_flight: deque[Flight] = deque()
         self._errands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
@@ -47,11 +47,11 @@ class Loop:
         self._turns = 0
         self._turn_began: float | None = None
         self._entered: weakref.WeakSet[Sequence] = weakref.WeakSet()
-        self._exports = Exports(scheduler, pipeline)
-        self._fetches = Fetches(scheduler, pipeline, self._errands.put, self._fail)
+        self._exports = Exports(scheduler, runner)
+        self._fetches = Fetches(scheduler, runner, self._errands.put, self._fail)
         self._thread = threading.Thread(target=self._run, name="infire-engine", daemon=True)
         self._thread.start()
-        pipeline.hosts.on_failure(self.abort)
+        runner.hosts.on_failure(self.abort)
 
     def submit(self, request: Request, sink: Sink, prefiller: Prefiller | None = None) -> Ticket:
         sequences = [Sequence(request, index, sink, prefiller) for index in range(request.sampling.n)]
@@ -121,17 +121,17 @@ class Loop:
             busy = False
             while self._open:
                 self._run_errands(wait=not busy)
-                if self._pipeline.role == "prefill":
+                if self._runner.role == "prefill":
                     self._exports.tend()
-                elif self._pipeline.role == "decode":
+                elif self._runner.role == "decode":
                     self._fetches.tend()
                 busy = self._open and self._step()
                 self._turns += 1
         except Exception as error:
-            if self._pipeline.hosts.count > 1:
+            if self._runner.hosts.count > 1:
                 time.sleep(0.2)  # if a host was lost, its link tells it better than the collective did
             self.abort(error)
-            self._pipeline.hosts.fail(error)
+            self._runner.hosts.fail(error)
         self._turn_away()
         self._fetches.close()
         for sequence in [*self._scheduler.running, *self._scheduler.waiting]:
@@ -151,15 +151,13 @@ class Loop:
     def _step(self) -> bool:
         """Launch a step before reading the oldest one, so that the devices work while the host does."""
         in_flight, most = self._in_flight, self._scheduler.limits.in_flight
-        if (
-            len(in_flight) == most < len(self._pipeline.ranks)
-        ):  # one more would not wait, but find a free stage
+        if len(in_flight) == most < len(self._runner.ranks):  # one more would not wait, but find a free stage
             self._land(in_flight.popleft())
             return True
         step = self._plan()
         if step is None and not in_flight:
             return False
-        flight = Flight(self._pipeline, step, in_flight[0] if in_flight else None) if step else None
+        flight = Flight(self._runner, step, in_flight[0] if in_flight else None) if step else None
         if flight is None or flight.feeds_on_oldest or len(in_flight) >= most:
             self._land(in_flight.popleft())
         if flight is not None:
@@ -177,7 +175,7 @@ class Loop:
         results = list(flight.read())
         if self._speculator and flight.step.decode:
             accepted = [len(tokens) - 1 for _, tokens in results]
-            self._speculator.learn(flight.step, accepted, flight.outcome.seconds * len(self._pipeline.ranks))
+            self._speculator.learn(flight.step, accepted, flight.outcome.seconds * len(self._runner.ranks))
         for chunk, tokens in results:
             for place, (token, score) in enumerate(tokens):
                 if chunk.sequence.ended:  # it stopped or was cancelled after this step was launched

@@ -1,7 +1,7 @@
-"""Runs steps through the list of stages, and then through the sampler.
+"""Runs steps through the pipeline's stages, and then through the sampler.
 
-Every host carries out the same orders in the same sequence, each on the stages that have a device of its
-own. Rank 0 gives the orders and reads the outcomes.
+Every host launches the same steps in the same order, each on the stages that have a device of its own. Rank 0
+sends them the inputs and reads the outputs.
 """
 
 import functools
@@ -15,11 +15,14 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from infire_jax.engine.contract import Span
-from infire_jax.engine.inputs import PADDING, Buckets, padded
+from infire_jax.engine.contract import Span, StageReport
+from infire_jax.engine.inputs import PADDING, Buckets, batches_of, draws_of, padded
+from infire_jax.engine.masks import Masks
 from infire_jax.engine.orders import Finish, Forward, Outcome
-from infire_jax.engine.penalties import blank_adjustments
+from infire_jax.engine.penalties import Penalties, blank_adjustments
 from infire_jax.engine.programs import Duty, Name
+from infire_jax.engine.scheduler import Step
+from infire_jax.engine.sequence import Row
 from infire_jax.engine.stage import Stage
 from infire_jax.engine.timeline import Timeline
 from infire_jax.hosts.group import Hosts
@@ -29,24 +32,24 @@ from unweight.cgroups import cores
 STUCK_SECONDS = 2.0  # to wait for a thread that may be in a collective with a lost host
 
 
-class Pipeline:
-    """`stages` are this host's, by their place. `ranks` has the hosts of every stage, in order."""
+class ModelRunner:
+    """A model on one mesh, with its KV cache. It takes steps as host data, and gives their outputs.
+
+    `stages` are this host's, by their place. `ranks` has the hosts of every stage, and `reports` their sizes.
+    """
 
     def __init__(
         self,
+        role: Duty,
         stages: Mapping[int, Stage],
         ranks: Sequence[Sequence[int]],
+        reports: Sequence[StageReport],
         buckets: Buckets,
+        pages: int,
         hosts: Hosts,
-        role: Duty,
     ) -> None:
-        self.stages, self.ranks, self.buckets, self.hosts, self.role = (
-            dict(stages),
-            ranks,
-            buckets,
-            hosts,
-            role,
-        )
+        self.role, self.stages, self.ranks, self.reports = role, dict(stages), ranks, reports
+        self.buckets, self.pages, self.hosts = buckets, pages, hosts
         title = f"{role} stages" if role != "both" else "stages" if len(ranks) > 1 else None
         self.timeline = Timeline(len(ranks), title)
         hosts.subscribe("span", self.timeline.add)
@@ -56,6 +59,10 @@ class Pipeline:
         self._all_allowed: dict[int, Array] = {}
         no_tokens = np.zeros(buckets.sequences, np.int32)
         self._no_tokens = stages[0].receive(no_tokens) if 0 in stages else None
+
+    @property
+    def platform(self) -> str:
+        return next(iter(self.stages.values())).programs.mesh.devices.flat[0].platform
 
     @property
     def feeds_itself(self) -> bool:
@@ -76,18 +83,35 @@ class Pipeline:
         finally:
             compilers.shutdown(cancel_futures=True)
 
-    def launch(self, order: Forward | Finish) -> None:
-        """Waits only where other hosts are involved."""
+    def forward(self, step: Step, ids: np.ndarray, feeds_on: int | None = None) -> None:
+        """Launch a step's forward pass. The id `~row` takes that row of the tokens of the step `feeds_on`."""
+        self.launch(Forward(step.number, ids, batches_of(self.buckets, step, len(ids)), feeds_on))
+
+    def sample(
+        self,
+        rows: Mapping[int, Row],
+        penalties: Penalties,
+        masks: Masks,
+        scored: Sequence[tuple[list[int], np.ndarray]] = (),
+        logprobs: bool = False,
+    ) -> None:
+        """Launch the sampler for the step that was launched last. `rows` are by their place in that step."""
+        each, size = list(rows.values()), self.buckets.for_rows(len(rows))
+        changes, allowed = penalties.adjustments(each), masks.allowed(each, size)
+        self.launch(Finish(list(scored), list(rows), changes, draws_of(each, size), logprobs, allowed))
+
+    def launch(self, inputs: Forward | Finish) -> None:
+        """Run half a step on this host's stages. It waits only where other hosts are involved."""
         if self.hosts.rank == 0:
-            self.hosts.broadcast("order", order)
-        if isinstance(order, Forward):
-            self._forward(order)
+            self.hosts.broadcast("step", inputs)
+        if isinstance(inputs, Forward):
+            self._forward(inputs)
         elif self._last in self.stages:
-            self._finish(order)
+            self._finish(inputs)
 
     def read(self) -> Outcome:
         """Wait for the oldest step that has not been read."""
-        return self.hosts.receive(self.ranks[-1][0], "outcome")
+        return self.hosts.receive(self.ranks[-1][0], "output")
 
     def extract(
         self, tables: Sequence[Sequence[int]], start: int, stop: int, position: int
@@ -127,31 +151,31 @@ class Pipeline:
             stage.close(STUCK_SECONDS if self.hosts.count > 1 else None)
         self.stages, self._unfinished = {}, None
 
-    def _forward(self, order: Forward) -> None:
-        name: Name = "decode" if order.batches[0].decode else "prefill"
-        x: Any = order.ids
-        batches = [self.buckets.widened(table, batch) for table, batch in enumerate(order.batches)]
+    def _forward(self, inputs: Forward) -> None:
+        name: Name = "decode" if inputs.batches[0].decode else "prefill"
+        x: Any = inputs.ids
+        batches = [self.buckets.widened(table, batch) for table, batch in enumerate(inputs.batches)]
         for index, stage in self.stages.items():
-            stage.compiled(name, len(order.ids))  # first, so that it does not count as work
+            stage.compiled(name, len(inputs.ids))  # first, so that it does not count as work
             tokens = None
             if index == 0:
-                fed = order.feeds_on is not None
-                tokens = stage.receive(dict(self._tokens)[order.feeds_on or 0]) if fed else self._no_tokens
+                fed = inputs.feeds_on is not None
+                tokens = stage.receive(dict(self._tokens)[inputs.feeds_on or 0]) if fed else self._no_tokens
             elif index - 1 in self.stages:
                 x = stage.receive(x)
             else:
                 x = stage.receive(self.hosts.receive(self.ranks[index - 1][0], f"hidden {index}"))
             launched, given = time.perf_counter(), x if index else tokens
             # The pools are donated: the old arrays are dead once this returns.
-            x, stage.pools = stage.run(name, len(order.ids), stage.weights, stage.pools, x, batches, tokens)
+            x, stage.pools = stage.run(name, len(inputs.ids), stage.weights, stage.pools, x, batches, tokens)
             if index == self._last:
-                self._unfinished = order, launched, given, x
+                self._unfinished = inputs, launched, given, x
             else:
-                stage.watch(launched, given, x, functools.partial(self._done, index, order, x))
+                stage.watch(launched, given, x, functools.partial(self._done, index, inputs, x))
 
     def _finish(self, finish: Finish) -> None:
         assert self._unfinished is not None
-        order, launched, given, output = self._unfinished
+        inputs, launched, given, output = self._unfinished
         last = self.stages[self._last]
 
         def head(rows: list[int]) -> Array:
@@ -164,23 +188,26 @@ class Pipeline:
         prompt_scores = [score(head(rows), targets) for rows, targets in finish.scored]
         tokens = scores = None
         if finish.rows:
-            logits = output if order.batches[0].decode else head(finish.rows)
+            logits = output if inputs.batches[0].decode else head(finish.rows)
             adjusted = self._adjust(last, logits, finish)
             if any(finish.draws.temperature.tolist()):
                 tokens = last.run("sample", len(logits), adjusted, finish.draws)
             else:
                 tokens = last.run("greedy", len(logits), adjusted)
-            self._tokens.append((order.step, tokens))
+            self._tokens.append((inputs.step, tokens))
             scores = score(logits, tokens) if finish.logprobs else None
         results = tokens, scores, prompt_scores
         last.watch(
-            launched, given, (output, results), functools.partial(self._done, self._last, order, results)
+            launched, given, (output, results), functools.partial(self._done, self._last, inputs, results)
         )
 
     def _adjust(self, last: Stage, logits: Array, finish: Finish) -> Array:
         rows = len(logits)
         if finish.allowed is not None:
-            allowed, calls = last.receive(finish.allowed), finish.adjustments or [blank_adjustments()]
+            mask, width = finish.allowed, last.programs.mask_bytes
+            if mask.shape[1] != width:  # a draft model's vocabulary may be padded differently
+                mask = np.pad(mask, ((0, 0), (0, width)))[:, :width]
+            allowed, calls = last.receive(mask), finish.adjustments or [blank_adjustments()]
         elif calls := finish.adjustments:
             if rows not in self._all_allowed:  # kept, so that penalties alone send no mask
                 self._all_allowed[rows] = last.receive(last.programs.all_allowed(rows))
@@ -189,20 +216,20 @@ class Pipeline:
             logits = last.run("adjust", rows, logits, changes, allowed)
         return logits
 
-    def _done(self, index: int, order: Forward, results: Any, start: float, seconds: float) -> None:
+    def _done(self, index: int, inputs: Forward, results: Any, start: float, seconds: float) -> None:
         """On the stage's thread. The first of its hosts speaks for it."""
         hosts = self.hosts
         if hosts.rank != self.ranks[index][0]:
             return
-        program = "decode" if order.batches[0].decode else "prefill"
+        program = "decode" if inputs.batches[0].decode else "prefill"
         hosts.send(
             0,
             "span",
-            Span(self.role, index, order.step, program, int(order.batches[0].starts[-1]), start, seconds),
+            Span(self.role, index, inputs.step, program, int(inputs.batches[0].starts[-1]), start, seconds),
         )
         if index == self._last:
             tokens, scores, prompt_scores = jax.tree.map(np.asarray, results)
-            hosts.send(0, "outcome", Outcome(tokens, scores, prompt_scores, seconds))
+            hosts.send(0, "output", Outcome(tokens, scores, prompt_scores, seconds))
             return
         for rank in self.ranks[index + 1]:
             if rank not in self.ranks[index]:

@@ -72,6 +72,7 @@ class Programs:
             model.first,
             model.last,
         )
+        self.mask_bytes = -(-model.vocab.size // 8)
         self._by_vocab = BY_HEAD if model.vocab.ways > 1 else jax.P()
         self._compiled: dict[tuple[Name, int], jax.stages.Compiled] = {}
         self._locks = {key: threading.Lock() for role in NEEDS for key in self.needed(role)}
@@ -144,7 +145,7 @@ class Programs:
         return [(specs[self._placements[layer].table], self._layers[layer].block) for layer in self._owners]
 
     def all_allowed(self, rows: int) -> np.ndarray:
-        return np.full((rows, -(-self._vocab.size // 8)), 0xFF, np.uint8)
+        return np.full((rows, self.mask_bytes), 0xFF, np.uint8)
 
     def allocate_pools(self) -> list[Array]:
         pool = self.pools[0]

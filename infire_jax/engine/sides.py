@@ -1,4 +1,4 @@
-"""From loaded weights to a pipeline that can run: its KV cache and its programs."""
+"""From loaded weights to a `ModelRunner`: its KV cache and its programs."""
 
 import dataclasses
 import logging
@@ -8,7 +8,7 @@ from infire_jax.engine import placement
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.contract import StageReport
 from infire_jax.engine.inputs import Buckets
-from infire_jax.engine.pipeline import Pipeline
+from infire_jax.engine.pipeline import ModelRunner
 from infire_jax.engine.pool_size import size_cache
 from infire_jax.engine.programs import Programs
 from infire_jax.engine.stage import Stage
@@ -32,39 +32,26 @@ class Draft:
     beside: int  # the stage of the model that shares its device
 
 
-@dataclasses.dataclass
-class Side:
-    """One mesh, loaded."""
-
-    pipeline: Pipeline
-    platform: str
-    pages: int
-    length: int  # of the longest sequence
-    vocab_size: int
-    reports: list[StageReport]
-    draft: "Side | None" = None
-
-
 def allocate(
     config: EngineConfig, plan: MeshPlan, parts: dict[int, Decoder], hosts: Hosts, draft: Draft | None
-) -> Side:
-    """Give the KV cache the memory that the weights have left. A draft model gets as many pages."""
+) -> list[ModelRunner]:
+    """Give the KV cache the memory that the weights have left. A draft model's runner comes second."""
     page_bytes, role = plan.page_bytes, cast(Role, plan.role)
     if draft:  # on one device, but the fullest one limits them all
         page_bytes[draft.beside] += draft.plan.page_bytes[0] * plan.meshes[draft.beside].size
     pages, length = size_cache(config, role, plan.model, plan.meshes, page_bytes, plan.paging, hosts)
-    side = assemble(config, plan, parts, hosts, pages, length)
+    runners = [assemble(config, plan, parts, hosts, pages, length)]
     if draft:
         reach = draft.plan.paging.longest(pages, min(length, draft.plan.model.context))
         if reach < length:
             logger.warning("the draft model guesses only within the first %d of %d tokens", reach, length)
-        side.draft = assemble(config, draft.plan, draft.parts, Hosts(), pages, max(reach, 1))
-    return side
+        runners.append(assemble(config, draft.plan, draft.parts, Hosts(), pages, max(reach, 1)))
+    return runners
 
 
 def assemble(
     config: EngineConfig, plan: MeshPlan, parts: dict[int, Decoder], hosts: Hosts, pages: int, length: int
-) -> Side:
+) -> ModelRunner:
     meshes, attention = plan.meshes, plan.attention
     if config.speculation and plan.role != "prefill" and any(spec.state for spec in plan.paging.specs):
         raise ConfigError("speculation needs to undo rejected tokens, which a recurrent layer's state cannot")
@@ -82,5 +69,4 @@ def assemble(
         StageReport(plan.role, index, placement.device_names(mesh, hosts.count), layers, *by_stage[index])
         for index, (mesh, layers) in enumerate(zip(meshes, plan.cuts, strict=True))
     ]
-    pipeline = Pipeline(stages, plan.ranks, buckets, hosts, plan.role)
-    return Side(pipeline, meshes[0].devices.flat[0].platform, pages, length, plan.model.vocab_size, reports)
+    return ModelRunner(plan.role, stages, plan.ranks, reports, buckets, pages, hosts)

@@ -12,7 +12,8 @@ from infire_jax.engine.compile_cache import shun_compile_cache, use_compile_cach
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.contract import EngineInfo, Memory
 from infire_jax.engine.devices import find_devices, report_share
-from infire_jax.engine.sides import Draft, Side, allocate
+from infire_jax.engine.pipeline import ModelRunner
+from infire_jax.engine.sides import Draft, allocate
 from infire_jax.engine.weights import load, local_devices, plan, ranks_of
 from infire_jax.errors import ConfigError
 from infire_jax.handover.contract import KVLayout, Role
@@ -33,7 +34,7 @@ logger = logging.getLogger("infire_jax")
 @placement.as_config_error()
 def start(
     config: EngineConfig, role: Role, hosts: Hosts, given: Backend | None = None
-) -> tuple[list[Side], EngineInfo, KVLayout]:
+) -> tuple[list[ModelRunner], EngineInfo, KVLayout]:
     """Load each mesh of a role, prefill before decode. Every one of the `hosts` makes this call."""
     spec = placement.sharding_of(config)
     specs, devices = spec.meshes(role), find_devices(config.cpu_devices)
@@ -90,19 +91,19 @@ def start(
         if spanning:
             hosts.require_same(identity.kernels_of(plans[0].matmul, plans[0].attention))
         loaded = [load(config, each, model, hosts) for each in plans]
-    sides = [
-        allocate(
+    runners = [
+        runner
+        for each, parts in zip(plans, loaded, strict=True)
+        for runner in allocate(
             config, each, parts, hosts if each is plans[0] else Hosts(), draft if each is plans[-1] else None
         )
-        for each, parts in zip(plans, loaded, strict=True)
     ]
 
-    reports = [report for side in sides for report in side.reports]
-    if draft and sides[-1].draft:
-        reports, dense_bytes = reports + sides[-1].draft.reports, dense_bytes + draft.dense_bytes
+    reports, own = [report for runner in runners for report in runner.reports], runners[: len(plans)]
+    dense_bytes += draft.dense_bytes if draft else 0
     weights, pools = sum(each.weight_bytes for each in reports), sum(each.kv_cache_bytes for each in reports)
-    memory = Memory(weights, dense_bytes, pools, sides[-1].pipeline.buckets.paging.capacity(sides[-1].pages))
-    length, kernels = min(side.length for side in sides), plans[-1].matmul.name
+    memory = Memory(weights, dense_bytes, pools, own[-1].buckets.paging.capacity(own[-1].pages))
+    length, kernels = min(runner.buckets.length for runner in own), plans[-1].matmul.name
     info = EngineInfo(
         str(config.model),
         source.folder,
@@ -129,7 +130,7 @@ def start(
             placement.describe(reports),
         ),
     )
-    return sides, info, layout
+    return runners, info, layout
 
 
 def find_draft(config: EngineConfig, model: ModelSource) -> ModelSource:

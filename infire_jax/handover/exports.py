@@ -5,7 +5,7 @@ import queue
 from collections.abc import Callable, Iterator
 
 from infire_jax.engine.contract import Request, Sampling
-from infire_jax.engine.pipeline import Pipeline
+from infire_jax.engine.pipeline import ModelRunner
 from infire_jax.engine.scheduler import Scheduler
 from infire_jax.engine.sequence import Sequence
 from infire_jax.handover.contract import BLOCK_TOKENS, KVBlock, Prefilled, PrefillJob
@@ -50,7 +50,7 @@ class Exports:
     """Lives on the engine's thread."""
 
     scheduler: Scheduler
-    pipeline: Pipeline
+    runner: ModelRunner
     open: list[Export] = dataclasses.field(default_factory=list)
 
     def drop(self, export: Export) -> None:
@@ -70,7 +70,7 @@ class Exports:
             crowded = sum(each.untaken for each in self.open) >= BLOCKS_AHEAD_IN_ALL
             if export.untaken >= (1 if crowded else BLOCKS_AHEAD):
                 return
-            layers = self.pipeline.extract(sequence.pages, export.sent, stop, sequence.length)
+            layers = self.runner.extract(sequence.pages, export.sent, stop, sequence.length)
             export.items.put(KVBlock(export.sent, stop, layers))
             export.sent, export.untaken = stop, export.untaken + 1
         scored = sequence.sampling.prompt_logprobs is None or len(sequence.prompt_scores) == sequence.length

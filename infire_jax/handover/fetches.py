@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from infire_jax.engine.pipeline import Pipeline
+from infire_jax.engine.pipeline import ModelRunner
 from infire_jax.engine.scheduler import Scheduler
 from infire_jax.engine.sequence import Sequence
 from infire_jax.errors import InfireError, Unavailable
@@ -42,11 +42,11 @@ class Fetches:
     def __init__(
         self,
         scheduler: Scheduler,
-        pipeline: Pipeline,
+        runner: ModelRunner,
         errand: Callable[[Callable[[], object]], None],
         fail: Callable[[Sequence, Exception], None],
     ) -> None:
-        self._scheduler, self._pipeline, self._errand, self._fail = scheduler, pipeline, errand, fail
+        self._scheduler, self._runner, self._errand, self._fail = scheduler, runner, errand, fail
         self._open: dict[Fetch, threading.Thread] = {}
         self._room = threading.Semaphore(STAGED_BLOCKS)
 
@@ -106,7 +106,7 @@ class Fetches:
                 raise Unavailable(f"prefill sent the KV of {item.start} to {item.stop}, not of {position} on")
             self._room.acquire()
             try:
-                staged = self._pipeline.stage(item.layers)
+                staged = self._runner.stage(item.layers)
             except BaseException:
                 self._room.release()
                 raise
@@ -117,7 +117,7 @@ class Fetches:
     def _insert(self, fetch: Fetch, block: KVBlock, staged: Any) -> None:
         self._room.release()
         if fetch.wanted:
-            self._pipeline.insert(fetch.pages, block.start, block.stop, staged)
+            self._runner.insert(fetch.pages, block.start, block.stop, staged)
 
     def _finish(self, fetch: Fetch, outcome: Prefilled | Exception) -> None:
         sequence, wanted = fetch.sequence, fetch.wanted

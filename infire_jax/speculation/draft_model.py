@@ -8,14 +8,11 @@ import dataclasses
 import logging
 from collections.abc import Mapping
 
-import numpy as np
-
-from infire_jax.engine.inputs import draws_of, forward_inputs
+from infire_jax.engine.inputs import ids_of
 from infire_jax.engine.masks import Masks
-from infire_jax.engine.orders import Finish, Forward
 from infire_jax.engine.pages import PageAllocator
 from infire_jax.engine.penalties import Penalties
-from infire_jax.engine.pipeline import Pipeline
+from infire_jax.engine.pipeline import ModelRunner
 from infire_jax.engine.sampler import BROKEN
 from infire_jax.engine.scheduler import LEAST_PREFILL, Chunk, Step
 from infire_jax.engine.sequence import Row, Sequence
@@ -47,10 +44,11 @@ class Shadow:
 class DraftModel(Drafter):
     """`vocab_size` is that of the model for which it drafts."""
 
-    def __init__(self, pipeline: Pipeline, pages: int, vocab_size: int) -> None:
-        self._pipeline, self._buckets, self._vocab_size = pipeline, pipeline.buckets, vocab_size
-        self._tables = Tables(PageAllocator(pages, self._buckets.paging.page_size), self._buckets.paging)
-        self._mask_bytes = pipeline.stages[0].programs.all_allowed(1).shape[1]
+    def __init__(self, runner: ModelRunner, vocab_size: int) -> None:
+        self._runner, self._buckets, self._vocab_size = runner, runner.buckets, vocab_size
+        self._tables = Tables(
+            PageAllocator(runner.pages, self._buckets.paging.page_size), self._buckets.paging
+        )
         self._shadows: dict[Sequence, Shadow] = {}
         self._rate, self._costs = HitRate(SHARED_HALF_LIFE), Costs()
         self._reading_seconds = 0.0  # for a token
@@ -97,7 +95,7 @@ class DraftModel(Drafter):
                         depths[sequence] = 0
             rows = [Row(each, drafts[each]) for each, chunk in chunks.items() for _ in chunk.positions]
             if rows:
-                self._sample(rows, penalties, masks)
+                self._runner.sample(dict(enumerate(rows)), penalties, masks)
             unread, depth = {row.sequence: at for at, row in enumerate(rows)}, depth + 1
             chunks = {each: next_after(chunk) for each, chunk in chunks.items() if depth < depths[each]}
         for sequence, own in drafts.items():
@@ -153,8 +151,8 @@ class DraftModel(Drafter):
             ready.append(sequence)
         if chunks:
             self._forward(chunks, decode=False, unread={})
-            self._pipeline.launch(Finish([], [], [], draws_of([], 1), logprobs=False))
-            seconds, tokens = self._pipeline.read().seconds, self._buckets.batched_tokens - budget
+            self._runner.sample({}, Penalties(), Masks())
+            seconds, tokens = self._runner.read().seconds, self._buckets.batched_tokens - budget
             self._reading_seconds = seconds / max(tokens, LEAST_PREFILL)
         return [sequence for sequence in ready if self._tables.advance(self._shadows[sequence].own)]
 
@@ -166,19 +164,11 @@ class DraftModel(Drafter):
 
     def _forward(self, chunks: list[Chunk], decode: bool, unread: Mapping[Sequence, int]) -> None:
         self._launched += 1
-        ids, batches = forward_inputs(self._buckets, Step(self._launched, decode, tuple(chunks)), unread)
-        self._pipeline.launch(Forward(self._launched, ids, batches, self._launched - 1 if unread else None))
-
-    def _sample(self, rows: list[Row], penalties: Penalties, masks: Masks) -> None:
-        size = self._buckets.for_rows(len(rows))
-        if (allowed := masks.allowed(rows, size)) is not None:  # the two vocabularies' padding may differ
-            allowed = np.pad(allowed, ((0, 0), (0, max(self._mask_bytes - allowed.shape[1], 0))))
-            allowed = allowed[:, : self._mask_bytes]
-        changes, draws = penalties.adjustments(rows), draws_of(rows, size)
-        self._pipeline.launch(Finish([], list(range(len(rows))), changes, draws, False, allowed))
+        step = Step(self._launched, decode, tuple(chunks))
+        self._runner.forward(step, ids_of(self._buckets, step, unread), step.number - 1 if unread else None)
 
     def _read(self, rows: Mapping[Sequence, int]) -> dict[Sequence, int]:
-        outcome = self._pipeline.read()
+        outcome = self._runner.read()
         assert outcome.tokens is not None
         self._costs.add(len(rows), outcome.seconds)
         tokens = {sequence: int(outcome.tokens[row]) for sequence, row in rows.items()}

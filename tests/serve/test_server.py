@@ -33,7 +33,7 @@ def test_a_server_whose_engine_fails_says_so_and_turns_unhealthy(served_model):
         server.serve(llm._text_engine)
         statuses = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(), timeout=300)
         assert next(statuses).status == SERVING
-        for pool in jax.tree.leaves(llm._engine.pipelines["both"].stages[0].pools):
+        for pool in jax.tree.leaves(llm._engine.runners["both"].stages[0].pools):
             pool.delete()  # as if the device had been lost
         with Client(server.address) as client, pytest.raises(Unavailable, match="the engine failed"):
             client.generate("x")

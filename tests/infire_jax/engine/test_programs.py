@@ -14,7 +14,7 @@ from tests.reference import SMOL, random_prompts
 @pytest.fixture(scope="module")
 def stage():
     with LLM(SMOL, kv_cache_tokens=65536) as llm:
-        yield llm._engine.pipelines["both"].stages[0]
+        yield llm._engine.runners["both"].stages[0]
 
 
 @pytest.mark.optimized

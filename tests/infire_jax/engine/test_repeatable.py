@@ -70,7 +70,7 @@ def test_dense_weights_on_two_stages_in_other_slots_and_chunks_under_preemption(
         assert bits(llm.generate(PROMPTS[::-1], params())[::-1]) == bits(expected)
         stats = llm._engine.stats()
         assert stats.preemptions > 0 and stats.pages_in_use == 0
-        first, second = llm._engine.pipelines["both"].stages.values()
+        first, second = llm._engine.runners["both"].stages.values()
         assert first.weights[0].devices() == first.pools[0].devices() != second.pools[0].devices()
 
 
@@ -115,7 +115,7 @@ def test_the_pages_hold_the_same_bits_after_prefill_as_after_decode(model):
     def pages(prompt, max_tokens):
         with LLM(model, **SIZES) as llm:
             result = llm.generate([prompt], params(max_tokens=max_tokens))[0]
-            (stage,) = llm._engine.pipelines["both"].stages.values()
+            (stage,) = llm._engine.runners["both"].stages.values()
             return result.token_ids, np.stack([np.asarray(pool[1:4]) for pool in stage.pools])
 
     tokens, decoded = pages(PROMPTS[2], 44)

@@ -73,7 +73,7 @@ def test_sizes_that_do_not_divide_meet_the_bound(model, spec):
 
 def test_four_devices_make_two_all_reduces_a_layer(model):
     with LLM(model, tensor_parallel_size=4, **SIZES) as llm:
-        assert_two_all_reduces_a_layer(llm._engine.pipelines["both"].stages[0].programs, 3, 144, 4)
+        assert_two_all_reduces_a_layer(llm._engine.runners["both"].stages[0].programs, 3, 144, 4)
 
 
 def test_the_padding_of_a_vocabulary_is_never_sampled_or_listed_and_changes_no_score(tmp_path):

@@ -66,7 +66,7 @@ def test_equal_layouts_give_the_bits_of_one_mesh(llm, colocated, settings):
 def test_each_program_runs_where_its_arrays_live(llm):
     answers(llm, temperature=0)
     for role, device in (("prefill", 1), ("decode", 0)):
-        (stage,) = llm._engine.pipelines[role].stages.values()
+        (stage,) = llm._engine.runners[role].stages.values()
         assert {held for array in [*stage.weights, *stage.pools] for held in array.devices()} == {
             jax.devices()[device]
         }
