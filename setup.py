@@ -66,8 +66,8 @@ class BuildKernels(build_ext):
 
 KERNELS = [
     Kernels("unweight/cpu", ["handlers.cc", "threads.cc"], ["matmul.cc", "codec.cc"]),
-    Kernels("infire_jax/layers/attention/cpu", ["handler.cc"], ["attention.cc"]),
-    Kernels("infire_jax/layers", ["repeatable.cc"], []),
+    Kernels("infire_jax/kernels/attention/cpu", ["handler.cc"], ["attention.cc"]),
+    Kernels("infire_jax/kernels", ["repeatable.cc"], []),
 ]
 
 setup(ext_modules=[] if sys.platform == "win32" else KERNELS, cmdclass={"build_ext": BuildKernels})

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from infire_jax.bundle import compress, export, inspect, verify
     from infire_jax.client import Client
-    from infire_jax.engine.contract import EngineStats, Memory, Span, StageReport
+    from infire_jax.contracts.engine import EngineStats, Memory, Span, StageReport
     from infire_jax.errors import (
         CheckpointError,
         ConfigError,
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from infire_jax.frontend.params import SamplingParams
     from infire_jax.frontend.results import Output, Result, ToolCall, Usage
     from infire_jax.llm import LLM
-    from infire_jax.standalone import Activations, Model, load_model
+    from infire_jax.research import Activations, Model, load_model
     from infire_jax.training.run import Finetuning, finetune
     from infire_sharding import MeshSpec, ShardingSpec
 
@@ -63,7 +63,7 @@ __all__ = [
 _EXPORTS = {
     ".bundle": ("compress", "export", "inspect", "verify"),
     ".client": ("Client",),
-    ".engine.contract": ("EngineStats", "Memory", "Span", "StageReport"),
+    ".contracts.engine": ("EngineStats", "Memory", "Span", "StageReport"),
     ".errors": (
         "CheckpointError",
         "ConfigError",
@@ -77,7 +77,7 @@ _EXPORTS = {
     ".frontend.params": ("SamplingParams",),
     ".frontend.results": ("Output", "Result", "ToolCall", "Usage"),
     ".llm": ("LLM",),
-    ".standalone": ("Activations", "Model", "load_model"),
+    ".research": ("Activations", "Model", "load_model"),
     ".training.run": ("Finetuning", "finetune"),
     "infire_sharding": ("MeshSpec", "ShardingSpec"),
 }

@@ -6,19 +6,34 @@ import queue
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, cast
 
+from infire_jax.checkpoint import locate, resolve
+from infire_jax.contracts.engine import EngineStats, Memory, Span, StageReport
 from infire_jax.engine.config import DEFAULT_MODEL, EngineConfig
-from infire_jax.engine.contract import EngineStats, Memory, Span, StageReport
 from infire_jax.errors import ConfigError
 from infire_jax.frontend.blocking import BlockingApi
 from infire_jax.frontend.generation import Deliver, Generation
+from infire_jax.frontend.model_defaults import read_model_defaults
 from infire_jax.frontend.params import SamplingParams
 from infire_jax.frontend.prompts import Prompt
 from infire_jax.frontend.results import Result
 from infire_jax.frontend.text_engine import TextEngine
 from infire_jax.frontend.validator import Job
+from infire_jax.text.chat_template import read_template_file
+from infire_jax.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from infire_jax.engine.engine import Engine
+
+
+def load_text_engine(config: EngineConfig, **engine_keywords: Any) -> TextEngine:
+    """Load an engine with its tokenizer. The small files come first, so that a fault in them shows at once."""
+    chat_template = read_template_file(config.chat_template)
+    config = dataclasses.replace(config, revision=resolve(config.model, config.revision))
+    folder = locate(config.model, weights=False, revision=config.revision)
+    tokenizer, defaults = Tokenizer(folder, chat_template), read_model_defaults(folder)
+    from infire_jax.engine.engine import Engine  # JAX takes seconds to import
+
+    return TextEngine(Engine(config, **engine_keywords), tokenizer, defaults)
 
 
 class LLM(BlockingApi[Job]):
@@ -35,7 +50,7 @@ class LLM(BlockingApi[Job]):
         if unknown := [name for name in options if name not in known]:
             raise ConfigError(f"LLM has no option {unknown[0]}; it has {', '.join(known)}")
         config = EngineConfig(model=model, **options)
-        self._text_engine = TextEngine.load(config)
+        self._text_engine = load_text_engine(config)
         self._engine = cast("Engine", self._text_engine.engine)
         self._max_in_flight = max(1024, 2 * config.max_num_seqs)
 

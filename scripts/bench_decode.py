@@ -22,11 +22,11 @@ import sys
 import tempfile
 from pathlib import Path
 
+from harness.peers.llama_cpp import LlamaCpp
+from harness.peers.peer import Lockstep, Session
+from harness.peers.transformers import Transformers
 from infire_jax import LLM, InfireError
 from infire_jax.bench import rounds
-from infire_jax.bench.peers.llama_cpp import LlamaCpp
-from infire_jax.bench.peers.peer import Lockstep, Session
-from infire_jax.bench.peers.transformers import Transformers
 from infire_jax.bench.streams import stream_all
 from infire_jax.bench.workloads import Runner, Workload
 from infire_jax.checkpoint import locate

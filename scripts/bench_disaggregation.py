@@ -23,9 +23,9 @@ from typing import Any
 
 import numpy as np
 
+from harness.servers import launch
 from infire_jax import Client, SamplingParams, Unavailable
 from infire_jax.bench.prose import Prose
-from infire_jax.bench.servers import launch
 from infire_jax.checkpoint import locate
 from infire_jax.text.tokenizer import Tokenizer
 
@@ -147,11 +147,11 @@ def measure_prefix(client: Client, prose: Prose, options: argparse.Namespace) ->
 
 def measure_wire(options: argparse.Namespace) -> None:
     """On one thread, with the checksum and protobuf's own work."""
+    from infire_jax.contracts.kv_transfer import KVBlock, PrefillJob
     from infire_jax.engine.config import EngineConfig
     from infire_jax.engine.engine import Engine
-    from infire_jax.handover.contract import KVBlock, PrefillJob
-    from infire_jax.handover.packing import BlockPacker, block_bytes
     from infire_jax.rpc import worker_pb2
+    from infire_serve.worker.packing import BlockPacker, block_bytes
 
     config = EngineConfig(options.model, max_num_seqs=1, max_model_len=options.prompt_tokens)
     with contextlib.closing(Engine(config, role="prefill")) as engine:

@@ -10,9 +10,9 @@ import argparse
 import functools
 import json
 
+from harness.servers import launch
 from infire_jax.bench import rounds
 from infire_jax.bench.prose import Prose
-from infire_jax.bench.servers import launch
 from infire_jax.bench.streams import stream_all
 from infire_jax.bench.subjects import Local, Remote
 from infire_jax.bench.workloads import SHORT_PROMPT, Workload, throughput

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from infire_jax import LLM, SamplingParams, load_model
-from infire_jax.engine.compile_cache import use_compile_cache
+from infire_jax.engine.startup.compile_cache import use_compile_cache
 from infire_jax.training.examples import Example
 from infire_jax.training.objective import Objective
 

@@ -20,13 +20,13 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from harness.bandwidth import read_bandwidth
+from harness.peers.llama_cpp import LlamaCpp
+from harness.peers.peer import Lockstep, Peer, Settings
+from harness.peers.transformers import Transformers
+from harness.peers.trials import best_settings, describe
 from infire_jax import LLM, InfireError
 from infire_jax.bench import rounds, workloads
-from infire_jax.bench.bandwidth import read_bandwidth
-from infire_jax.bench.peers.llama_cpp import LlamaCpp
-from infire_jax.bench.peers.peer import Lockstep, Peer, Settings
-from infire_jax.bench.peers.transformers import Transformers
-from infire_jax.bench.peers.trials import best_settings, describe
 from infire_jax.bench.prose import Prose
 from infire_jax.bench.streams import stream_all
 from infire_jax.bench.workloads import Runner, Workload

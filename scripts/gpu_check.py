@@ -99,7 +99,7 @@ def run_part(part: str, on_cpu: bool, interpret: bool) -> int:
     import jax
 
     import unweight
-    from infire_jax.acceptance.scale import FULL, SMOKE
+    from acceptance.scale import FULL, SMOKE
     from infire_jax.errors import InfireError
     from unweight.hopper import Hopper
 
@@ -115,7 +115,7 @@ def run_part(part: str, on_cpu: bool, interpret: bool) -> int:
         return NO_GPU
     about = {"device": device.device_kind, "jax": jax.__version__, "kernels": backend.name}
     print(json.dumps({"check": f"{part} starts", "ok": True} | about), flush=True)
-    run = importlib.import_module(f"infire_jax.acceptance.{part}").run
+    run = importlib.import_module(f"acceptance.{part}").run
     try:
         for record in run(backend, device, SMOKE if on_cpu else FULL):
             print(json.dumps(record), flush=True)

@@ -19,8 +19,8 @@ import numpy as np
 
 import unweight
 from infire_jax.columns import format_table
-from infire_jax.layers.attention.hopper import HopperAttention
-from infire_jax.layers.attention.paged import Batch
+from infire_jax.kernels.attention.hopper import HopperAttention
+from infire_jax.kernels.attention.paged import Batch
 from unweight import Stack, api, stacks
 from unweight.formats import CODED, DENSE, INT4, WeightFormat
 from unweight.hopper import Hopper, choices, offline, sass

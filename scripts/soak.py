@@ -24,7 +24,7 @@ import aiohttp
 import grpc
 from prometheus_client.parser import text_string_to_metric_families
 
-from infire_jax.bench.servers import launch
+from harness.servers import launch
 from infire_jax.errors import InvalidRequest
 from infire_jax.rpc import inference_pb2 as pb
 from infire_jax.rpc import inference_pb2_grpc, links

@@ -14,7 +14,7 @@ import pytest
 
 from tests.checkpoints import write_checkpoint
 
-pytest_plugins = ["tests.compiling", "tests.front_doors"]
+pytest_plugins = ["tests.compiling", "tests.entry_points"]
 
 # JAX reads these when it is first imported, in this process and in those that tests start.
 os.environ["JAX_PLATFORMS"] = "cpu"

@@ -3,13 +3,13 @@
 import jax.numpy as jnp
 import numpy as np
 
+from acceptance.scale import LLAMA_8B
 from infire_jax import loading
-from infire_jax.acceptance.scale import LLAMA_8B
-from infire_jax.engine.inputs import Buckets
-from infire_jax.engine.layer_pages import paging_of
-from infire_jax.engine.programs import Programs
-from infire_jax.layers.attention.hopper import HopperAttention
+from infire_jax.kernels.attention.hopper import HopperAttention
 from infire_jax.models import Decoder, read_config
+from infire_jax.runner.inputs import Buckets
+from infire_jax.runner.layer_pages import paging_of
+from infire_jax.runner.programs import Programs
 from infire_sharding import MeshSpec, Partition, stage_meshes
 from unweight.formats import CODED
 from unweight.hopper import Hopper, offline

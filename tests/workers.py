@@ -14,11 +14,12 @@ import grpc
 from infire_jax import Client
 from infire_jax.engine.config import EngineConfig
 from infire_jax.frontend.text_engine import TextEngine
+from infire_jax.llm import load_text_engine
 from infire_jax.rpc import worker_pb2, worker_pb2_grpc
 from infire_serve.engine_flags import flag
 from infire_serve.router.router import Router
 from infire_serve.worker.service import WorkerService
-from tests.front_doors import is_idle, local_server
+from tests.entry_points import is_idle, local_server
 
 SIZES = {"max_num_seqs": 4, "max_num_batched_tokens": 64, "max_model_len": 4096, "kv_cache_tokens": 8192}
 TOKEN_BYTES = 2 * 2 * 2 * 32 * 2  # of the tiny model: layers, keys and values, heads, width, bfloat16
@@ -56,7 +57,7 @@ class Worker(contextlib.ExitStack):
         if isinstance(model, Worker):
             self.text_engine = model.text_engine
         else:
-            self.text_engine = TextEngine.load(EngineConfig(model, **SIZES | options), role=role)
+            self.text_engine = load_text_engine(EngineConfig(model, **SIZES | options), role=role)
             self.callback(self.text_engine.close)
         self.service = WorkerService(kv_compression, sources)
         self.server = self.enter_context(local_server(self.service, **serving or {}))

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
+from infire_jax.bundle.extra_files import warn_of_strays
 from infire_jax.bundle.staging import Destination
-from infire_jax.bundle.strays import warn_of_strays
 from infire_jax.bundle.summary import BundleSummary, summarize
 from infire_jax.checkpoint import locate, open_tensors
 from infire_jax.checkpoint.bundle import Bundle, thread_count

@@ -3,8 +3,8 @@
 import contextlib
 from pathlib import Path
 
+from infire_jax.bundle.extra_files import warn_of_strays
 from infire_jax.bundle.staging import Destination
-from infire_jax.bundle.strays import warn_of_strays
 from infire_jax.bundle.summary import BundleSummary, summarize
 from infire_jax.bundle.verification import open_bundle
 from infire_jax.checkpoint.files import copy_files

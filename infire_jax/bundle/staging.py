@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from infire_jax.bundle.strays import not_of_a_model
+from infire_jax.bundle.extra_files import not_of_a_model
 from infire_jax.errors import CheckpointError, ConfigError
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from infire_jax.bundle.strays import warn_of_strays
+from infire_jax.bundle.extra_files import warn_of_strays
 from infire_jax.bundle.summary import BundleSummary, summarize
 from infire_jax.checkpoint import is_folder, locate, open_tensors, resolve
 from infire_jax.checkpoint.bundle import Bundle

@@ -3,7 +3,6 @@
 import dataclasses
 import numbers
 import os
-from pathlib import Path
 from typing import Any
 
 from infire_jax.errors import ConfigError
@@ -24,11 +23,6 @@ STANDALONE_OPTIONS = (
     "cpu_devices",
     "kernels",
 )
-
-
-def cache_folder() -> Path:
-    """The folder of compiled programs and tuning files."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "infire-jax")
 
 
 def option(default: Any, description: str, **argument: Any) -> Any:

@@ -7,16 +7,16 @@ import threading
 import weakref
 from collections.abc import Iterable
 
+from infire_jax.contracts.engine import EngineStats, Request, Sink, Span, StageReport, Ticket
+from infire_jax.contracts.kv_transfer import Prefiller, PrefillJob, Role, Transfer
+from infire_jax.distributed.group import Dismissed, Hosts
 from infire_jax.engine.config import EngineConfig
-from infire_jax.engine.contract import EngineStats, Request, Sink, Span, StageReport, Ticket
 from infire_jax.engine.loop import Loop
-from infire_jax.engine.pages import PageAllocator
-from infire_jax.engine.pipeline import ModelRunner
-from infire_jax.engine.scheduler import Limits, Scheduler
-from infire_jax.engine.startup import start
+from infire_jax.engine.startup.start import start
 from infire_jax.errors import InvalidRequest
-from infire_jax.handover.contract import Prefiller, PrefillJob, Role, Transfer
-from infire_jax.hosts.group import Dismissed, Hosts
+from infire_jax.runner.model_runner import ModelRunner
+from infire_jax.scheduler.pages import PageAllocator
+from infire_jax.scheduler.scheduler import Limits, Scheduler
 from infire_jax.speculation.draft_model import DraftModel
 from infire_jax.speculation.lookup import Lookup
 from infire_jax.speculation.speculator import Speculator

@@ -10,18 +10,18 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 
-from infire_jax.engine.contract import EngineStats, Request, Score, Sink, TokenEvent
-from infire_jax.engine.flight import Flight
-from infire_jax.engine.masks import Masks
-from infire_jax.engine.penalties import Penalties
-from infire_jax.engine.pipeline import STUCK_SECONDS, ModelRunner
-from infire_jax.engine.sampler import BROKEN
-from infire_jax.engine.scheduler import Scheduler, Step
-from infire_jax.engine.sequence import Sequence
+from infire_jax.contracts.engine import EngineStats, Request, Score, Sink, TokenEvent
+from infire_jax.contracts.kv_transfer import Prefiller, PrefillJob, Transfer
+from infire_jax.engine.pending_step import Flight
 from infire_jax.errors import CheckpointError, InfireError, Unavailable
-from infire_jax.handover.contract import Prefiller, PrefillJob, Transfer
-from infire_jax.handover.exports import Export, Exports
-from infire_jax.handover.fetches import Fetches
+from infire_jax.kv_transfer.receiver import Fetches
+from infire_jax.kv_transfer.sender import Export, Exports
+from infire_jax.runner.masks import Masks
+from infire_jax.runner.model_runner import STUCK_SECONDS, ModelRunner
+from infire_jax.runner.penalties import Penalties
+from infire_jax.runner.sampler import BROKEN
+from infire_jax.scheduler.scheduler import Scheduler, Step
+from infire_jax.scheduler.sequence import Sequence
 from infire_jax.speculation.speculator import Speculator
 
 logger = logging.getLogger("infire_jax")

@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Callable
 from typing import TypeAlias
 
-from infire_jax.engine.contract import Ticket, TokenEngine, TokenEvent
+from infire_jax.contracts.engine import Ticket, TokenEngine, TokenEvent
 from infire_jax.frontend.results import Ending, Output, Result, ToolCall, Usage, join
 from infire_jax.frontend.validator import Job
 from infire_jax.text.detokenizer import Detokenizer

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from infire_jax.engine.contract import MAX_TOP_LOGPROBS
+from infire_jax.contracts.engine import MAX_TOP_LOGPROBS
 from infire_jax.errors import InvalidRequest
 from infire_jax.frontend import documents, values
 

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeAlias, TypeVar
 
-from infire_jax.engine.contract import FinishReason
+from infire_jax.contracts.engine import FinishReason
 
 Ending: TypeAlias = FinishReason | Literal["tool_calls"]
 _Item = TypeVar("_Item")

@@ -1,17 +1,12 @@
 """A token engine together with its tokenizer and validator: what every front door is a skin over."""
 
-import dataclasses
 import functools
 import hashlib
-from typing import Any
 
-from infire_jax.checkpoint import locate, resolve
-from infire_jax.engine.config import EngineConfig
-from infire_jax.engine.contract import TokenEngine
+from infire_jax.contracts.engine import TokenEngine
 from infire_jax.frontend.generation import Deliver, Generation
 from infire_jax.frontend.model_defaults import ModelDefaults, read_model_defaults
 from infire_jax.frontend.validator import Job, Validator
-from infire_jax.text.chat_template import read_template_file
 from infire_jax.text.grammar.vocabulary import vocabulary
 from infire_jax.text.tokenizer import Tokenizer
 
@@ -37,17 +32,6 @@ class TextEngine:
         """`chat_template` is the source of a template that replaces the model's own."""
         folder = engine.info.folder
         return cls(engine, Tokenizer(folder, chat_template), read_model_defaults(folder))
-
-    @classmethod
-    def load(cls, config: EngineConfig, **engine_keywords: Any) -> "TextEngine":
-        """The small files come first, so that a fault in them does not wait for the weights."""
-        chat_template = read_template_file(config.chat_template)
-        config = dataclasses.replace(config, revision=resolve(config.model, config.revision))
-        folder = locate(config.model, weights=False, revision=config.revision)
-        tokenizer, defaults = Tokenizer(folder, chat_template), read_model_defaults(folder)
-        from infire_jax.engine.engine import Engine  # JAX takes seconds to import
-
-        return cls(Engine(config, **engine_keywords), tokenizer, defaults)
 
     def start(self, job: Job, deliver: Deliver, *, stream: bool) -> Generation:
         return Generation(

@@ -7,13 +7,13 @@ import json
 import secrets
 from collections.abc import Iterable
 
-from infire_jax.engine.contract import Grammar, Request, Sampling
+from infire_jax.contracts.engine import Grammar, Request, Sampling
 from infire_jax.errors import ContextLengthExceeded, InvalidRequest
 from infire_jax.frontend import tokenizing, values
+from infire_jax.frontend.constraints import Calling, structure_rule
 from infire_jax.frontend.model_defaults import ModelDefaults
 from infire_jax.frontend.params import STRUCTURES, SamplingParams, given, structures
 from infire_jax.frontend.prompts import Chat, Prompt
-from infire_jax.frontend.structure import Calling, structure_rule
 from infire_jax.text.grammar.after_thinking import AfterThinking, read_source
 from infire_jax.text.grammar.matcher import CompiledGrammar
 from infire_jax.text.thinking import Thinking

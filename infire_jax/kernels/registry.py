@@ -3,24 +3,21 @@
 import dataclasses
 import logging
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 
 import unweight
-from infire_jax.engine.config import EngineConfig
+from infire_jax.contracts.options import KernelOptions
 from infire_jax.errors import ConfigError
+from infire_jax.kernels.attention import cpu
+from infire_jax.kernels.attention.paged import KVShape, PagedAttention
 from infire_jax.kernels.checks import check_grouped_matmul, check_lookup, check_matmul
 from infire_jax.kernels.workload import MatmulShape, OpName
-from infire_jax.layers.attention import cpu
-from infire_jax.layers.attention.paged import PagedAttention
 from unweight.backend import Backend
 from unweight.choice import warn_once
 from unweight.cpu import cores
 from unweight.packed import Layout
-
-if TYPE_CHECKING:
-    from infire_jax.layers.attention.layer import KVShape
 
 logger = logging.getLogger("infire_jax")
 
@@ -45,7 +42,7 @@ OPS: dict[OpName, Op] = {
 }
 
 
-def choose_matmul(config: EngineConfig, devices: Collection[jax.Device]) -> Backend:
+def choose_matmul(config: KernelOptions, devices: Collection[jax.Device]) -> Backend:
     """The back end that `--kernels` asks for, on the devices of this process that the engine uses."""
     threads = config.cpu_threads or max(1, cores() // len(devices))
     try:
@@ -71,12 +68,12 @@ def on_kernels(matmuls: Iterable[MatmulShape], backend: Backend, device: jax.Dev
     return [each for each in read if OPS[each.op].has_kernel(backend, each.layout, device)]
 
 
-def _cpu_attention(matmul: Any, shapes: Collection["KVShape"], rank: int | None) -> PagedAttention | str:
+def _cpu_attention(matmul: Any, shapes: Collection[KVShape], rank: int | None) -> PagedAttention | str:
     return cpu.unsupported() or cpu.CpuAttention(path=matmul.path, threads=matmul.threads, rank=rank)
 
 
-def _hopper_attention(matmul: Any, shapes: Collection["KVShape"], rank: int | None) -> PagedAttention | str:
-    from infire_jax.layers.attention.hopper import HopperAttention  # Pallas takes a while to import
+def _hopper_attention(matmul: Any, shapes: Collection[KVShape], rank: int | None) -> PagedAttention | str:
+    from infire_jax.kernels.attention.hopper import HopperAttention  # Pallas takes a while to import
 
     obstacles = (HopperAttention.unsupported(kv.head_dim, kv.group, kv.dtype, rank) for kv in shapes)
     return next(filter(None, obstacles), None) or HopperAttention(interpret=matmul.interpret, rank=rank)
@@ -86,7 +83,7 @@ def _hopper_attention(matmul: Any, shapes: Collection["KVShape"], rank: int | No
 ATTENTION = {"cpu": _cpu_attention, "hopper": _hopper_attention}
 
 
-def choose_attention(matmul: Backend, shapes: Collection["KVShape"]) -> PagedAttention:
+def choose_attention(matmul: Backend, shapes: Collection[KVShape]) -> PagedAttention:
     """The attention kernel that goes with a back end. All layers are latent, with one rank, or none is."""
     rank, choose = next((kv.rank for kv in shapes), None), ATTENTION.get(matmul.name.partition("-")[0])
     chosen = choose(matmul, shapes, rank) if choose else f"the {matmul.name} back end has no kernel for it"

@@ -4,23 +4,20 @@ import functools
 import logging
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import as_completed
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 
-from infire_jax.engine.config import EngineConfig
+from infire_jax.contracts.options import KernelOptions
 from infire_jax.errors import ConfigError
 from infire_jax.kernels import tuning_file
+from infire_jax.kernels.attention.paged import KVShape, PagedAttention
 from infire_jax.kernels.checks import KernelFault, abridge, check_attention
 from infire_jax.kernels.checks.launch import workers_for
 from infire_jax.kernels.registry import OPS, choose_attention, on_kernels
 from infire_jax.kernels.workload import KernelWorkload, MatmulShape, record
-from infire_jax.layers.attention.paged import PagedAttention
 from infire_jax.progress import progress
 from unweight.backend import Backend
-
-if TYPE_CHECKING:
-    from infire_jax.layers.attention.layer import KVShape
 
 logger = logging.getLogger("infire_jax")
 
@@ -34,7 +31,7 @@ def devices_to_check(devices: Collection[jax.Device]) -> Devices:
 
 
 def settle_attention(
-    config: EngineConfig, matmul: Backend, devices: Collection[jax.Device], shapes: Collection["KVShape"]
+    config: KernelOptions, matmul: Backend, devices: Collection[jax.Device], shapes: Collection[KVShape]
 ) -> PagedAttention:
     """The attention kernel that goes with the back end if it passes on `devices`, and else plain XLA."""
     attention, local = choose_attention(matmul, shapes), devices_to_check(devices)
@@ -47,7 +44,7 @@ def settle_attention(
 
 
 def settle_matmul(
-    config: EngineConfig, matmul: Backend, devices: Collection[jax.Device], shapes: Iterable[MatmulShape]
+    config: KernelOptions, matmul: Backend, devices: Collection[jax.Device], shapes: Iterable[MatmulShape]
 ) -> Backend:
     """The first that passes on `devices` of the tuned kernels, the untuned ones, and plain XLA.
 
@@ -79,7 +76,7 @@ def settle_matmul(
     return matmul.reference
 
 
-def give_up(config: EngineConfig, fault: str, instead: str) -> None:
+def give_up(config: KernelOptions, fault: str, instead: str) -> None:
     """Warn of a failed check, or raise if the kernels were asked for by name."""
     if config.kernels != "auto":
         raise ConfigError(f"the start-up check failed: {fault}; --kernels auto would go on in plain XLA")

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 
 import jax
 
-from infire_jax.engine.config import cache_folder
+from infire_jax.contracts.options import cache_folder
 from infire_jax.errors import ConfigError
 from unweight.backend import Backend
 from unweight.cpu import Cpu

@@ -8,7 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 import unweight
-from infire_jax.layers.repeatable import scaled
+from infire_jax.kernels.repeatable import scaled
 from infire_sharding import Axis
 
 

@@ -11,9 +11,9 @@ from einops import rearrange, repeat
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
+from infire_jax.kernels.repeatable import settled, total
 from infire_jax.layers.linear import Linear, Stacked
 from infire_jax.layers.mlp import SwiGLU
-from infire_jax.layers.repeatable import settled, total
 from infire_jax.layers.stored import Apart, Stored, StoredStack, Together
 from infire_sharding import Axis, Partition
 from unweight.formats import DENSE, WeightFormat

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from infire_jax.layers.repeatable import inverse_rms
+from infire_jax.kernels.repeatable import inverse_rms
 from infire_jax.layers.stored import Stored
 from infire_sharding import Axis
 

@@ -8,7 +8,7 @@ import numpy as np
 from einops import rearrange
 from jaxtyping import Array, Float, Int
 
-from infire_jax.layers.repeatable import computed_once, settled
+from infire_jax.kernels.repeatable import computed_once, settled
 
 
 @jax.tree_util.register_dataclass

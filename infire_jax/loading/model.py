@@ -13,9 +13,9 @@ import numpy as np
 from jax.sharding import Mesh
 
 from infire_jax.checkpoint import TensorSource, locate, open_tensors, read_model_settings, resolve
-from infire_jax.engine.config import EngineConfig
+from infire_jax.contracts.options import KernelOptions
+from infire_jax.kernels import repeatable
 from infire_jax.kernels.startup import settle_matmul
-from infire_jax.layers import repeatable
 from infire_jax.layers.stored import Stored, StoredStack
 from infire_jax.loading.inventory import check_tensors, declared, dtype_of, resolve_tying, stored_bytes
 from infire_jax.loading.matmuls import StepSizes, matmul_shapes
@@ -80,7 +80,7 @@ class OpenModel:
 
     def settle(
         self,
-        options: EngineConfig,
+        options: KernelOptions,
         whole: Decoder,
         backend: Backend,
         devices: Collection[jax.Device],
@@ -92,12 +92,12 @@ class OpenModel:
         matmuls = matmul_shapes(whole, backend, WEIGHTS[options.weights], self._dtype_of, steps)
         return settle_matmul(options, backend, devices, matmuls)
 
-    def abstract(self, options: EngineConfig, stage: Decoder, mesh: Mesh, backend: Backend) -> Decoder:
+    def abstract(self, options: KernelOptions, stage: Decoder, mesh: Mesh, backend: Backend) -> Decoder:
         """The stage as `load` would return it, with shapes in place of arrays."""
         return abstract_stage(stage, mesh, backend, WEIGHTS[options.weights], self._dtype_of)
 
     def load(
-        self, options: EngineConfig, stages: Sequence[StagePlacement], backend: Backend
+        self, options: KernelOptions, stages: Sequence[StagePlacement], backend: Backend
     ) -> list[Decoder]:
         """The stages, with the shards that lie on this host filled in."""
         floats = WEIGHTS[options.weights]

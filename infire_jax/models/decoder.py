@@ -9,14 +9,15 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from infire_jax.contracts.cache_spec import CacheSpec
+from infire_jax.kernels.attention.paged import KVShape
+from infire_jax.kernels.repeatable import scaled
 from infire_jax.layers.attention.cache import Cache, Caches
 from infire_jax.layers.attention.latent_layer import LatentAttention
-from infire_jax.layers.attention.layer import Attention, KVShape
+from infire_jax.layers.attention.layer import Attention
 from infire_jax.layers.linear import Vocabulary
 from infire_jax.layers.mixture import Mixture
 from infire_jax.layers.mlp import SwiGLU
 from infire_jax.layers.norm import RMSNorm
-from infire_jax.layers.repeatable import scaled
 from infire_jax.layers.rope import Rope, Rotation
 from infire_jax.models.projections import projections
 from infire_jax.models.rope_settings import read_rope

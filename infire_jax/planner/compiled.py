@@ -3,14 +3,14 @@
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 
-from infire_jax.engine import budget
-from infire_jax.engine.inputs import Buckets, blank_forward
-from infire_jax.engine.programs import Name, Programs
+from infire_jax.engine.startup import budget
 from infire_jax.errors import ConfigError
 from infire_jax.loading import bytes_of
 from infire_jax.planner.estimate import Estimate
 from infire_jax.planner.hardware import CARDS, CARDS_A_HOST
 from infire_jax.progress import progress
+from infire_jax.runner.inputs import Buckets, blank_forward
+from infire_jax.runner.programs import Name, Programs
 from infire_sharding import MeshSpec, stage_meshes
 from unweight import hopper
 from unweight.cgroups import cores

@@ -7,15 +7,15 @@ import math
 import numpy as np
 from jax.sharding import Mesh
 
-from infire_jax.engine import budget
-from infire_jax.engine.layer_pages import paging_of
-from infire_jax.engine.paging import Paging
-from infire_jax.engine.placement import Footprint, cut_layers
+from infire_jax.engine.startup import budget
+from infire_jax.engine.startup.placement import Footprint, cut_layers
+from infire_jax.kernels.attention.paged import PagedAttention
 from infire_jax.kernels.registry import choose_attention
-from infire_jax.layers.attention.paged import PagedAttention
 from infire_jax.layers.mixture import Mixture
 from infire_jax.loading import abstract_stage
 from infire_jax.models import Decoder, ModelConfig
+from infire_jax.runner.layer_pages import paging_of
+from infire_jax.scheduler.cache_groups import Paging
 from infire_sharding import MeshSpec, Partition, ShardingError, cheapest_cut, spans_of
 from unweight.formats import CODED, WeightFormat
 from unweight.hopper import Hopper

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from infire_jax.engine import placement
-from infire_jax.engine.budget import GIB, OUTSIDE_XLA
 from infire_jax.engine.config import EngineConfig
+from infire_jax.engine.startup import placement
+from infire_jax.engine.startup.budget import GIB, OUTSIDE_XLA
 from infire_jax.errors import ConfigError
 from infire_jax.loading import ModelSource
 from infire_jax.planner import compiled, search

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from infire_jax.engine import budget
+from infire_jax.engine.startup import budget
 from infire_jax.planner.estimate import Estimate, Subject, shares_of
 from infire_jax.planner.hardware import CARDS, CARDS_A_HOST, MOST_CARDS, Hardware
 from infire_sharding import MeshSpec

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from infire_jax.engine.contract import EngineInfo, FinishReason
+from infire_jax.contracts.engine import EngineInfo, FinishReason
 from infire_jax.errors import InvalidRequest
 from infire_jax.frontend.params import SamplingParams, given
 from infire_jax.frontend.prompts import Chat, Prompt, read_prompt

@@ -5,11 +5,11 @@ import hashlib
 from collections.abc import Iterable
 from typing import Any
 
-from infire_jax.engine.contract import MAX_TOP_LOGPROBS, Request, Score, TokenEvent
+from infire_jax.contracts.engine import MAX_TOP_LOGPROBS, Request, Score, TokenEvent
+from infire_jax.contracts.kv_transfer import KVLayout, Prefilled, PrefillJob
 from infire_jax.errors import ConfigError, InvalidRequest
 from infire_jax.frontend import values
 from infire_jax.frontend.validator import Validator
-from infire_jax.handover.contract import KVLayout, Prefilled, PrefillJob
 from infire_jax.rpc import inference_pb2, wire
 from infire_jax.rpc import worker_pb2 as pb
 

@@ -8,15 +8,15 @@ import dataclasses
 import logging
 from collections.abc import Mapping
 
-from infire_jax.engine.inputs import ids_of
-from infire_jax.engine.masks import Masks
-from infire_jax.engine.pages import PageAllocator
-from infire_jax.engine.penalties import Penalties
-from infire_jax.engine.pipeline import ModelRunner
-from infire_jax.engine.sampler import BROKEN
-from infire_jax.engine.scheduler import LEAST_PREFILL, Chunk, Step
-from infire_jax.engine.sequence import Row, Sequence
-from infire_jax.engine.tables import Tables
+from infire_jax.runner.inputs import ids_of
+from infire_jax.runner.masks import Masks
+from infire_jax.runner.model_runner import ModelRunner
+from infire_jax.runner.penalties import Penalties
+from infire_jax.runner.sampler import BROKEN
+from infire_jax.scheduler.kv_cache_manager import Tables
+from infire_jax.scheduler.pages import PageAllocator
+from infire_jax.scheduler.scheduler import LEAST_PREFILL, Chunk, Step
+from infire_jax.scheduler.sequence import Row, Sequence
 from infire_jax.speculation.drafter import Drafter
 from infire_jax.speculation.estimates import Costs, HitRate
 

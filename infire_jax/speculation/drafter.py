@@ -3,9 +3,9 @@
 import abc
 from collections.abc import Mapping
 
-from infire_jax.engine.masks import Masks
-from infire_jax.engine.penalties import Penalties
-from infire_jax.engine.sequence import Sequence
+from infire_jax.runner.masks import Masks
+from infire_jax.runner.penalties import Penalties
+from infire_jax.scheduler.sequence import Sequence
 
 
 class Drafter(abc.ABC):

@@ -4,9 +4,9 @@ import sys
 import weakref
 from collections.abc import Iterable, Mapping
 
-from infire_jax.engine.masks import Masks
-from infire_jax.engine.penalties import Penalties
-from infire_jax.engine.sequence import Row, Sequence
+from infire_jax.runner.masks import Masks
+from infire_jax.runner.penalties import Penalties
+from infire_jax.scheduler.sequence import Row, Sequence
 from infire_jax.speculation.drafter import Drafter
 from infire_jax.speculation.estimates import HitRate
 

@@ -3,11 +3,11 @@
 import dataclasses
 from collections import abc
 
-from infire_jax.engine.contract import EngineStats
-from infire_jax.engine.masks import Masks
-from infire_jax.engine.penalties import Penalties
-from infire_jax.engine.scheduler import Chunk, Scheduler, Step
-from infire_jax.engine.sequence import Sequence
+from infire_jax.contracts.engine import EngineStats
+from infire_jax.runner.masks import Masks
+from infire_jax.runner.penalties import Penalties
+from infire_jax.scheduler.scheduler import Chunk, Scheduler, Step
+from infire_jax.scheduler.sequence import Sequence
 from infire_jax.speculation.drafter import Drafter
 from infire_jax.speculation.estimates import Costs, size_of
 

@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from infire_jax.layers.linear import Vocabulary
-from infire_jax.standalone import Model, forward
+from infire_jax.research import Model, forward
 from infire_jax.training.examples import Row
 from infire_jax.training.packing import Pack, packs_of
 

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from infire_jax.engine.config import STANDALONE_OPTIONS, EngineConfig
-from infire_jax.engine.placement import check_model
+from infire_jax.engine.startup.placement import check_model
 from infire_jax.errors import CheckpointError, ConfigError
 from infire_jax.lora.adapter import DEFAULT_RANK, Adapter
 from infire_jax.lora.fresh import fresh_factors
-from infire_jax.standalone import Model
-from infire_jax.standalone.load import Loader
-from infire_jax.standalone.model import Origin
+from infire_jax.research import Model
+from infire_jax.research.load import Loader
+from infire_jax.research.model import Origin
 from infire_jax.training.checkpoints import State, checkpoints_in, output_folder
 from infire_jax.training.data import Data, Source
 from infire_jax.training.examples import ChatEncoder

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Literal
 
-from infire_jax.engine.contract import Request, Sampling, TokenEngine, TokenEvent
+from infire_jax.contracts.engine import Request, Sampling, TokenEngine, TokenEvent
 
 DECODE_STEPS = 32
 LEAST_PREFILL_SECONDS = 0.25

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import jax
 
-from infire_jax.engine import revisions
+from infire_jax.distributed.group import Hosts
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.engine import Engine
-from infire_jax.engine.weights import step_sizes
+from infire_jax.engine.startup import revisions
+from infire_jax.engine.startup.weights import step_sizes
 from infire_jax.errors import ConfigError
-from infire_jax.hosts.group import Hosts
 from infire_jax.kernels import tuning_file
 from infire_jax.kernels.checks import KernelFault
 from infire_jax.kernels.workload import MatmulShape, recording

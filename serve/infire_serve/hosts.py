@@ -15,7 +15,7 @@ from infire_jax.engine.config import EngineConfig
 from infire_jax.errors import ConfigError, InfireError, Unavailable
 
 if TYPE_CHECKING:
-    from infire_jax.hosts.group import Hosts
+    from infire_jax.distributed.group import Hosts
 
 COORDINATOR_GRACE_SECONDS = 1.0  # for the others to leave first: JAX aborts those whose coordinator is gone
 
@@ -32,7 +32,7 @@ def add_host_flags(parser: argparse.ArgumentParser) -> None:
 @contextlib.contextmanager
 def among_hosts(arguments: argparse.Namespace, config: EngineConfig, key: str | None) -> Iterator["Hosts"]:
     """With several hosts the process ends with the block: JAX's own shutdown would wait for them all."""
-    from infire_jax.hosts.group import Hosts
+    from infire_jax.distributed.group import Hosts
 
     given = (arguments.coordinator, arguments.num_hosts, arguments.host_rank)
     if given == (None, None, None):
@@ -40,10 +40,10 @@ def among_hosts(arguments: argparse.Namespace, config: EngineConfig, key: str | 
         return
     if None in given:
         raise ConfigError("several hosts take all of --coordinator, --num-hosts and --host-rank")
-    from infire_jax.engine.devices import find_devices
-    from infire_jax.engine.placement import sharding_of
-    from infire_jax.hosts.meeting import meet
-    from infire_jax.hosts.runtime import start_distributed
+    from infire_jax.distributed.rendezvous import meet
+    from infire_jax.distributed.runtime import start_distributed
+    from infire_jax.engine.startup.devices import find_devices
+    from infire_jax.engine.startup.placement import sharding_of
 
     sharding_of(config)  # a mistake in the file need not wait for the other hosts
     hosts, own = meet(*given, key)
@@ -74,7 +74,7 @@ def among_hosts(arguments: argparse.Namespace, config: EngineConfig, key: str | 
 
 
 def _exit(hosts: "Hosts", error: Exception | None) -> NoReturn:
-    from infire_jax.hosts.group import Dismissed
+    from infire_jax.distributed.group import Dismissed
 
     with _exiting:
         failed = error is not None and not isinstance(error, Dismissed)

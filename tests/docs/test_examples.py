@@ -18,7 +18,7 @@ import tomllib
 import pytest
 
 from infire_jax.engine.config import DEFAULT_MODEL, EngineConfig
-from infire_jax.engine.placement import sharding_of
+from infire_jax.engine.startup.placement import sharding_of
 from infire_serve.cli import build_parser, main
 from infire_serve.engine_flags import engine_options
 from infire_sharding.file import parse_sharding

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from infire_jax import Client, ConfigError, InvalidRequest, SamplingParams, Unavailable
-from tests.front_doors import ENDLESS
+from tests.entry_points import ENDLESS
 
 
 def test_a_client_works_without_importing_jax(served_address):

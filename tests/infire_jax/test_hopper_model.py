@@ -8,10 +8,10 @@ import re
 import numpy as np
 import pytest
 
-from infire_jax.acceptance.engine import continued
+from acceptance.engine import continued
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.engine import Engine
-from infire_jax.layers.attention.paged import PagedAttention
+from infire_jax.kernels.attention.paged import PagedAttention
 from infire_jax.loading import bytes_of
 from tests.checkpoints import write_checkpoint
 from tests.offline_programs import LLAMA_8B, offline_stage

@@ -10,7 +10,7 @@ import pytest
 
 import infire_jax
 from infire_jax import LLM, CheckpointError, ConfigError, SamplingParams, Unavailable
-from tests.front_doors import ENDLESS, SIZES
+from tests.entry_points import ENDLESS, SIZES
 
 
 def test_every_public_name_can_be_imported():

@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import unweight
-from infire_jax.acceptance.engine import continued
+from acceptance.engine import continued
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.engine import Engine
 from infire_jax.errors import CheckpointError, ConfigError

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from infire_jax.checkpoint.bundle import thread_count
-from infire_jax.engine.devices import free_memory
+from infire_jax.engine.startup.devices import free_memory
 from infire_jax.threads import LIBRARY_SETTINGS, follow_quota
 from tests.cgroups import GIB, fake_cgroups
 from unweight import cgroups

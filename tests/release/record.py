@@ -121,7 +121,7 @@ def reference_logprobs(source: Path) -> dict[str, list[float]]:
 def write_shardings(cli: ModuleType, checkout: Path) -> dict[str, Any]:
     """The examples, and a file of `infire plan`. Gives what the release read in each."""
     from infire_jax.engine.config import EngineConfig
-    from infire_jax.engine.placement import sharding_of
+    from infire_jax.engine.startup.placement import sharding_of
 
     shutil.copytree(checkout / "examples/sharding", "sharding")
     layout = ["--hardware", "2xH100", "--pipeline-parallel-size", "2"]
@@ -172,7 +172,7 @@ def write_programs(cli: ModuleType, checkout: Path) -> None:
     """The manual's examples, and the facts of the interface."""
     from infire_jax import LLM
     from tests.docs.pages import Page
-    from tests.front_doors import local_server
+    from tests.entry_points import local_server
     from tests.release.interface import facts
 
     pages = [Page(path) for path in (checkout / "README.md", *checkout.glob("docs/*.md"))]

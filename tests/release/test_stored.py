@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 import infire_jax
 from infire_jax.engine.config import EngineConfig
-from infire_jax.engine.placement import sharding_of
+from infire_jax.engine.startup.placement import sharding_of
 from infire_jax.kernels import tuning_file
 from infire_serve.cli import main
 from tests.bundles import contents

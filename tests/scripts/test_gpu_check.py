@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from infire_jax.acceptance.scale import FULL
+from acceptance.scale import FULL
 from tests.unweight.hopper.weights import LLAMA_8B
 
 ROOT = Path(__file__).parents[2]
@@ -18,7 +18,7 @@ BARE = """
 import sys
 for name in ("zstandard", "grpc", "tokenizers", "huggingface_hub", "orbax.checkpoint"):
     sys.modules[name] = None
-for package in ("unweight.cpu", "infire_jax.layers", "infire_jax.layers.attention.cpu"):
+for package in ("unweight.cpu", "infire_jax.layers", "infire_jax.kernels.attention.cpu"):
     sys.modules[f"{package}._kernels"] = None
 """
 

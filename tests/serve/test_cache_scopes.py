@@ -8,7 +8,7 @@ import pytest
 from infire_jax import Client, SamplingParams
 from infire_serve.cli import build_parser, main
 from infire_serve.options import server_options
-from tests.front_doors import local_server
+from tests.entry_points import local_server
 from tests.workers import Front, fall_idle
 
 KEYS = {"api_key": "one", "further_api_keys": ["two"]}

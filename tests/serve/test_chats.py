@@ -17,7 +17,7 @@ from infire_serve.cli import build_parser, main
 from infire_serve.openai.api import OpenAiApi
 from tests.chats import OPENS_THINKING
 from tests.checkpoints import BOS_ID, TURN_ID, add_tokens, write_checkpoint, write_json
-from tests.front_doors import CONTEXT, SIZES, local_server, with_text_of
+from tests.entry_points import CONTEXT, SIZES, local_server, with_text_of
 from tests.workers import Front, Worker, fall_idle
 
 TURN = [{"role": "user", "content": "Hello"}]

@@ -13,7 +13,7 @@ from infire_jax.engine.config import EngineConfig
 from infire_serve.cli import build_parser, main
 from infire_serve.engine_flags import engine_options, flag
 from infire_serve.options import server_options
-from tests.front_doors import SIZES, local_server
+from tests.entry_points import SIZES, local_server
 from tests.probes import write_certificates
 
 INFIRE = [sys.executable, "-m", "infire_serve.cli"]

@@ -8,12 +8,12 @@ import pytest
 from infire_jax import LLM, ConfigError, SamplingParams, compress, load_model
 from infire_jax.checkpoint import commit_of, read_json
 from infire_jax.engine.config import EngineConfig
-from infire_jax.engine.revisions import pinned
+from infire_jax.engine.startup.revisions import pinned
 from infire_serve.cli import main
 from tests.bundles import contents
 from tests.checkpoints import write_checkpoint
-from tests.front_doors import CONTEXT, SIZES
-from tests.infire_jax.hosts.test_meeting import meet
+from tests.entry_points import CONTEXT, SIZES
+from tests.infire_jax.distributed.test_rendezvous import meet
 from tests.mock_hub import running_hub
 
 REPO = "owner/model"

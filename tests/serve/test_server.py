@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 
 from infire_jax import LLM, CheckpointError, Client, ConfigError, SamplingParams, Unavailable
 from tests.checkpoints import write_checkpoint
-from tests.front_doors import CONTEXT, ENDLESS, SIZES, local_server
+from tests.entry_points import CONTEXT, ENDLESS, SIZES, local_server
 from tests.probes import fetch, health_of
 
 SERVING, NOT_SERVING = health_pb2.HealthCheckResponse.SERVING, health_pb2.HealthCheckResponse.NOT_SERVING

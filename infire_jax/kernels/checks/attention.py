@@ -2,17 +2,13 @@
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from infire_jax.kernels.attention.paged import Batch, KVShape, PagedAttention
 from infire_jax.kernels.checks.launch import KernelFault, blaming, on_each, replicated, results
-from infire_jax.layers.attention.paged import Batch, PagedAttention
-
-if TYPE_CHECKING:
-    from infire_jax.layers.attention.layer import KVShape
 
 # Chunks, and the tokens of each. A GPU needs so long a context before its blocks reuse their rings.
 CPU_PREFILL, GPU_PREFILL = (2, 48), (32, 512)
@@ -24,7 +20,7 @@ COMPARED_TOKENS = 6  # of each sequence in a step
 class Conversation:
     """Random steps of three sequences, and their right answers. The second sequence has a window."""
 
-    def __init__(self, shape: "KVShape", page_size: int, chunks: int, chunk: int) -> None:
+    def __init__(self, shape: KVShape, page_size: int, chunks: int, chunk: int) -> None:
         self._shape, self._page_size, self._window = shape, page_size, chunk // 5
         self._random = np.random.default_rng(0)
         width = chunks * chunk // page_size + 1
@@ -74,7 +70,7 @@ class Conversation:
         return tokens, expected, (1e-4 + float(jnp.finfo(shape.dtype).eps)) * sizes.max(-1, keepdims=True)
 
 
-def check_attention(attention: PagedAttention, shape: "KVShape", devices: Sequence[jax.Device]) -> None:
+def check_attention(attention: PagedAttention, shape: KVShape, devices: Sequence[jax.Device]) -> None:
     chunks, chunk = CPU_PREFILL if devices[0].platform == "cpu" else GPU_PREFILL
     conversation = Conversation(shape, attention.page_size, chunks, chunk)
     kind = "latent attention" if shape.rank else "attention"

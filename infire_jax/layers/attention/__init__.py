@@ -1,1 +1,1 @@
-"""Attention over a paged KV cache: the layer, and a kernel for each back end."""
+"""The attention layers, and the caches that they read."""

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Float32, Int, Shaped
 
-from infire_jax.layers.attention.paged import Batch, PagedAttention
+from infire_jax.kernels.attention.paged import Batch, PagedAttention
 
 
 @dataclasses.dataclass(frozen=True)

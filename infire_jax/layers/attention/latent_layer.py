@@ -12,8 +12,8 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from infire_jax.contracts.cache_spec import FULL
+from infire_jax.kernels.attention.paged import KVShape
 from infire_jax.layers.attention.cache import Cache
-from infire_jax.layers.attention.layer import KVShape
 from infire_jax.layers.linear import Linear, Stacked
 from infire_jax.layers.norm import RMSNorm
 from infire_jax.layers.rope import Rotation

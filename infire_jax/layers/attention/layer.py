@@ -3,16 +3,16 @@
 import dataclasses
 
 import jax.numpy as jnp
-import numpy as np
 from einops import rearrange
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from infire_jax.contracts.cache_spec import CacheSpec
+from infire_jax.kernels.attention.paged import KVShape
+from infire_jax.kernels.repeatable import settled
 from infire_jax.layers.attention.cache import Cache
 from infire_jax.layers.linear import Linear
 from infire_jax.layers.norm import RMSNorm, normalise
-from infire_jax.layers.repeatable import settled
 from infire_jax.layers.rope import Rotation
 from infire_sharding import Axis, Partition
 
@@ -43,17 +43,6 @@ class Temperature:
     def at(self, positions: Int[Array, " tokens"]) -> Float[Array, "tokens 1 1"]:
         periods = ((positions + 1) // self.period).astype(jnp.float32)
         return 1 + settled(self.gain * jnp.log1p(periods))[:, None, None]
-
-
-@dataclasses.dataclass(frozen=True)
-class KVShape:
-    """What one device caches for a token in one layer, and how many query heads read each KV head."""
-
-    kv_heads: int
-    group: int
-    head_dim: int
-    dtype: np.dtype
-    rank: int | None = None  # in a latent cache, the leading part of a key that is also the value
 
 
 class Attention(nnx.Module):

@@ -30,10 +30,10 @@ _LOST = (  # what gRPC makes of a connection that breaks, or of a proxy with not
 
 @contextlib.contextmanager
 def local(config: EngineConfig, names: Sequence[str]) -> Iterator[Answer]:
-    from infire_jax.frontend.text_engine import TextEngine  # a job with a server starts faster without
+    from infire_jax.llm import load_text_engine  # a job with a server starts faster without
     from infire_serve.openai.api import OpenAiApi
 
-    with contextlib.closing(TextEngine.load(config)) as text_engine:
+    with contextlib.closing(load_text_engine(config)) as text_engine:
         api = OpenAiApi(lambda: text_engine, names)
         yield lambda row: api.answer(row.url, row.body.encode(), row.id)
 

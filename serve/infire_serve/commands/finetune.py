@@ -44,7 +44,7 @@ def register(subparsers: Any) -> None:
 def run(arguments: argparse.Namespace) -> None:
     training = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(TrainingOptions)}
     TrainingOptions(**training)  # before JAX, which takes seconds to import
-    from infire_jax.engine.compile_cache import use_compile_cache
+    from infire_jax.engine.startup.compile_cache import use_compile_cache
     from infire_jax.training.run import finetune
 
     use_compile_cache()

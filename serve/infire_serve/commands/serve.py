@@ -17,7 +17,7 @@ from infire_serve.operations.logs import server_log
 from infire_serve.options import ServerOptions, add_server_flags, server_options
 
 if TYPE_CHECKING:
-    from infire_jax.hosts.group import Hosts
+    from infire_jax.distributed.group import Hosts
 
 logger = logging.getLogger("infire_jax")
 
@@ -91,7 +91,7 @@ def _serve(
     arguments: argparse.Namespace,
     signals: StopSignals,
 ) -> None:
-    from infire_jax.frontend.text_engine import TextEngine
+    from infire_jax.llm import load_text_engine
     from infire_serve.operations.compilations import start_counting
     from infire_serve.server import Server
 
@@ -105,7 +105,7 @@ def _serve(
     with contextlib.ExitStack() as stop_last, Server(options, worker=worker) as server:
         logger.info("listening on %s; not ready until the model is loaded and compiled", server.places)
         start_counting()
-        text_engine = TextEngine.load(config, role=arguments.role, hosts=hosts)
+        text_engine = load_text_engine(config, role=arguments.role, hosts=hosts)
         stop_last.callback(close_or_exit, text_engine.close)
         text_engine.warm_up()
         hosts.subscribe("drain", lambda _: asked_to_drain.set())

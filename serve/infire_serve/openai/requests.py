@@ -5,14 +5,14 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from infire_jax.engine.contract import MAX_TOP_LOGPROBS
+from infire_jax.contracts.engine import MAX_TOP_LOGPROBS
 from infire_jax.errors import InvalidRequest
 from infire_jax.frontend import values
 from infire_jax.frontend.params import SamplingParams
 from infire_jax.frontend.prompts import Prompt, read_chat, read_prompt
 from infire_serve.openai import fields
+from infire_serve.openai.constraints import read_structure
 from infire_serve.openai.errors import UnknownUrl
-from infire_serve.openai.structures import read_structure
 
 MAX_CHOICES = 2048  # prompts times n
 COMPLETION_TOKENS = 16  # where a completion has no max_tokens, as at OpenAI and vLLM

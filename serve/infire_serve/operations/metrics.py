@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from infire_jax.engine.contract import EngineStats
+from infire_jax.contracts.engine import EngineStats
 
 PREFIX, LABEL = "infire_", "model_name"
 ENDINGS = ("stop", "length", "abort", "error")

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from infire_jax.engine.contract import Request, Sink, Ticket, TokenEvent
+from infire_jax.contracts.engine import Request, Sink, Ticket, TokenEvent
 from infire_serve.operations.metrics import Metrics
 
 logger = logging.getLogger("infire_jax")

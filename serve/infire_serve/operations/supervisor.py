@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable
 
-from infire_jax.engine.contract import EngineInfo, EngineStats, Request, Sink, Ticket, TokenEngine
+from infire_jax.contracts.engine import EngineInfo, EngineStats, Request, Sink, Ticket, TokenEngine
 from infire_jax.errors import Overloaded, Unavailable
 from infire_serve.operations.metrics import Metrics
 from infire_serve.operations.record import Record

@@ -5,8 +5,8 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from infire_jax.engine.pages import page_key, root_key
 from infire_jax.errors import Unavailable
+from infire_jax.scheduler.pages import page_key, root_key
 
 SESSION_SLACK = 8192  # tokens that a session's worker may be behind the best, before the session moves
 MAX_SESSIONS = 65536

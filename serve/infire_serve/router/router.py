@@ -8,14 +8,14 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from infire_jax.engine.contract import EngineInfo, EngineStats, Request, Sink, Ticket
+from infire_jax.contracts.engine import EngineInfo, EngineStats, Request, Sink, Ticket
 from infire_jax.errors import Unavailable
 from infire_jax.rpc.credentials import Credentials
 from infire_serve.event_loop import call_on
 from infire_serve.operations.metrics import Readings
-from infire_serve.router.fleet import Fleet
 from infire_serve.router.pool import Member
-from infire_serve.router.relay import Relay
+from infire_serve.router.routed_request import Relay
+from infire_serve.router.worker_registry import Fleet
 
 
 class Router:

@@ -6,10 +6,10 @@ import weakref
 
 import grpc
 
-from infire_jax.engine.contract import Request, Ticket, TokenEvent
+from infire_jax.contracts.engine import Request, Ticket, TokenEvent
+from infire_jax.contracts.kv_transfer import PrefillJob, Transfer
 from infire_jax.engine.engine import Engine
 from infire_jax.errors import InvalidRequest
-from infire_jax.handover.contract import PrefillJob, Transfer
 from infire_jax.rpc import worker_pb2 as pb
 from infire_jax.rpc import worker_wire
 from infire_serve.event_loop import call_on

@@ -15,14 +15,14 @@ from typing import Any
 
 import grpc
 
+from infire_jax.contracts.kv_transfer import KVBlock, KVLayout, Prefilled, PrefillJob
 from infire_jax.errors import Unavailable
-from infire_jax.handover.contract import KVBlock, KVLayout, Prefilled, PrefillJob
-from infire_jax.handover.packing import BlockPacker, block_bytes
 from infire_jax.rpc import links, worker_wire
 from infire_jax.rpc import worker_pb2 as pb
 from infire_serve.event_loop import call_on
 from infire_serve.rpc.statuses import Context
 from infire_serve.worker import parts
+from infire_serve.worker.packing import BlockPacker, block_bytes
 from infire_serve.worker.sources import Sources
 from infire_serve.worker.traffic import Traffic
 

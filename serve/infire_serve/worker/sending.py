@@ -5,10 +5,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from infire_jax.engine.contract import Request, Sampling, Sink, TokenEvent
+from infire_jax.contracts.engine import Request, Sampling, Sink, TokenEvent
+from infire_jax.contracts.kv_transfer import KVBlock, PrefillJob
 from infire_jax.engine.engine import Engine
-from infire_jax.handover.contract import KVBlock, PrefillJob
-from infire_jax.handover.packing import BlockPacker
 from infire_jax.rpc import worker_pb2 as pb
 from infire_jax.rpc import worker_wire
 from infire_serve.event_loop import call_on
@@ -16,6 +15,7 @@ from infire_serve.operations.supervisor import Supervisor
 from infire_serve.rpc.statuses import Context
 from infire_serve.worker import parts
 from infire_serve.worker.compression import Link
+from infire_serve.worker.packing import BlockPacker
 from infire_serve.worker.traffic import Traffic
 
 

@@ -2,9 +2,9 @@
 
 import threading
 
-from infire_jax.handover.contract import KVLayout
-from infire_jax.handover.packing import plain_bytes
+from infire_jax.contracts.kv_transfer import KVLayout
 from infire_jax.rpc import worker_pb2 as pb
+from infire_serve.worker.packing import plain_bytes
 
 
 class Traffic:

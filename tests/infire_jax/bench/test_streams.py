@@ -2,7 +2,7 @@ import pytest
 
 from infire_jax import InvalidRequest, SamplingParams
 from infire_jax.bench.streams import stream_all
-from tests.front_doors import CONTEXT
+from tests.entry_points import CONTEXT
 
 
 def test_each_token_gets_a_time_and_a_request_counts_from_when_it_was_due(door, served_llm):

@@ -9,9 +9,8 @@ from flax import nnx
 
 from infire_jax import LLM, ConfigError, MeshSpec, SamplingParams, ShardingSpec, models
 from infire_jax.contracts.cache_spec import CacheSpec
+from infire_jax.contracts.kv_transfer import KVBlock, PrefillJob
 from infire_jax.engine.config import EngineConfig
-from infire_jax.handover.contract import KVBlock, PrefillJob
-from infire_jax.handover.packing import BlockPacker
 from infire_jax.layers.attention.cache import read_state, write_state
 from infire_jax.layers.attention.layer import Attention, AttentionConfig
 from infire_jax.layers.linear import Linear
@@ -20,6 +19,7 @@ from infire_jax.layers.rope import Rope
 from infire_jax.models.decoder import ModelConfig, read_decoder
 from infire_jax.planner.hardware import Hardware
 from infire_jax.planner.plan import plan
+from infire_serve.worker.packing import BlockPacker
 from infire_sharding import Partition
 from tests.checkpoints import base_config, write_files
 from tests.reference import random_prompts

@@ -3,8 +3,8 @@
 import pytest
 
 from infire_jax import LLM, MeshSpec, SamplingParams, ShardingSpec
-from infire_jax.handover.contract import KVBlock, PrefillJob
-from infire_jax.handover.packing import BlockPacker
+from infire_jax.contracts.kv_transfer import KVBlock, PrefillJob
+from infire_serve.worker.packing import BlockPacker
 from tests.checkpoints import write_checkpoint
 from tests.reference import random_prompts
 

@@ -10,7 +10,7 @@ import tokenizers
 
 from infire_jax import InvalidRequest, SamplingParams, Usage
 from tests.checkpoints import BOS_ID, EOS_ID
-from tests.front_doors import CONTEXT, ENDLESS
+from tests.entry_points import CONTEXT, ENDLESS
 
 SEEDED = SamplingParams(max_tokens=12, seed=7, ignore_eos=True)
 HELLO = [{"role": "user", "content": "Hello"}]

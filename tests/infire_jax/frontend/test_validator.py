@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 from infire_jax import CheckpointError, InvalidRequest, SamplingParams
-from infire_jax.engine.contract import Sampling
+from infire_jax.contracts.engine import Sampling
 from infire_jax.frontend.model_defaults import read_model_defaults
 from infire_jax.frontend.prompts import read_chat
 from infire_jax.frontend.validator import Validator

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from infire_jax.errors import ConfigError
+from infire_jax.kernels.attention.cpu import CpuAttention
+from infire_jax.kernels.attention.paged import KVShape, PagedAttention
 from infire_jax.kernels.checks import (
     KernelFault,
     abridge,
@@ -19,9 +21,6 @@ from infire_jax.kernels.checks import (
 from infire_jax.kernels.checks.launch import results
 from infire_jax.kernels.checks.problem import Problem
 from infire_jax.kernels.workload import MatmulShape
-from infire_jax.layers.attention.cpu import CpuAttention
-from infire_jax.layers.attention.layer import KVShape
-from infire_jax.layers.attention.paged import PagedAttention
 from tests.wrong_kernels import ForgetsEscapes, WrongWithStacks, on_this_cpu
 from unweight import api, cpu, stacks
 from unweight.backend import Backend

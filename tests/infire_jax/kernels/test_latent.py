@@ -7,15 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from infire_jax.acceptance.engine import continued
+from acceptance.engine import continued
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.engine import Engine
+from infire_jax.kernels.attention import cpu
+from infire_jax.kernels.attention.hopper import HopperAttention
+from infire_jax.kernels.attention.paged import KVShape, PagedAttention
 from infire_jax.kernels.checks import check_attention
 from infire_jax.kernels.registry import choose_attention
-from infire_jax.layers.attention import cpu
-from infire_jax.layers.attention.hopper import HopperAttention
-from infire_jax.layers.attention.layer import KVShape
-from infire_jax.layers.attention.paged import PagedAttention
 from tests.mixtures import write_mixture
 from tests.wrong_kernels import on_this_cpu
 from unweight.hopper.backend import Hopper

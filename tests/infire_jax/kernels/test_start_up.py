@@ -11,13 +11,12 @@ import numpy as np
 import pytest
 
 import unweight
-from infire_jax.acceptance.engine import continued
+from acceptance.engine import continued
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.engine import Engine
 from infire_jax.errors import ConfigError
-from infire_jax.kernels import registry, startup, tuning_file
-from infire_jax.layers import repeatable
-from infire_jax.layers.attention import cpu as cpu_attention
+from infire_jax.kernels import registry, repeatable, startup, tuning_file
+from infire_jax.kernels.attention import cpu as cpu_attention
 from tests.checkpoints import write_checkpoint
 from tests.mixtures import write_mixture
 from tests.wrong_kernels import (
@@ -88,7 +87,7 @@ def test_wrong_attention_is_replaced_and_the_matmul_kept(tiny_model, warnings, m
 
 
 def test_norms_whose_library_alone_is_missing_say_so(tiny_model, warnings, monkeypatch, request):
-    monkeypatch.setitem(sys.modules, "infire_jax.layers._kernels", None)
+    monkeypatch.setitem(sys.modules, "infire_jax.kernels._kernels", None)
     repeatable.unsupported.cache_clear()
     request.addfinalizer(repeatable.unsupported.cache_clear)
     with started(tiny_model, on_this_cpu()) as engine:

@@ -13,8 +13,8 @@ from infire_jax import LLM, CheckpointError, MeshSpec, SamplingParams, ShardingS
 from infire_jax.checkpoint import open_tensors
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.engine import Engine
-from infire_jax.engine.identity import shared_options
-from infire_jax.engine.placement import sharding_of
+from infire_jax.engine.startup.identity import shared_options
+from infire_jax.engine.startup.placement import sharding_of
 from infire_jax.loading import ModelSource, TextTensors
 from infire_jax.lora.base import fingerprint
 from infire_jax.lora.fitting import check_fit

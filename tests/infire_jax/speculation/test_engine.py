@@ -13,7 +13,7 @@ from scipy import stats as statistics
 
 from infire_jax import LLM, CheckpointError, Client, ConfigError, MeshSpec, SamplingParams, ShardingSpec
 from tests.checkpoints import EOS_ID, edit_json, write_checkpoint
-from tests.front_doors import local_server
+from tests.entry_points import local_server
 from tests.mixtures import write_mixture
 from tests.probes import metrics_of
 from tests.reference import random_prompts, transformers_model

@@ -1,10 +1,10 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from infire_jax.engine.contract import Request, Sampling
-from infire_jax.engine.masks import Masks
-from infire_jax.engine.penalties import Penalties
-from infire_jax.engine.sequence import Sequence
+from infire_jax.contracts.engine import Request, Sampling
+from infire_jax.runner.masks import Masks
+from infire_jax.runner.penalties import Penalties
+from infire_jax.scheduler.sequence import Sequence
 from infire_jax.speculation.lookup import LONGEST, Lookup, Match
 
 

@@ -8,13 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from infire_jax.contracts.cache_spec import FULL, CacheSpec
-from infire_jax.engine.contract import Request, Sampling
-from infire_jax.engine.masks import Masks
-from infire_jax.engine.pages import PageAllocator
-from infire_jax.engine.paging import Paging
-from infire_jax.engine.penalties import Penalties
-from infire_jax.engine.scheduler import Limits, Scheduler
-from infire_jax.engine.sequence import Sequence
+from infire_jax.contracts.engine import Request, Sampling
+from infire_jax.runner.masks import Masks
+from infire_jax.runner.penalties import Penalties
+from infire_jax.scheduler.cache_groups import Paging
+from infire_jax.scheduler.pages import PageAllocator
+from infire_jax.scheduler.scheduler import Limits, Scheduler
+from infire_jax.scheduler.sequence import Sequence
 from infire_jax.speculation.lookup import Lookup
 from infire_jax.speculation.speculator import Speculator
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from infire_jax import SamplingParams
-from infire_jax.engine.contract import TokenEvent
+from infire_jax.contracts.engine import TokenEvent
 from infire_jax.frontend.generation import _Sample
 from infire_jax.frontend.results import Result, join
 from tests import chats

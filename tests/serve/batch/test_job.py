@@ -9,7 +9,7 @@ import pytest
 from infire_jax import SamplingParams
 from infire_jax.rpc.wire import MAX_REQUEST_BYTES
 from infire_serve.engine_flags import flag
-from tests.front_doors import CONTEXT, SIZES, local_server
+from tests.entry_points import CONTEXT, SIZES, local_server
 from tests.workers import Front, eventually
 
 FLAGS = ("--max-tokens", 6, "--seed", 4)

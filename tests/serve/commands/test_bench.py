@@ -6,7 +6,7 @@ import pytest
 
 from infire_serve.cli import main
 from infire_serve.engine_flags import flag
-from tests.front_doors import CONTEXT, SIZES, local_server
+from tests.entry_points import CONTEXT, SIZES, local_server
 
 SMALL = ["--rounds=2", "--max-tokens=4", "--prompt-tokens=16", "--context=32", "--requests=2"]
 SMALL += ["--load-requests=3", "--load-prompt-tokens=8"]

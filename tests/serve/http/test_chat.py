@@ -12,7 +12,7 @@ import pytest
 
 from infire_jax import SamplingParams
 from tests.checkpoints import BOS_ID
-from tests.front_doors import local_server, with_text_of
+from tests.entry_points import local_server, with_text_of
 from tests.tool_templates import CITIES, TOOLS, with_tools
 
 TURN = [{"role": "user", "content": "Hello"}]

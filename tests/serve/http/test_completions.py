@@ -11,7 +11,7 @@ import pytest
 
 from infire_jax import SamplingParams
 from tests.checkpoints import BOS_ID, TURN_ID
-from tests.front_doors import CONTEXT
+from tests.entry_points import CONTEXT
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls completions
 

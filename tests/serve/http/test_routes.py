@@ -9,7 +9,7 @@ import pytest
 
 from infire_jax import SamplingParams
 from infire_jax.rpc.wire import MAX_REQUEST_BYTES
-from tests.front_doors import CONTEXT, ENDLESS, local_server
+from tests.entry_points import CONTEXT, ENDLESS, local_server
 from tests.workers import eventually
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the client calls completions

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from tests.front_doors import local_server
+from tests.entry_points import local_server
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from infire_serve.cli import build_parser
 from infire_serve.operations.access import read_certificate, warn_if_exposed
 from infire_serve.options import ServerOptions
 from infire_serve.worker.sources import Sources
-from tests.front_doors import local_server
+from tests.entry_points import local_server
 from tests.probes import fetch, write_certificates
 from tests.workers import Front, Worker, stub_of
 

@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 
-from infire_jax.engine.compile_cache import use_compile_cache
+from infire_jax.engine.startup.compile_cache import use_compile_cache
 from infire_serve.operations.compilations import compilations, start_counting
 
 

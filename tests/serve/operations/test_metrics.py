@@ -4,7 +4,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from infire_jax import Client, SamplingParams
-from tests.front_doors import ENDLESS, local_server
+from tests.entry_points import ENDLESS, local_server
 from tests.probes import fetch, metrics_of
 from tests.workers import TOKEN_BYTES, Front, Worker, eventually, fall_idle
 

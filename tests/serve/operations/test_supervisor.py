@@ -11,7 +11,7 @@ import pytest
 from infire_jax import Client, Overloaded, SamplingParams, Unavailable
 from infire_jax.rpc import inference_pb2 as pb
 from infire_jax.rpc.inference_pb2_grpc import InferenceStub
-from tests.front_doors import ENDLESS
+from tests.entry_points import ENDLESS
 from tests.probes import fetch, health_of, metrics_of, stuck
 from tests.workers import eventually
 

@@ -8,7 +8,7 @@ import pytest
 
 from infire_jax import ConfigError, InvalidRequest, Overloaded, SamplingParams, Unavailable
 from tests.checkpoints import edit_json, write_checkpoint
-from tests.front_doors import local_server
+from tests.entry_points import local_server
 from tests.probes import health_of, metrics_of, stuck
 from tests.workers import TOKEN_BYTES, Cable, Front, Worker, eventually, fall_idle, status_of
 
@@ -102,7 +102,7 @@ def test_a_worker_whose_engine_is_stuck_gives_its_request_back(
 def test_a_router_gives_up_on_a_worker_that_answers_only_pings(
     prefills, decodes, colocated, fresh_prompt, monkeypatch, caplog
 ):
-    monkeypatch.setattr("infire_serve.router.fleet.ANSWER_SECONDS", 2)
+    monkeypatch.setattr("infire_serve.router.worker_registry.ANSWER_SECONDS", 2)
     prompt, released = fresh_prompt(40), threading.Event()
     with Worker(decodes[0]) as worker, Front(prefills, [worker, decodes[1]], patience=1) as front:
         worker.server._loop.call_soon_threadsafe(released.wait)

@@ -7,7 +7,7 @@ from infire_jax import SamplingParams
 from infire_jax.rpc import inference_pb2 as pb
 from infire_jax.rpc.inference_pb2_grpc import InferenceStub
 from tests.checkpoints import BOS_ID
-from tests.front_doors import CONTEXT, ENDLESS
+from tests.entry_points import CONTEXT, ENDLESS
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

@@ -4,7 +4,7 @@ import grpc
 import pytest
 
 from infire_jax import SamplingParams
-from infire_jax.handover.exports import BLOCKS_AHEAD
+from infire_jax.kv_transfer.sender import BLOCKS_AHEAD
 from infire_jax.rpc import worker_pb2 as pb
 from infire_serve.worker.compression import Link
 from tests.checkpoints import write_checkpoint

@@ -1,0 +1,78 @@
+"""What the two sides of a hand-over say to each other, whatever carries it. It needs no JAX.
+
+The decode side leads. It reserves a sequence's pages, and only then asks for the keys and values of every
+token but the last, which it computes itself as an ordinary decode step. So KV never waits for room, the
+prefill side samples nothing, and a preempted or resumed sequence is fetched like a new one.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, Protocol, TypeAlias
+
+from infire_jax.contracts.engine import Score
+
+Role: TypeAlias = Literal["both", "prefill", "decode"]
+
+BLOCK_TOKENS = 128  # a multiple of every page size
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerLayout:
+    """The shape of one layer's keys and values, or of its recurrent state."""
+
+    heads: int
+    dim: int  # as the pool pads it
+    dtype: str
+    state: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class KVLayout:
+    """What two sides must share. Their tensor and pipeline layouts may differ."""
+
+    fingerprint: str  # of the model's config and a sample of its weights
+    page_size: int
+    layers: tuple[LayerLayout, ...]  # those that keep a cache of their own
+
+
+@dataclasses.dataclass(frozen=True)
+class PrefillJob:
+    request_id: str
+    token_ids: tuple[int, ...]  # at least two
+    start: int  # the decode side holds the KV before this position, which begins a page
+    prompt_logprobs: int | None = None  # if set, score every token but the first
+    cache_scope: bytes = b""  # that of the request
+
+
+@dataclasses.dataclass(frozen=True)
+class KVBlock:
+    """The KV of up to `BLOCK_TOKENS` adjacent positions. `start` begins a page."""
+
+    start: int
+    stop: int
+    # For each layer [BLOCK_TOKENS / page_size, kv_heads, 2, page_size, head_dim], with zeros from `stop`
+    # on. JAX's or NumPy's arrays, of the layout's dtype or of unsigned integers that hold its bits. None
+    # for a layer whose window or chunk has left the whole block behind. A recurrent layer has its state
+    # after the block, as [1, heads, dim].
+    layers: Sequence[Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Prefilled:
+    cached_tokens: int
+    prompt_scores: tuple[Score, ...] = ()
+
+
+class Transfer(Protocol):
+    def __iter__(self) -> Iterator[KVBlock | Prefilled]:
+        """Waits for the blocks from the job's start to its last token, in order, and then one `Prefilled`.
+
+        An `InfireError` ends it early. The prefill side runs only a few blocks ahead of its reader.
+        """
+
+    def cancel(self) -> None:
+        """Free the prefill side, and end the iteration. Safe from any thread, at any time; never waits."""
+
+
+Prefiller: TypeAlias = Callable[[PrefillJob], Transfer]
+"""Called on the decode engine's thread, so it must return at once."""

@@ -1,0 +1,72 @@
+"""From loaded weights to a `ModelRunner`: its KV cache and its programs."""
+
+import dataclasses
+import logging
+from typing import cast
+
+from infire_jax.contracts.engine import StageReport
+from infire_jax.contracts.kv_transfer import Role
+from infire_jax.distributed.group import Hosts
+from infire_jax.engine.config import EngineConfig
+from infire_jax.engine.startup import placement
+from infire_jax.engine.startup.pool_size import size_cache
+from infire_jax.engine.startup.weights import MeshPlan
+from infire_jax.errors import ConfigError
+from infire_jax.loading import bytes_of
+from infire_jax.models import Decoder
+from infire_jax.runner.inputs import Buckets
+from infire_jax.runner.model_runner import ModelRunner
+from infire_jax.runner.programs import Programs
+from infire_jax.runner.stage import Stage
+
+logger = logging.getLogger("infire_jax")
+
+
+@dataclasses.dataclass
+class Draft:
+    """A draft model's weights. It lies whole on one device of rank 0, so it needs no other host."""
+
+    plan: MeshPlan
+    parts: dict[int, Decoder]
+    dense_bytes: int
+    beside: int  # the stage of the model that shares its device
+
+
+def allocate(
+    config: EngineConfig, plan: MeshPlan, parts: dict[int, Decoder], hosts: Hosts, draft: Draft | None
+) -> list[ModelRunner]:
+    """Give the KV cache the memory that the weights have left. A draft model's runner comes second."""
+    page_bytes, role = plan.page_bytes, cast(Role, plan.role)
+    if draft:  # on one device, but the fullest one limits them all
+        page_bytes[draft.beside] += draft.plan.page_bytes[0] * plan.meshes[draft.beside].size
+    pages, length = size_cache(config, role, plan.model, plan.meshes, page_bytes, plan.paging, hosts)
+    runners = [assemble(config, plan, parts, hosts, pages, length)]
+    if draft:
+        reach = draft.plan.paging.longest(pages, min(length, draft.plan.model.context))
+        if reach < length:
+            logger.warning("the draft model guesses only within the first %d of %d tokens", reach, length)
+        runners.append(assemble(config, draft.plan, draft.parts, Hosts(), pages, max(reach, 1)))
+    return runners
+
+
+def assemble(
+    config: EngineConfig, plan: MeshPlan, parts: dict[int, Decoder], hosts: Hosts, pages: int, length: int
+) -> ModelRunner:
+    meshes, attention = plan.meshes, plan.attention
+    if config.speculation and plan.role != "prefill" and any(spec.state for spec in plan.paging.specs):
+        raise ConfigError("speculation needs to undo rejected tokens, which a recurrent layer's state cannot")
+    rows = config.max_num_seqs if plan.role == "prefill" else config.decode_tokens
+    buckets = Buckets(rows, config.max_num_batched_tokens, plan.paging, length)
+    stages = {
+        index: Stage(part, Programs(part, meshes[index], attention, pages, buckets), hosts.fail)
+        for index, part in parts.items()
+    }
+    sizes = hosts.gather(
+        [[index, bytes_of(stage.weights), bytes_of(stage.pools)] for index, stage in stages.items()]
+    )
+    by_stage = {index: rest for host in sizes for index, *rest in host}
+    reports = [
+        StageReport(plan.role, index, placement.device_names(mesh, hosts.count), layers, *by_stage[index])
+        for index, (mesh, layers) in enumerate(zip(meshes, plan.cuts, strict=True))
+    ]
+    return ModelRunner(plan.role, stages, plan.ranks, reports, buckets, pages, hosts)

@@ -1,0 +1,154 @@
+"""From options to loaded stages. Every mistake that can be found before a weight is read, is."""
+
+import logging
+import os
+from typing import cast
+
+from jax.sharding import Mesh
+
+from infire_jax.checkpoint import commit_of
+from infire_jax.contracts.engine import EngineInfo, Memory
+from infire_jax.contracts.kv_transfer import KVLayout, Role
+from infire_jax.distributed.group import Hosts
+from infire_jax.engine.config import EngineConfig
+from infire_jax.engine.startup import identity, placement, revisions
+from infire_jax.engine.startup.compile_cache import shun_compile_cache, use_compile_cache
+from infire_jax.engine.startup.devices import find_devices, report_share
+from infire_jax.engine.startup.runners import Draft, allocate
+from infire_jax.engine.startup.weights import load, local_devices, plan, ranks_of
+from infire_jax.errors import ConfigError
+from infire_jax.kernels.registry import choose_matmul
+from infire_jax.loading import ModelSource, report_dense
+from infire_jax.lora.fitting import adapted
+from infire_jax.lora.peft import read_adapter
+from infire_jax.models import Decoder
+from infire_jax.runner.model_runner import ModelRunner
+from infire_jax.speculation.pairing import check_vocabulary, naming_the_draft
+from infire_sharding import MeshSpec, Partition, stage_meshes
+from unweight.backend import Backend
+from unweight.formats import DENSE, WEIGHTS
+
+logger = logging.getLogger("infire_jax")
+
+
+@placement.as_config_error()
+def start(
+    config: EngineConfig, role: Role, hosts: Hosts, given: Backend | None = None
+) -> tuple[list[ModelRunner], EngineInfo, KVLayout]:
+    """Load each mesh of a role, prefill before decode. Every one of the `hosts` makes this call."""
+    spec = placement.sharding_of(config)
+    specs, devices = spec.meshes(role), find_devices(config.cpu_devices)
+    if hosts.count > 1:
+        hosts.require_same(identity.shared_options(config, spec))
+    meshes = {name: stage_meshes(each, devices) for name, each in specs.items()}
+    placement.check_hosts(meshes, hosts.count)
+    every = [mesh for each in meshes.values() for mesh in each]
+    report_share(local_devices(every)[0])
+    matmul = given or choose_matmul(config, local_devices(every))
+    if spanning := any(len(ranks_of(mesh)) > 1 for mesh in every):
+        matmul = identity.with_equal_threads(matmul, hosts)
+        shun_compile_cache()
+    else:
+        use_compile_cache()
+    config = revisions.pinned(config, hosts)
+    source = ModelSource(config.model, config.revision)
+    placement.check_model(config, specs.values(), source.config)
+    if config.speculation and role == "prefill":
+        logger.warning("a prefill worker does not speculate; give those options to the decode workers")
+    drafts = config.draft_model is not None and role != "prefill" and hosts.rank == 0
+    draft_source = find_draft(config, source) if drafts else None
+    adapter = None if config.lora is None else read_adapter(config.lora, config.lora_revision)
+    settings = source.settings | ({"lora": adapter.digest()} if adapter else {})  # for the fingerprint
+
+    with source.open() as base:
+        model, dense_bytes = adapted(adapter, base) if adapter else base, base.dense_bytes
+        whole, tensors = Decoder(base.config, Partition()), base.base
+        draft = load_draft(config, draft_source, [*meshes.values()][-1], given) if draft_source else None
+        plans = [
+            plan(
+                config,
+                cast(Role, name),
+                each,
+                meshes[name],
+                Partition(each.stage_size, spec.rules, each.expert),
+                model,
+                matmul,
+                hosts,
+            )
+            for name, each in specs.items()
+        ]
+        fingerprint = identity.fingerprint(settings, whole, tensors)
+        layout = identity.kv_layout(plans[0].shapes, plans[0].attention, fingerprint)
+        if layout != identity.kv_layout(plans[-1].shapes, plans[-1].attention, fingerprint):
+            raise ConfigError("prefill and decode got attention kernels whose KV pages differ")
+        hosts.require_same(
+            {
+                "the model": fingerprint,
+                "the KV layout": str(layout),
+                "the weights' layout": plans[0].matmul.coded.__name__,
+            }
+        )
+        if spanning:
+            hosts.require_same(identity.kernels_of(plans[0].matmul, plans[0].attention))
+        loaded = [load(config, each, model, hosts) for each in plans]
+    runners = [
+        runner
+        for each, parts in zip(plans, loaded, strict=True)
+        for runner in allocate(
+            config, each, parts, hosts if each is plans[0] else Hosts(), draft if each is plans[-1] else None
+        )
+    ]
+
+    reports, own = [report for runner in runners for report in runner.reports], runners[: len(plans)]
+    dense_bytes += draft.dense_bytes if draft else 0
+    weights, pools = sum(each.weight_bytes for each in reports), sum(each.kv_cache_bytes for each in reports)
+    memory = Memory(weights, dense_bytes, pools, own[-1].buckets.paging.capacity(own[-1].pages))
+    length, kernels = min(runner.buckets.length for runner in own), plans[-1].matmul.name
+    info = EngineInfo(
+        str(config.model),
+        source.folder,
+        model.config.architecture,
+        model.config.vocab_size,
+        length,
+        config.weights,
+        kernels,
+        memory,
+        fingerprint,
+        os.fspath(config.lora or ""),
+    )
+    if info.lora:
+        logger.info("every reply has the adapter %s", info.lora)
+    if WEIGHTS[config.weights] != DENSE:
+        report_dense(list(loaded[-1].values()))
+    logger.info(
+        "%s: weights at %.1f%% of the checkpoint's size, %s kernels, KV cache of %d tokens\n%s",
+        *(
+            f"{info.model} at {commit}" if (commit := commit_of(config.revision)) else info.model,
+            100 * weights / dense_bytes,
+            kernels,
+            memory.kv_cache_tokens,
+            placement.describe(reports),
+        ),
+    )
+    return runners, info, layout
+
+
+def find_draft(config: EngineConfig, model: ModelSource) -> ModelSource:
+    """The draft model, once it is known to have the model's vocabulary."""
+    with naming_the_draft(name := os.fspath(config.draft_model or "")):
+        draft = ModelSource(name, config.draft_revision)
+        size, draft_size = model.config.vocab_size, draft.config.vocab_size
+        check_vocabulary(model.name, model.folder, size, draft.folder, draft_size)
+    return draft
+
+
+def load_draft(
+    config: EngineConfig, source: ModelSource, beside: list[Mesh], matmul: Backend | None
+) -> Draft:
+    """Load the draft model onto one device. That comes first, so that the model's cut allows for it."""
+    stage = next(index for index, mesh in enumerate(beside) if mesh.local_devices)
+    devices = beside[stage].local_devices[:1]
+    meshes, matmul = stage_meshes(MeshSpec(), devices), matmul or choose_matmul(config, devices)
+    with naming_the_draft(source.name), source.open() as model:
+        planned = plan(config, "draft", MeshSpec(), meshes, Partition(), model, matmul, Hosts())
+        return Draft(planned, load(config, planned, model, Hosts()), model.dense_bytes, stage)

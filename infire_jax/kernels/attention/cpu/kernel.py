@@ -1,0 +1,86 @@
+"""The call into the C++ library."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from einops import rearrange
+from jaxtyping import Array, Float, Int, Shaped
+
+from infire_jax.kernels.attention.paged import Batch, PagedAttention
+from unweight.cpu.library import PATHS, library, load
+
+
+@functools.cache
+def unsupported() -> str | None:
+    """Load the library, or say why that is not possible."""
+    matmul, attention = (
+        library(),
+        load("infire_jax.kernels.attention.cpu._kernels", ("infire_attend", "infire_allocate")),
+    )
+    if isinstance(matmul, str):
+        return matmul
+    if isinstance(attention, str):
+        return attention
+    attention.infire_use_threads(matmul.unweight_parallel_for)
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuAttention(PagedAttention):
+    """On one path, a token's result has the same bits in any batch, in prefill and in decode."""
+
+    page_size: int = dataclasses.field(default=16, init=False)  # as in attention.h
+    path: str = "portable"
+    threads: int = 1
+
+    def __post_init__(self) -> None:
+        if obstacle := unsupported():
+            raise RuntimeError(obstacle)
+
+    @property
+    def name(self) -> str:
+        return f"cpu-{self.path}"
+
+    def pool(self, pages: int, kv_heads: int, head_dim: int, dtype: np.dtype) -> jax.ShapeDtypeStruct:
+        return super().pool(pages, kv_heads, -(-head_dim // 16) * 16, dtype)
+
+    def allocate(self, pool: jax.ShapeDtypeStruct) -> Shaped[Array, "pages kv_heads ..."]:
+        return jax.ffi.ffi_call("infire_allocate", pool)()
+
+    def read_pages(self, pool: Array, pages: Int[Array, " n"]) -> Shaped[Array, "n kv_heads 2 page dim"]:
+        if self.rank:
+            return super().read_pages(pool, pages)
+        block = pool[pages]
+        keys = block[:, :, 0].reshape(*block.shape[:2], -1, self.page_size)
+        return jnp.stack([rearrange(keys, "n h d t -> n h t d"), block[:, :, 1]], axis=2)
+
+    def write_pages(
+        self, pool: Array, pages: Int[Array, " n"], block: Shaped[Array, "n kv_heads 2 page dim"]
+    ) -> Array:
+        if self.rank:
+            return super().write_pages(pool, pages, block)
+        keys, values = rearrange(block[:, :, 0], "n h t d -> n h d t"), block[:, :, 1]
+        return pool.at[pages].set(jnp.stack([keys.reshape(values.shape), values], axis=2))
+
+    def __call__(
+        self,
+        q: Float[Array, "tokens heads dim"],
+        k: Float[Array, "tokens kv_heads dim"],
+        v: Float[Array, "tokens kv_heads dim"],
+        pool: Shaped[Array, "pages kv_heads ..."],
+        batch: Batch,
+        firsts: Int[Array, " tokens"],
+        scale: float,
+    ) -> tuple[Float[Array, "tokens heads dim"], Shaped[Array, "pages kv_heads ..."]]:
+        mixed = jax.ShapeDtypeStruct((*q.shape[:2], self.rank or q.shape[2]), jnp.float32)
+        results = (mixed, jax.ShapeDtypeStruct(pool.shape, pool.dtype))
+        out, pool = jax.ffi.ffi_call("infire_attend", results, input_output_aliases={3: 1})(
+            *(q, k, v, pool, batch.positions, firsts, batch.slots, batch.starts, batch.page_tables),
+            path=np.int64(PATHS.index(self.path)),
+            threads=np.int64(self.threads),
+            scale=np.float32(scale),
+        )
+        return out, pool

@@ -1,0 +1,96 @@
+"""The page pool of the Hopper kernels, and the choice between them."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from infire_jax.kernels.attention.hopper import decode, latent, prefill
+from infire_jax.kernels.attention.hopper.tiles import PAGE_SIZE, ROWS
+from infire_jax.kernels.attention.paged import Batch, PagedAttention
+
+OLDEST_JAX = (0, 11, 2)  # that compiles the kernels; interpreting them takes 0.12
+
+
+@dataclasses.dataclass(frozen=True)
+class HopperAttention(PagedAttention):
+    """Queries and softmax weights are rounded to the pool's dtype for the tensor cores. Sums are float32."""
+
+    page_size: int = PAGE_SIZE
+    interpret: bool = False  # in Pallas's interpreter, on any device, with race detection
+    multiprocessors: int = 132  # a step is cut to fill this many; any number gives the right result
+
+    def __post_init__(self) -> None:
+        if self.page_size != PAGE_SIZE:
+            raise ValueError(f"Hopper attention needs pages of {PAGE_SIZE} tokens, not {self.page_size}")
+        if self.multiprocessors < 1:
+            raise ValueError(f"multiprocessors must be at least 1, not {self.multiprocessors}")
+
+    @property
+    def name(self) -> str:
+        return "hopper"
+
+    @staticmethod
+    def unsupported(head_dim: int, group: int, dtype: np.dtype, rank: int | None = None) -> str | None:
+        """Why a model with `group` query heads to each key head cannot use these kernels, if it cannot."""
+        if dtype not in (jnp.bfloat16, jnp.float16):
+            return f"Hopper attention needs bfloat16 or float16 keys and values, not {np.dtype(dtype).name}"
+        if rank:
+            if rank in latent.RANKS and head_dim == rank + latent.ROTATED:
+                return None
+            needed = f"a rank in {latent.RANKS} and {latent.ROTATED} rotated numbers"
+            return f"Hopper attention over a latent cache needs {needed}, not {rank} and {head_dim - rank}"
+        if head_dim not in (64, 128):
+            return f"Hopper attention needs heads of size 64 or 128, not {head_dim}"
+        if not 1 <= group <= ROWS:
+            return f"Hopper attention needs 1 to {ROWS} query heads to a key head, not {group}"
+        return None
+
+    def pool(self, pages: int, kv_heads: int, head_dim: int, dtype: np.dtype) -> jax.ShapeDtypeStruct:
+        """Held in its own dtype: a bitcast in front of a kernel may copy the pool."""
+        return jax.ShapeDtypeStruct((pages, kv_heads, self.parts, self.page_size, head_dim), dtype)
+
+    def store(self, k: Array, v: Array, pool: Array, batch: Batch) -> Array:
+        return _store(k, v, pool, batch)
+
+    def attend(
+        self, q: Array, pool: Array, dtype: np.dtype, batch: Batch, firsts: Array, scale: float
+    ) -> Array:
+        if reason := self.unsupported(q.shape[2], q.shape[1] // pool.shape[1], dtype, self.rank):
+            raise ValueError(reason)
+        if jax.__version_info__ < OLDEST_JAX:
+            oldest = ".".join(map(str, OLDEST_JAX))
+            raise RuntimeError(f"Hopper attention needs JAX {oldest} or later, not {jax.__version__}")
+        if not scale > 0:  # the kernels find the highest score before they scale it
+            raise ValueError(f"Hopper attention needs a positive scale, not {scale}")
+        return _attend(self, q, pool, batch, firsts, float(scale))
+
+
+# Both are jitted so that an unrolled model traces them once. XLA then inlines them, and merges the
+# layers' identical plans into one.
+@jax.jit
+def _store(k: Array, v: Array, pool: Array, batch: Batch) -> Array:
+    """Scatter whole rows, each once: XLA then neither transposes the pool nor needs atomic writes."""
+    pages, kv_heads, parts, _, dim = pool.shape
+    tokens = jnp.arange(len(k))
+    slots = jnp.where(tokens < batch.starts[-1], batch.slots, pages * PAGE_SIZE + tokens)  # drop the padding
+    tiles = slots[:, None] // PAGE_SIZE * (parts * kv_heads) + jnp.arange(parts * kv_heads)
+    rows = tiles * PAGE_SIZE + slots[:, None] % PAGE_SIZE
+    entries = jnp.stack([k, v][:parts], axis=2).reshape(-1, dim)
+    flat = pool.reshape(-1, dim).at[rows.ravel()].set(entries, mode="drop", unique_indices=True)
+    return flat.reshape(pool.shape)
+
+
+@functools.partial(jax.jit, static_argnames=("kernel", "scale"))
+def _attend(
+    kernel: HopperAttention, q: Array, pool: Array, batch: Batch, firsts: Array, scale: float
+) -> Array:
+    if kernel.rank:
+        return latent.attend(
+            q, pool, batch, firsts, scale, kernel.rank, kernel.multiprocessors, kernel.interpret
+        )
+    attend = decode.attend if batch.decode else prefill.attend
+    return attend(q, pool, batch, firsts, scale, kernel.multiprocessors, kernel.interpret)

@@ -1,5 +1,0 @@
-"""Paged attention on the CPU: C++ loops behind `jax.ffi`."""
-
-from infire_jax.layers.attention.cpu.kernel import CpuAttention, unsupported
-
-__all__ = ["CpuAttention", "unsupported"]

@@ -1,0 +1,1 @@
+"""Runs steps on a mesh: their inputs, the jitted programs, the pipeline's stages and the sampler."""

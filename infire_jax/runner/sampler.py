@@ -1,0 +1,104 @@
+"""From logits to tokens, on the device. Each function runs under `shard_map`.
+
+Probabilities are whole numbers here and a token is drawn by one given number, so a row's token depends on
+nothing but its logits and its own settings.
+"""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, UInt8
+
+from infire_jax.contracts.engine import MAX_TOP_LOGPROBS
+from infire_jax.kernels.repeatable import settled, total
+from infire_jax.runner.inputs import CERTAINTY, Adjustments, Draws
+from infire_sharding import Axis
+
+BROKEN = -1  # in place of a token, where the model gave NaN or infinity
+BLOCK = 256  # tokens
+
+
+def adjust(
+    vocab: Axis, logits: Float[Array, "rows local"], changes: Adjustments
+) -> Float[Array, "rows local"]:
+    """Apply penalties, biases and bans. Unused entries have a row beyond the last."""
+    local = changes.ids - vocab.shard() * vocab.local
+    entries = logits.at[changes.rows, jnp.where(local < 0, vocab.local, local)]
+    old, largest = entries.get(mode="clip"), jnp.finfo(jnp.float32).max / 4
+    penalised = jnp.where(old > 0, old / changes.repetition, old * changes.repetition)
+    return entries.set(jnp.clip(penalised, -largest, largest) + changes.bias, mode="drop")
+
+
+def restrict(
+    vocab: Axis, logits: Float[Array, "rows local"], allowed: UInt8[Array, "rows bytes"]
+) -> Float[Array, "rows local"]:
+    """Ban each token whose bit is not set. A NaN stays, so that a mask does not hide a broken model."""
+    bits = jnp.unpackbits(allowed, axis=-1, count=vocab.local * vocab.ways, bitorder="little")
+    own = jax.lax.dynamic_slice_in_dim(bits, vocab.shard() * vocab.local, vocab.local, axis=-1)
+    return jnp.where(own == 1, logits, logits - jnp.inf)
+
+
+def greedy(vocab: Axis, logits: Float[Array, "rows local"]) -> Int[Array, " rows"]:
+    """Devices exchange only their best token. The lowest id wins a tie."""
+    # Two plain reductions, which the CPU does several times faster than one argmax.
+    peak = jnp.where(jnp.isnan(logits), jnp.inf, logits).max(-1, keepdims=True)
+    best = jnp.where(logits == peak, jnp.arange(vocab.local), vocab.local).min(-1, keepdims=True)
+    peaks = vocab.stack(peak)[..., 0]
+    ids = vocab.stack(best + vocab.shard() * vocab.local)[..., 0]
+    tokens = jnp.take_along_axis(ids, jnp.argmax(peaks, axis=-1, keepdims=True), axis=-1)[:, 0]
+    return jnp.where(jnp.isfinite(peaks).any(-1) & (peaks < jnp.inf).all(-1), tokens, BROKEN)
+
+
+def sample(vocab: Axis, logits: Float[Array, "rows local"], draws: Draws) -> Int[Array, " rows"]:
+    """Temperature, then top-k, top-p and min-p. Tokens that tie at a cut are all kept."""
+    best = greedy(vocab, logits)
+    logits = vocab.gather(logits)
+    gap = jnp.abs(logits.max(-1, keepdims=True) - logits)
+    rank = jax.lax.bitcast_convert_type(gap, jnp.int32)  # orders as the gap does
+    temperature = jnp.maximum(draws.temperature, jnp.finfo(jnp.float32).tiny)
+    weights = jnp.exp(-gap / temperature[:, None])
+
+    def cut(values: Array, counted: Array, target: Array, active: Array) -> Array:
+        limit = jax.lax.cond(active.any(), lambda: search(rank, counted, target, 31), lambda: target)
+        return jnp.where(active[:, None] & (rank > limit[:, None]), 0, values)
+
+    weights = cut(weights, jnp.ones_like(rank), draws.top_k, draws.top_k > 0)
+    mass = jnp.round(settled(weights / total(weights)) * CERTAINTY).astype(jnp.int32)
+    mass = cut(mass, mass, draws.top_p, draws.top_p < CERTAINTY)
+    mass = jnp.where(weights >= draws.min_p[:, None], mass, 0)
+    drawn = draw(mass, draws.uniform)
+    return jnp.where((draws.temperature == 0) | (best == BROKEN), best, drawn)
+
+
+def draw(mass: Int[Array, "rows n"], uniform: Float[Array, " rows"]) -> Int[Array, " rows"]:
+    """The first token up to which the mass exceeds that share of it all: its block, and then its place."""
+    blocks = jnp.pad(mass, ((0, 0), (0, -mass.shape[1] % BLOCK))).reshape(len(mass), -1, BLOCK)
+    sums = blocks.sum(-1)
+    kept = sums.sum(-1, keepdims=True)
+    target = jnp.minimum((uniform[:, None] * kept).astype(jnp.int32) + 1, kept)
+    before = sums.cumsum(-1) < target
+    block, target = before.sum(-1), target - jnp.where(before, sums, 0).sum(-1, keepdims=True)
+    return block * BLOCK + (blocks[jnp.arange(len(mass)), block].cumsum(-1) < target).sum(-1)
+
+
+def search(
+    keys: Int[Array, "*rows n"], values: Int[Array, "rows n"], target: Int[Array, " rows"], bits: int
+) -> Int[Array, " rows"]:
+    """The least key up to which the values sum to `target`, found bit by bit. Sorting takes far longer."""
+
+    def decide(step: Array, found: Array) -> Array:
+        trial = found | 1 << (bits - 1 - step)
+        return jnp.where(jnp.where(keys < trial[:, None], values, 0).sum(-1) < target, trial, found)
+
+    return jax.lax.fori_loop(0, bits, decide, jnp.zeros_like(target))
+
+
+def score(
+    vocab: Axis, logits: Float[Array, "rows local"], tokens: Int[Array, " _"]
+) -> tuple[Float[Array, " rows"], Int[Array, "rows top"], Float[Array, "rows top"]]:
+    """The log-probability of each row's token, and the likeliest tokens with theirs."""
+    logits = vocab.gather(logits)
+    peak = logits.max(-1, keepdims=True)
+    normaliser = settled(jnp.log(total(jnp.exp(logits - peak))))
+    top, ids = jax.lax.top_k(logits, min(MAX_TOP_LOGPROBS, vocab.size))
+    chosen = jnp.take_along_axis(logits, tokens[: len(logits), None], axis=-1)
+    return (chosen - peak - normaliser)[:, 0], ids, top - peak - normaliser

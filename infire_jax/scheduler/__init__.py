@@ -1,0 +1,1 @@
+"""Decides what each step computes, and manages the KV cache's pages. It needs no JAX."""

@@ -1,0 +1,202 @@
+"""Decides what each step computes: continuous batching, chunked prefill, preemption and micro-batches."""
+
+import dataclasses
+import itertools
+from collections import abc, deque
+
+from infire_jax.scheduler.cache_groups import Paging
+from infire_jax.scheduler.kv_cache_manager import Tables
+from infire_jax.scheduler.pages import PageAllocator
+from infire_jax.scheduler.sequence import Sequence
+
+LEAST_PREFILL = 16  # tokens in the smallest prefill program
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    sequences: int
+    batched_tokens: int
+    in_flight: int = 1  # steps in the pipeline at once
+    # Every micro-batch reads the weights again, which is free only once it is bound by arithmetic.
+    least_micro_batch: int = 1
+
+    def micro_batches(self, tokens: int) -> int:
+        return max(1, min(self.in_flight, tokens // self.least_micro_batch))
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunk:
+    sequence: Sequence
+    positions: range
+    scored: range  # the positions that score a prompt token
+    final: bool  # it reaches the sequence's end, so its last position yields the next token
+    drafts: tuple[int, ...] = ()  # guesses, at its last positions; each yields a further token
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """The chunks that one forward pass computes."""
+
+    number: int
+    decode: bool  # it has no prompt tokens, so the decode program runs it
+    chunks: tuple[Chunk, ...]
+    streams: int = 0  # the chunks that are a running stream's next token
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, allocator: PageAllocator, paging: Paging | None = None) -> None:
+        self.limits, self.allocator = limits, allocator
+        self.tables = Tables(allocator, paging or Paging(allocator.page_size))
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # oldest first
+        self.preemptions = self.prefix_queries = self.prefix_hits = 0
+        self._steps = 0
+        self._prompts_passed_over = False
+
+    def add(self, *sequences: Sequence) -> None:
+        self.waiting.extend(sequences)
+
+    def remove(self, sequence: Sequence) -> None:
+        if not sequence.ended:
+            sequence.ended = True
+            (self.running if sequence.pages else self.waiting).remove(sequence)
+            self._release(sequence)
+
+    def plan(
+        self, in_flight: abc.Sequence[Step], must_read: abc.Callable[[list[Sequence]], bool] | None = None
+    ) -> Step | None:
+        """The next step, given those whose tokens have not been read, oldest first.
+
+        Running streams take their tokens from the budget first, and prompts get the rest. Only streams that
+        fill the whole budget take turns with prompts. There is no step while the streams `must_read` their
+        tokens first.
+        """
+        streams = self._due(in_flight)
+        if self._prompts_passed_over and (step := self._fill([], in_flight)):
+            return step
+        if streams and must_read and must_read(streams):
+            return None
+        return self._fill(streams, in_flight)
+
+    def room_for_drafts(self, sequence: Sequence, count: int) -> int:
+        """How many may follow the token that was just planned. Nobody is preempted for a guess."""
+        return self.tables.reserve(sequence, count, spare=len(self.running))
+
+    def accept_draft(self, sequence: Sequence) -> None:
+        """The token that was read last had been guessed, so its step has computed the one after it too."""
+        sequence.length += 1
+        if sequence.decoding:  # or else it was preempted meanwhile
+            sequence.computed += 1
+            self.tables.publish(sequence)
+
+    def admit_for_fetch(self) -> Sequence | None:
+        """Reserve pages for a sequence whose KV is computed elsewhere. It decodes once it has `arrived`.
+
+        One whose next page is already on its way waits to share it, and lets others pass.
+        """
+        if not self.waiting or len(self.running) == self.limits.sequences:
+            return None
+        coming = {self.tables.first_missing(each) for each in self.running if not each.decoding} - {None}
+        for sequence in itertools.islice(self.waiting, 2 * self.limits.sequences):
+            if self.tables.first_missing(sequence) not in coming:
+                return self._admit(sequence)
+        return None
+
+    def arrived(self, sequence: Sequence) -> None:
+        sequence.computed, sequence.decoding = sequence.length - 1, True
+        self.tables.publish(sequence)
+
+    def _fill(self, streams: list[Sequence], in_flight: abc.Sequence[Step]) -> Step | None:
+        """A step with the next token of each of `streams`, and as much of the prompts as fits beside them."""
+        prompts = [s for s in self.running if not (s.decoding or s.prefiller) and s.computed < s.length]
+        budget = self._token_budget(len(streams), prompts, in_flight) - len(streams)
+        self._prompts_passed_over = len(streams) >= self.limits.batched_tokens
+        # Oldest first: room is made at the cost of the youngest, so no chunk of this step loses its pages.
+        wanted = {*streams, *prompts}
+        queue = deque(sequence for sequence in self.running if sequence in wanted)
+        chunks, tokens = [], 0
+        while sequence := queue.popleft() if queue else self._admit_next() if budget > 0 else None:
+            if sequence.decoding:
+                if self._grow(sequence):
+                    chunks.append(self._take(sequence, 1))
+                    tokens += 1
+            elif budget > 0 and self._grow(sequence):
+                most = min(budget, sequence.length - sequence.computed)
+                chunks.append(self._take(sequence, self.tables.paging.run_from(sequence.computed, most)))
+                budget -= len(chunks[-1].positions)
+        if not chunks:
+            return None
+        self._steps += 1
+        return Step(self._steps, tokens == len(chunks), tuple(chunks), tokens)
+
+    def _token_budget(self, streams: int, prompts: list[Sequence], in_flight: abc.Sequence[Step]) -> int:
+        """A step's most tokens: fewer than allowed where there is too little work to keep all stages busy."""
+        limits = self.limits
+        if limits.in_flight == 1:
+            return limits.batched_tokens
+        next_up = itertools.chain(prompts, itertools.islice(self.waiting, limits.sequences))
+        pending = sum(sequence.length - sequence.computed for sequence in next_up)
+        parts = max(1, limits.micro_batches(pending) - sum(not step.decode for step in in_flight))
+        share = streams + -(-pending // parts)
+        return min(limits.batched_tokens, max(LEAST_PREFILL, 1 << (share - 1).bit_length()))
+
+    def _admit_next(self) -> Sequence | None:
+        return self._admit(self.waiting[0]) if self.waiting and not self.waiting[0].prefiller else None
+
+    def _admit(self, sequence: Sequence) -> Sequence | None:
+        """Start a waiting sequence, if there are pages for all of it and for the others to grow."""
+        if len(self.running) == self.limits.sequences:
+            return None
+        if sequence.unread:  # it was preempted while its token was in flight
+            return None
+        # The cache holds no logits, so the last position is always computed, as are those to be scored.
+        scores_here = sequence.unscored and not sequence.prefiller
+        reusable = sequence.unscored.start if scores_here else sequence.length - 1
+        if not self.tables.open(sequence, reusable, spare=len(self.running)):
+            return None
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = self.tables.cached_tokens(sequence)
+            self.prefix_queries += len(sequence.tokens)
+            self.prefix_hits += sequence.cached_tokens
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        return sequence
+
+    def _due(self, in_flight: abc.Sequence[Step]) -> list[Sequence]:
+        """The running streams that get a token in the next step, oldest first."""
+        # Those on their last token count too, or the final steps would be halved again and again.
+        count = sum(sequence.decoding for sequence in self.running)
+        decoding = [sequence for sequence in self.running if sequence.decoding and sequence.wants_token]
+        micro_batches = self.limits.micro_batches(count)
+        if sum(step.streams > 0 for step in list(in_flight)[1:]) >= micro_batches:
+            return []
+        # The oldest step's tokens go from device to device; those of later steps are not there yet.
+        newest = in_flight[0].number if in_flight else self._steps
+        ready = sorted(
+            (s for s in decoding if s.last_step <= newest), key=lambda sequence: sequence.last_step
+        )
+        chosen = set(ready[: -(-count // micro_batches)])
+        return [sequence for sequence in decoding if sequence in chosen]
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Make room for its next tokens, at the cost of the youngest sequences, which may include it."""
+        while sequence.pages and not self.tables.advance(sequence):
+            self.preemptions += 1
+            self.waiting.appendleft(self.running.pop())
+            self._release(self.waiting[0])
+        return bool(sequence.pages)
+
+    def _take(self, sequence: Sequence, count: int) -> Chunk:
+        positions, unscored = range(sequence.computed, sequence.computed + count), sequence.unscored
+        scored = range(unscored.start, max(unscored.start, min(unscored.stop, positions.stop)))
+        sequence.computed, sequence.last_step = positions.stop, self._steps + 1
+        sequence.scored += len(scored)
+        sequence.decoding = sequence.computed == sequence.length and not sequence.exported
+        sequence.length += sequence.decoding
+        # A later chunk of this step may share them: a layer stores before it attends.
+        self.tables.publish(sequence)
+        return Chunk(sequence, positions, scored, sequence.decoding)
+
+    def _release(self, sequence: Sequence) -> None:
+        self.tables.close(sequence)
+        sequence.decoding = False

@@ -1,6 +1,0 @@
-"""A model as an ordinary Flax module, with no engine and no cache."""
-
-from infire_jax.standalone.load import load_model
-from infire_jax.standalone.model import Activations, Model
-
-__all__ = ["Activations", "Model", "load_model"]

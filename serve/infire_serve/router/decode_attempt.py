@@ -1,0 +1,144 @@
+"""One call to a decode worker, and the prefill workers that it is sent to. Lives on the router's loop."""
+
+import asyncio
+import dataclasses
+import logging
+from collections.abc import AsyncIterator, Callable
+
+import grpc
+
+from infire_jax.contracts.engine import Request, TokenEvent
+from infire_jax.errors import CheckpointError
+from infire_jax.rpc import links, worker_wire
+from infire_jax.rpc import worker_pb2 as pb
+from infire_serve.router.kv_proxy import Carrier
+from infire_serve.router.pool import Member, Work
+from infire_serve.router.worker_registry import Fleet
+
+logger = logging.getLogger("infire_jax")
+
+
+class Lost(Exception):
+    """The decode worker failed, and another may go on."""
+
+
+class Unsupplied(Lost):
+    """The decode worker got no KV from any prefill worker. The fault may lie in its own links."""
+
+
+class Full(Lost):
+    """The decode worker has as many requests as it takes."""
+
+
+@dataclasses.dataclass
+class _Fetch:
+    source: Member
+    tokens: int
+    failed: list[Member]
+    carrier: Carrier | None = None
+
+
+class Leg:
+    """Carries `samples` of a request. They count towards the worker's load from now until `close`."""
+
+    def __init__(self, fleet: Fleet, worker: Member, request: Request, samples: range, work: Work) -> None:
+        self.worker, self.samples, self.progressed = worker, samples, False
+        self.fault = "the call was cancelled"  # which gRPC also does to one that it has given up by itself
+        self._fleet, self._work, self._request_id = fleet, work, request.request_id
+        self._task: asyncio.Task[None] | None = None
+        self._lengths = dict.fromkeys(samples, work.tokens)  # of those that go on
+        worker.load += sum(self._lengths.values())
+        self._fetches: dict[int, _Fetch] = {}
+        self._orders: asyncio.Queue[pb.DecodeOrder | None] = asyncio.Queue()
+        self._orders.put_nowait(pb.DecodeOrder(request=worker_wire.pack_request(request, fleet.identity)))
+
+    async def run(self, on_event: Callable[[TokenEvent], None]) -> None:
+        """Until its samples have ended. Raises `Lost`, or an `InfireError` that ends the request."""
+        self._task, metadata = asyncio.current_task(), self._fleet.credentials.metadata
+        call = self._fleet.stub(self.worker).Decode(self._each_order(), metadata=metadata)
+        try:
+            while self._lengths and isinstance(report := await call.read(), pb.DecodeReport):
+                self._take(report, on_event)
+        except grpc.aio.AioRpcError as error:
+            if self._lengths:
+                raise _meaning(error) from None
+        finally:
+            call.cancel()
+        if self._lengths:
+            raise Lost("it ended the call early")
+
+    def cancel(self, index: int) -> None:
+        if index in self._lengths:
+            self.worker.load -= self._lengths.pop(index)
+            order = pb.DecodeOrder(cancel_sample=index - self.samples.start)
+            self._orders.put_nowait(order if self._lengths else None)
+
+    def depends_on(self, member: Member) -> bool:
+        return member is self.worker or any(member is fetch.source for fetch in self._fetches.values())
+
+    def give_up(self, fault: str) -> None:
+        if self._task:
+            self.fault = fault
+            self._task.cancel()
+
+    def close(self) -> None:
+        self.worker.load -= sum(self._lengths.values())
+        self._lengths.clear()
+        for number in list(self._fetches):
+            self._release(number)
+        self._orders.put_nowait(None)
+
+    async def _each_order(self) -> AsyncIterator[pb.DecodeOrder]:
+        while (order := await self._orders.get()) is not None:
+            yield order
+
+    def _take(self, report: pb.DecodeReport, on_event: Callable[[TokenEvent], None]) -> None:
+        for message in report.events:
+            event = worker_wire.unpack_event(message, self.samples.start)
+            if event.index in self._lengths:
+                self.progressed = True
+                self._lengths[event.index] += 1
+                self.worker.load += 1
+                if event.finish_reason:
+                    self.worker.load -= self._lengths.pop(event.index)
+                on_event(event)
+        for wanted in report.wanted:
+            self._assign(wanted)
+        for number in report.fetched:
+            self._release(number)
+
+    def _assign(self, wanted: pb.PrefillWanted) -> None:
+        pool, last = self._fleet.prefill, self._release(wanted.fetch)
+        failed = [*last.failed, last.source] if last else []
+        if last:
+            why = (last.carrier and last.carrier.failure) or wanted.failure
+            logger.warning("request %s: prefill failed at %s: %s", self._request_id, last.source.address, why)
+            if len(failed) > len(pool.members) or pool.failure:
+                raise Unsupplied(f"prefill failed at {last.source.address}: {why}")
+        length = len(wanted.job.token_ids)
+        work = dataclasses.replace(self._work, tokens=length, length=length)
+        source, tokens = pool.choose(work, failed)
+        source.load += tokens
+        self._fetches[wanted.fetch] = fetch = _Fetch(source, tokens, failed)
+        if source.address in self.worker.sources:
+            order = pb.DecodeOrder(source=pb.PrefillSource(fetch=wanted.fetch, address=source.address))
+            self._orders.put_nowait(order)
+        else:
+            fetch.carrier = Carrier(self._fleet, source, self.worker, wanted, self.give_up)
+
+    def _release(self, number: int) -> _Fetch | None:
+        if fetch := self._fetches.pop(number, None):
+            fetch.source.load -= fetch.tokens
+            if fetch.carrier:
+                fetch.carrier.cancel()
+        return fetch
+
+
+def _meaning(error: grpc.aio.AioRpcError) -> Exception:
+    """What is not `Lost`, another worker would answer too."""
+    code, details = error.code(), error.details() or error.code().name
+    if code == grpc.StatusCode.INVALID_ARGUMENT:
+        return links.refusal_of(error)
+    if code == grpc.StatusCode.DATA_LOSS:
+        return CheckpointError(details)
+    return Full(details) if code == grpc.StatusCode.RESOURCE_EXHAUSTED else Lost(details)

@@ -1,0 +1,124 @@
+"""One request in the router. It keeps each sample's tokens, so that another decode worker can go on."""
+
+import asyncio
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable
+
+from infire_jax.contracts.engine import Request, Sink, TokenEvent
+from infire_jax.errors import InfireError, Overloaded, Unavailable
+from infire_serve.event_loop import call_on
+from infire_serve.router.decode_attempt import Full, Leg, Lost, Unsupplied
+from infire_serve.router.pool import Member, Work, prefix_keys
+from infire_serve.router.worker_registry import Fleet
+
+logger = logging.getLogger("infire_jax")
+
+
+class Relay:
+    """A `Ticket`. All but `cancel` runs on `loop`. `on_end` is called once, however the request ends."""
+
+    def __init__(
+        self,
+        request: Request,
+        sink: Sink,
+        fleet: Fleet,
+        loop: asyncio.AbstractEventLoop,
+        on_end: Callable[["Relay"], None],
+    ) -> None:
+        self._request, self._sink, self._fleet, self._loop, self._on_end = request, sink, fleet, loop, on_end
+        # The tokens of each sample that goes on.
+        self.tokens = {index: list(request.resumed) for index in range(request.sampling.n)}
+        self.looked_up = self.found = 0  # prompt tokens, in the workers' prefix caches
+        self._legs: dict[asyncio.Task[None], Leg] = {}
+
+    def start(self) -> None:
+        request = self._request
+        self._keys = prefix_keys(request.prompt_ids, self._fleet.identity.page_size, request.cache_scope)
+        self._dispatch(range(self._request.sampling.n), [])  # together, so that they share the prompt's KV
+
+    def cancel(self, index: int | None = None) -> None:
+        call_on(self._loop, self._cancel, index)
+
+    def fail(self, error: Exception) -> None:
+        if self.tokens:
+            self._end()
+            self._sink(error)
+
+    def give_up_on(self, member: Member, fault: str) -> None:
+        for leg in self._legs.values():
+            if leg.depends_on(member):
+                leg.give_up(fault)
+
+    def _cancel(self, index: int | None) -> None:
+        if index is None or self.tokens.keys() == {index}:
+            self._end()
+        elif self.tokens.pop(index, None) is not None:
+            for leg in self._legs.values():
+                leg.cancel(index)
+
+    def _end(self) -> None:
+        if self.tokens:
+            self.tokens = {}
+            self._on_end(self)
+            for task in self._legs:
+                task.cancel()
+
+    def _dispatch(self, samples: range, failed: list[Member]) -> None:
+        if samples.start not in self.tokens:
+            return
+        whole, resumed = self._request, tuple(self.tokens[samples.start])
+        sampling = dataclasses.replace(whole.sampling, n=len(samples))
+        first_index, prompt = whole.first_index + samples.start, len(whole.prompt_ids)
+        part = dataclasses.replace(whole, sampling=sampling, first_index=first_index, resumed=resumed)
+        work = Work(prompt + len(resumed), prompt + sampling.max_tokens, self._keys, whole.session)
+        try:
+            worker, _ = self._fleet.decode.choose(work, failed)
+        except Unavailable as error:
+            self.fail(error)
+            return
+        leg = Leg(self._fleet, worker, part, samples, work)
+        task = asyncio.create_task(leg.run(self._on_event))
+        task.add_done_callback(functools.partial(self._on_leg_end, failed))
+        self._legs[task] = leg
+
+    def _on_event(self, event: TokenEvent) -> None:
+        if event.index in self.tokens:
+            if not self.tokens[event.index]:
+                self.looked_up += len(self._request.prompt_ids)
+                self.found += event.cached_tokens
+            if event.finish_reason:
+                self._cancel(event.index)
+            elif event.token_id is not None:
+                self.tokens[event.index].append(event.token_id)
+            self._sink(event)
+
+    def _on_leg_end(self, failed: list[Member], task: asyncio.Task[None]) -> None:
+        leg = self._legs.pop(task)
+        leg.close()
+        error = Lost(leg.fault) if task.cancelled() else task.exception()
+        if isinstance(error, Lost):
+            self._resume(leg, [leg.worker] if leg.progressed else [*failed, leg.worker], error)
+        elif isinstance(error, Exception):
+            if not isinstance(error, InfireError):
+                logger.error("request %s failed", self._request.request_id, exc_info=error)
+            self.fail(error)
+
+    def _resume(self, leg: Leg, failed: list[Member], error: Lost) -> None:
+        """Each sample by itself, since their tokens differ by now."""
+        samples, pool = [index for index in leg.samples if index in self.tokens], self._fleet.decode
+        if not samples:
+            return
+        if isinstance(error, Unsupplied | Full):
+            trouble = "is full" if isinstance(error, Full) else "got no KV"
+            what = f"the decode worker at {leg.worker.address} {trouble}: {error}"
+            hopeless = self._fleet.failure or all(each.problem or each in failed for each in pool.members)
+        else:
+            what = f"the decode worker at {leg.worker.address} was lost: {error}"
+            hopeless = pool.failure or len(failed) > len(pool.members)
+        logger.warning("request %s: %s", self._request.request_id, what)
+        if hopeless:
+            self.fail(Overloaded(what) if isinstance(error, Full) else Unavailable(what))
+        for index in samples:
+            self._dispatch(range(index, index + 1), failed)

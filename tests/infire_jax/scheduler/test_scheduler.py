@@ -1,0 +1,204 @@
+"""The scheduler, driven as the engine's loop drives it, against a model of what the pages hold."""
+
+from collections import deque
+from random import Random
+
+import pytest
+
+from infire_jax.contracts.cache_spec import FULL, CacheSpec
+from infire_jax.contracts.engine import Request, Sampling
+from infire_jax.scheduler.cache_groups import Paging
+from infire_jax.scheduler.pages import PageAllocator
+from infire_jax.scheduler.scheduler import Limits, Scheduler
+from infire_jax.scheduler.sequence import Sequence
+
+PAGE, LONGEST = 4, 36
+
+
+def sequence_of(prompt, max_tokens, prompt_logprobs=None):
+    return Sequence(
+        Request("", tuple(prompt), Sampling(max_tokens, 0, prompt_logprobs=prompt_logprobs)), 0, print
+    )
+
+
+def next_token(context):
+    return hash(tuple(context)) % 3
+
+
+def first_seen(spec, position):
+    if spec.chunk:
+        return position - position % spec.chunk
+    return max(0, position + 1 - spec.window) if spec.window else 0
+
+
+def run(scheduler, sequences, before_step=lambda count: None, slots=None):
+    """Returns the steps. A page's slot holds the whole prefix that its key and value would depend on."""
+    scheduler.add(*sequences)
+    slots = {} if slots is None else slots
+    paging, limits = scheduler.tables.paging, scheduler.limits
+    texts, in_flight, steps = {}, deque(), []
+    while True:
+        before_step(len(steps))
+        streams = [each for each in scheduler.running if each.decoding and each.wants_token]
+        if not ((step := scheduler.plan([earlier for earlier, _ in in_flight])) or in_flight):
+            return steps
+        feeds = False
+        if step:
+            steps.append(step)
+            assert len(step.chunks) <= limits.sequences
+            assert step.decode or sum(len(chunk.positions) for chunk in step.chunks) <= limits.batched_tokens
+            if limits.in_flight == 1 and limits.sequences < limits.batched_tokens:
+                served = [chunk.sequence for chunk in step.chunks]
+                assert all(each in served or each in scheduler.waiting for each in streams)
+            for chunk in step.chunks:
+                text = texts.setdefault(chunk.sequence, list(chunk.sequence.tokens))
+                if chunk.positions.stop > len(chunk.sequence.tokens):
+                    assert chunk.sequence in in_flight[0][1]
+                    feeds = True
+                for position in chunk.positions:
+                    for table, pages in enumerate(chunk.sequence.pages):
+                        slots[pages[position // PAGE], position % PAGE] = table, text[: position + 1]
+            tokens = {}
+            for chunk in step.chunks:
+                text, tables = texts[chunk.sequence], chunk.sequence.pages
+                assert sum(page > 0 for pages in tables for page in pages) <= paging.pages_for(len(text))
+                for table, (spec, pages) in enumerate(zip(paging.specs, tables, strict=True)):
+                    first = first_seen(spec, chunk.positions.start)
+                    assert not any(pages[: first // PAGE]) and all(pages[first // PAGE :])
+                    for position in range(first, chunk.positions.stop):
+                        assert slots[pages[position // PAGE], position % PAGE] == (
+                            table,
+                            text[: position + 1],
+                        )
+                if chunk.final:
+                    text.append(tokens.setdefault(chunk.sequence, next_token(text)))
+        if not step or feeds or len(in_flight) >= limits.in_flight:
+            for sequence, token in in_flight.popleft()[1].items():
+                if (
+                    not sequence.ended
+                    and sequence.advance(token if sequence.sampling.max_tokens else None, None).finish_reason
+                ):
+                    scheduler.remove(sequence)
+        if step:
+            in_flight.append((step, tokens))
+
+
+def random_sequence(random):
+    prompt = random.choices((0, 1), (9, 1), k=random.randint(1, 24))  # so that prefixes are often shared
+    return sequence_of(prompt, random.randint(0, LONGEST - len(prompt)), random.choice([None, None, 0]))
+
+
+def random_scheduler(random):
+    limits = Limits(*(random.randint(1, most) for most in (6, 24, 3, 3)))
+    specs = [FULL, CacheSpec(window=random.randint(1, 12)), CacheSpec(chunk=random.choice([3, 4, 8, 10]))]
+    paging = Paging.of(PAGE, random.choices(specs, k=random.randint(1, 3)), limits.batched_tokens)
+    pages = paging.pages_for(LONGEST) + random.choice([0, 1, 3, 8, 30])
+    return Scheduler(limits, PageAllocator(pages, PAGE), paging)
+
+
+def simulate(random):
+    """Requests keep arriving until the first eight have ended, so one that is passed over would never end."""
+    scheduler, first = random_scheduler(random), [random_sequence(random)]
+    arrived, cancelled = list(first), set()
+
+    def before_step(count):
+        assert count < 8 * LONGEST * 3 * 2, "a request starves"  # one at a time, a token every third step
+        pending = len(first) < 8 or not all(each.ended for each in first)
+        idle = not (scheduler.running or scheduler.waiting)
+        if pending and len(scheduler.waiting) < 4 and (idle or random.random() < 0.5):
+            arrived.append(random_sequence(random))
+            first[:] = arrived[:8]
+            scheduler.add(arrived[-1])
+        elif random.random() < 0.03 and not (sequence := random.choice(arrived)).ended:
+            cancelled.add(sequence)
+            scheduler.remove(sequence)
+
+    steps = run(scheduler, list(first), before_step)
+    allocator = scheduler.allocator
+    assert (scheduler.running, list(scheduler.waiting), allocator.in_use) == ([], [], 0)
+    assert sorted(allocator.acquire(allocator.pages)) == list(range(1, allocator.pages + 1))
+    for sequence in set(arrived) - cancelled:
+        assert len(sequence.tokens) == sequence.prompt_length + sequence.sampling.max_tokens
+        chunks = [chunk for step in steps for chunk in step.chunks if chunk.sequence is sequence]
+        assert all(position in chunk.positions for chunk in chunks for position in chunk.scored)
+        wanted = 0 if sequence.sampling.prompt_logprobs is None else sequence.prompt_length - 1
+        assert [position for chunk in chunks for position in chunk.scored] == list(range(wanted))
+    return scheduler.preemptions, scheduler.prefix_hits, len(cancelled)
+
+
+@pytest.mark.parametrize("batch", range(4))
+def test_every_request_ends_on_its_own_context_and_no_page_leaks(batch):
+    events = [simulate(Random(f"{batch} {seed}")) for seed in range(60)]
+    assert all(sum(kind) > 10 for kind in zip(*events, strict=True))
+
+
+def test_a_running_stream_gets_a_token_in_every_step_of_a_long_prompt():
+    steps = run(
+        Scheduler(Limits(4, 8), PageAllocator(64, PAGE)), [sequence_of([1], 6), sequence_of([2] * 26, 1)]
+    )
+    sizes = [[len(chunk.positions) for chunk in step.chunks] for step in steps]
+    assert sizes == [[1, 7], [1, 7], [1, 7], [1, 5], [1], [1]]
+    assert [step.decode for step in steps] == [False] * 4 + [True] * 2
+
+
+def test_streams_that_fill_the_budget_take_turns_with_a_prompt():
+    sequences = [sequence_of([1], 9), sequence_of([2], 9), sequence_of([3] * 6, 1)]
+    steps = run(Scheduler(Limits(4, 2), PageAllocator(64, PAGE)), sequences)
+    assert [step.streams for step in steps[:8]] == [0, 2, 0, 2, 0, 2, 0, 2]
+    assert [step.chunks[0].positions for step in steps[2:8:2]] == [range(2), range(2, 4), range(4, 6)]
+
+
+def test_a_batch_is_split_among_stages_only_where_each_part_is_large_enough():
+    def decode_sizes(count):
+        limits = Limits(64, 512, in_flight=2, least_micro_batch=4)
+        steps = run(Scheduler(limits, PageAllocator(256, PAGE)), [sequence_of([i], 12) for i in range(count)])
+        return {len(step.chunks) for step in steps[6:11]}
+
+    assert (decode_sizes(7), decode_sizes(8), decode_sizes(64)) == ({7}, {4}, {32})
+
+
+def test_a_lone_prompt_is_split_so_that_every_stage_has_a_part():
+    def prefill_sizes(*lengths):
+        scheduler = Scheduler(Limits(8, 512, in_flight=2, least_micro_batch=4), PageAllocator(1024, PAGE))
+        steps = run(scheduler, [sequence_of([i] * length, 1) for i, length in enumerate(lengths)])
+        return [sum(len(chunk.positions) for chunk in step.chunks) for step in steps]
+
+    assert (prefill_sizes(512), prefill_sizes(9), prefill_sizes(512, 512, 512)) == (
+        [256, 256],
+        [9],
+        [512] * 3,
+    )
+
+
+def test_the_least_recently_used_prefix_is_evicted_first_and_from_its_end():
+    scheduler, slots = Scheduler(Limits(1, 64), PageAllocator(6, PAGE)), {}
+
+    def cached(token):
+        run(scheduler, [sequence := sequence_of([token] * 9, 1)], slots=slots)
+        return sequence.cached_tokens
+
+    assert [cached(token) for token in (1, 2, 1, 3, 1, 2)] == [0, 0, 8, 0, 8, 4]
+
+
+def test_a_prefix_is_reused_as_far_as_the_chunked_layers_still_have_its_last_chunk():
+    paging = Paging.of(PAGE, [CacheSpec(chunk=8), FULL], 64)
+    scheduler, slots = Scheduler(Limits(1, 64), PageAllocator(paging.pages_for(32), PAGE), paging), {}
+
+    def cached(length):
+        run(scheduler, [sequence := sequence_of([1] * length + [2], 1)], slots=slots)
+        return sequence.cached_tokens
+
+    # The pool is so small that the first chunks' pages are taken again, while the global layer keeps its own.
+    assert [cached(length) for length in (28, 28, 12)] == [0, 28, 8]
+
+
+def test_a_prefix_is_reused_wherever_the_window_before_its_end_is_still_cached():
+    paging = Paging.of(PAGE, [CacheSpec(window=5)], 4)
+    scheduler, slots = Scheduler(Limits(1, 4), PageAllocator(5, PAGE), paging), {}
+
+    def cached(length):
+        run(scheduler, [sequence := sequence_of([1] * length + [2], 1)], slots=slots)
+        return sequence.cached_tokens
+
+    # Five pages keep the positions from 84 on.
+    assert [cached(length) for length in (100, 100, 88, 40)] == [0, 100, 88, 0]
