@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def load_text_engine(config: EngineConfig, **engine_keywords: Any) -> TextEngine:
-    """Load an engine with its tokenizer. The small files come first, so that a fault in them shows at once."""
+    """Load an engine with its tokenizer. The small files come first, so that their faults show at once."""
     chat_template = read_template_file(config.chat_template)
     config = dataclasses.replace(config, revision=resolve(config.model, config.revision))
     folder = locate(config.model, weights=False, revision=config.revision)

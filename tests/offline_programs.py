@@ -8,7 +8,7 @@ from infire_jax import loading
 from infire_jax.kernels.attention.hopper import HopperAttention
 from infire_jax.models import Decoder, read_config
 from infire_jax.runner.inputs import Buckets
-from infire_jax.runner.layer_pages import paging_of
+from infire_jax.runner.layer_pages import cache_groups_of
 from infire_jax.runner.programs import Programs
 from infire_sharding import MeshSpec, Partition, stage_meshes
 from unweight.formats import CODED
@@ -41,5 +41,7 @@ def offline_stage(
 
     stage = abstract(layers)
     whole = abstract(None) if layers else stage
-    buckets = Buckets(sequences, batched_tokens, paging_of(whole, attention, batched_tokens), model.context)
+    buckets = Buckets(
+        sequences, batched_tokens, cache_groups_of(whole, attention, batched_tokens), model.context
+    )
     return stage, Programs(stage, mesh, attention, pages, buckets)

@@ -49,7 +49,7 @@ def health_of(server):
 def stuck(text_engine):
     """Holds the engine's thread, as a device that hangs would."""
     (loop,), held, released = text_engine.engine._loops.values(), threading.Event(), threading.Event()
-    loop._errands.put(lambda: (held.set(), released.wait()))
+    loop._commands.put(lambda: (held.set(), released.wait()))
     held.wait()
     try:
         yield

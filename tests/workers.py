@@ -85,8 +85,8 @@ class Front(contextlib.ExitStack):
 
     @property
     def members(self):
-        fleet = self.router.fleet
-        return {each.address: each for each in (*fleet.prefill.members, *fleet.decode.members)}
+        registry = self.router.registry
+        return {each.address: each for each in (*registry.prefill.members, *registry.decode.members)}
 
     def is_idle(self):
         return is_idle(self.router.stats()) and not any(member.load for member in self.members.values())

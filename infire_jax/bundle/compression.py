@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from infire_jax.bundle.extra_files import warn_of_strays
+from infire_jax.bundle.extra_files import warn_of_extra_files
 from infire_jax.bundle.staging import Destination
 from infire_jax.bundle.summary import BundleSummary, summarize
 from infire_jax.checkpoint import locate, open_tensors
@@ -75,7 +75,7 @@ def compress(
         manifest = writer.manifest(folder)
         (folder / MANIFEST).write_bytes(dump_manifest(manifest))
         Bundle(folder).close()  # fails if Orbax ever lays its files out differently
-    warn_of_strays(source, "not copied")
+    warn_of_extra_files(source, "not copied")
     return summarize(destination.path, manifest)
 
 

@@ -12,7 +12,7 @@ logger = logging.getLogger("infire_jax")
 NAMED = 5  # in a warning
 
 
-def warn_of_strays(source: Checkpoint, fate: str) -> None:
+def warn_of_extra_files(source: Checkpoint, fate: str) -> None:
     known = {path.partition("/")[0] for path in source.model_files}
     known |= {MANIFEST, WEIGHTS} if holds_bundle(source.folder) else {shard.name for shard in source.shards}
     names = (path.name for path in source.folder.iterdir())

@@ -3,7 +3,7 @@
 import contextlib
 from pathlib import Path
 
-from infire_jax.bundle.extra_files import warn_of_strays
+from infire_jax.bundle.extra_files import warn_of_extra_files
 from infire_jax.bundle.staging import Destination
 from infire_jax.bundle.summary import BundleSummary, summarize
 from infire_jax.bundle.verification import open_bundle
@@ -34,7 +34,7 @@ def export(
                     for chunk in source.stream(name):
                         bar.update(file.write(chunk.data))
         copy_files(source.model_files, source.folder, staged)
-        warn_of_strays(source, "not copied")
+        warn_of_extra_files(source, "not copied")
         return summarize(source.folder, source.manifest)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from infire_jax.bundle.extra_files import warn_of_strays
+from infire_jax.bundle.extra_files import warn_of_extra_files
 from infire_jax.bundle.summary import BundleSummary, summarize
 from infire_jax.checkpoint import is_folder, locate, open_tensors, resolve
 from infire_jax.checkpoint.bundle import Bundle
@@ -60,7 +60,7 @@ def verify(
                 bar.update(chunk.size)
         if other is not None:
             _compare_files(source, other)
-        warn_of_strays(source, "not checked")
+        warn_of_extra_files(source, "not checked")
         return summarize(source.folder, source.manifest)
 
 

@@ -94,7 +94,7 @@ Sink: TypeAlias = Callable[[TokenEvent | Exception], None]
 """Called on the engine's thread, so it must not block. An exception ends all samples of the request."""
 
 
-class Ticket(Protocol):
+class RequestHandle(Protocol):
     def cancel(self, index: int | None = None) -> None:
         """Stop one sample, or all, and free their pages. Safe from any thread, a sink too, and at any time.
 
@@ -182,7 +182,7 @@ class TokenEngine(Protocol):
     def failure(self) -> Exception | None:
         """Why it cannot serve, if it cannot. An engine stays failed; a router recovers with its workers."""
 
-    def submit(self, request: Request, sink: Sink) -> Ticket:
+    def submit(self, request: Request, sink: Sink) -> RequestHandle:
         """Queue a request and return at once. Raises `Unavailable` if it cannot be taken."""
 
     def stats(self) -> EngineStats: ...

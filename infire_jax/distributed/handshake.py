@@ -13,7 +13,7 @@ from infire_jax.errors import ConfigError
 
 logger = logging.getLogger("infire_jax")
 
-GREETING_SECONDS = 5
+HANDSHAKE_SECONDS = 5
 PATIENCE_SECONDS = 60  # for a host that greets others first
 LONGEST_LINE = 1 << 16
 
@@ -22,7 +22,7 @@ def greet(link: socket.socket, key: str, hello: dict[str, Any]) -> None:
     """The caller proves itself first, so a stranger who calls gets nothing to try guesses on."""
     challenge, ours = hear(link, PATIENCE_SECONDS).get("challenge"), secrets.token_hex()
     say(link, {**hello, "proof": proof(key, "caller", challenge), "challenge": ours})
-    if not proves(hear(link, GREETING_SECONDS), key, "called", ours):
+    if not proves(hear(link, HANDSHAKE_SECONDS), key, "called", ours):
         raise ConfigError("the hosts differ in their API key; start each with the same")
 
 
@@ -43,7 +43,7 @@ def callers(door: socket.socket, key: str, deadline: float) -> Iterator[tuple[so
 def welcome(link: socket.socket, key: str, origin: str) -> dict[str, Any] | None:
     try:
         say(link, {"challenge": (ours := secrets.token_hex())})
-        if type((hello := hear(link, GREETING_SECONDS)).get("rank")) is not int:
+        if type((hello := hear(link, HANDSHAKE_SECONDS)).get("rank")) is not int:
             return None
         if not proves(hello, key, "caller", ours):
             logger.warning("a host at %s was turned away: it has another API key", origin)

@@ -12,18 +12,18 @@ import time
 
 from infire_jax import addresses
 from infire_jax.distributed.group import Hosts
-from infire_jax.distributed.handshake import GREETING_SECONDS, callers, greet, hear, say
+from infire_jax.distributed.handshake import HANDSHAKE_SECONDS, callers, greet, hear, say
 from infire_jax.errors import ConfigError
 
 logger = logging.getLogger("infire_jax")
 
-MEETING_SECONDS = 600
+RENDEZVOUS_SECONDS = 600
 
 
 def meet(coordinator: str, count: int, rank: int, key: str | None = None) -> tuple[Hosts, str]:
     """The group, and the address by which this host reaches the coordinator. It listens on no other."""
     host, port = parse(coordinator, count, rank)
-    deadline = time.monotonic() + MEETING_SECONDS
+    deadline = time.monotonic() + RENDEZVOUS_SECONDS
     try:
         if rank == 0:
             links = convene(host, port, count, key or "", deadline)
@@ -67,7 +67,7 @@ def convene(host: str, port: int, count: int, key: str, deadline: float) -> dict
                 break
         else:
             missing = ", ".join(str(rank) for rank in range(1, count) if rank not in links)
-            refusal = f"after {MEETING_SECONDS} s there is still no host of rank {missing}"
+            refusal = f"after {RENDEZVOUS_SECONDS} s there is still no host of rank {missing}"
     answer = {"refusal": refusal, "meeting": secrets.token_hex(), "doors": doors}
     for link in links.values():
         with contextlib.suppress(OSError):  # one that has left is missed as soon as the group exists
@@ -86,7 +86,7 @@ def attend(
     with listen(links[0].getsockname()[0], 0) as door:
         try:
             greet(links[0], key, {"rank": rank, "count": count, "door": door.getsockname()[:2]})
-            answer = hear(links[0], MEETING_SECONDS + GREETING_SECONDS)
+            answer = hear(links[0], RENDEZVOUS_SECONDS + HANDSHAKE_SECONDS)
         except ConfigError:
             raise
         except ValueError:
@@ -95,9 +95,9 @@ def attend(
             raise ConfigError(answer["refusal"])
         key += answer["meeting"]  # so that a host of another meeting is a stranger too
         for peer in range(1, rank):
-            links[peer] = socket.create_connection(tuple(answer["doors"][str(peer)]), GREETING_SECONDS)
+            links[peer] = socket.create_connection(tuple(answer["doors"][str(peer)]), HANDSHAKE_SECONDS)
             greet(links[peer], key, {"rank": rank})
-        later = callers(door, key, time.monotonic() + 2 * GREETING_SECONDS)
+        later = callers(door, key, time.monotonic() + 2 * HANDSHAKE_SECONDS)
         while len(links) < count - 1:
             link, hello = next(later, (None, {}))
             if link is None:
@@ -116,7 +116,7 @@ def listen(host: str, port: int) -> socket.socket:
 def call(host: str, port: int, deadline: float) -> socket.socket:
     while True:
         try:
-            return socket.create_connection((host, port), GREETING_SECONDS)
+            return socket.create_connection((host, port), HANDSHAKE_SECONDS)
         except (OSError, UnicodeError) as error:
             if time.monotonic() > deadline or isinstance(error, UnicodeError):
                 raise ConfigError(f"cannot reach the coordinator on {host}:{port}: {error}") from None

@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Iterable
 
-from infire_jax.contracts.engine import EngineStats, Request, Sink, Span, StageReport, Ticket
+from infire_jax.contracts.engine import EngineStats, Request, RequestHandle, Sink, Span, StageReport
 from infire_jax.contracts.kv_transfer import Prefiller, PrefillJob, Role, Transfer
 from infire_jax.distributed.group import Dismissed, Hosts
 from infire_jax.engine.config import EngineConfig
@@ -58,7 +58,7 @@ class Engine:
     def failure(self) -> Exception | None:
         return next(filter(None, (loop.failure for loop in self._loops.values())), None)
 
-    def submit(self, request: Request, sink: Sink, prefiller: Prefiller | None = None) -> Ticket:
+    def submit(self, request: Request, sink: Sink, prefiller: Prefiller | None = None) -> RequestHandle:
         if "both" in self._loops:
             return self._loops["both"].submit(request, sink)
         if self.role == "both":
@@ -123,8 +123,8 @@ def loop_for(config: EngineConfig, runner: ModelRunner, draft: ModelRunner | Non
         min(config.max_micro_batches or stages, stages),
         LEAST_MICRO_BATCH.get(runner.platform, 64),
     )
-    paging = runner.buckets.paging
-    scheduler = Scheduler(limits, PageAllocator(runner.pages, paging.page_size), paging)
+    groups = runner.buckets.groups
+    scheduler = Scheduler(limits, PageAllocator(runner.pages, groups.page_size), groups)
     if not config.speculation or runner.role == "prefill":
         return Loop(scheduler, runner, None)
     drafter = DraftModel(draft, vocab_size) if draft else Lookup()

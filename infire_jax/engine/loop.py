@@ -12,10 +12,10 @@ from collections.abc import Callable
 
 from infire_jax.contracts.engine import EngineStats, Request, Score, Sink, TokenEvent
 from infire_jax.contracts.kv_transfer import Prefiller, PrefillJob, Transfer
-from infire_jax.engine.pending_step import Flight
+from infire_jax.engine.pending_step import PendingStep
 from infire_jax.errors import CheckpointError, InfireError, Unavailable
-from infire_jax.kv_transfer.receiver import Fetches
-from infire_jax.kv_transfer.sender import Export, Exports
+from infire_jax.kv_transfer.receiver import KVReceivers
+from infire_jax.kv_transfer.sender import KVSender, KVSenders
 from infire_jax.runner.masks import Masks
 from infire_jax.runner.model_runner import STUCK_SECONDS, ModelRunner
 from infire_jax.runner.penalties import Penalties
@@ -27,7 +27,7 @@ from infire_jax.speculation.speculator import Speculator
 logger = logging.getLogger("infire_jax")
 
 
-class Ticket:
+class RequestHandle:
     def __init__(self, loop: "Loop", sequences: list[Sequence]) -> None:
         self._loop, self._sequences = loop, sequences
 
@@ -40,33 +40,33 @@ class Loop:
         self.failure: Exception | None = None
         self._scheduler, self._runner, self._speculator = scheduler, runner, speculator
         self._penalties, self._masks = Penalties(), Masks()
-        self._in_flight: deque[Flight] = deque()
-        self._errands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._in_flight: deque[PendingStep] = deque()
+        self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._door = threading.Lock()  # no request slips in once the others have been turned away
         self._open = True
         self._turns = 0
         self._turn_began: float | None = None
         self._entered: weakref.WeakSet[Sequence] = weakref.WeakSet()
-        self._exports = Exports(scheduler, runner)
-        self._fetches = Fetches(scheduler, runner, self._errands.put, self._fail)
+        self._senders = KVSenders(scheduler, runner)
+        self._receivers = KVReceivers(scheduler, runner, self._commands.put, self._fail)
         self._thread = threading.Thread(target=self._run, name="infire-engine", daemon=True)
         self._thread.start()
         runner.hosts.on_failure(self.abort)
 
-    def submit(self, request: Request, sink: Sink, prefiller: Prefiller | None = None) -> Ticket:
+    def submit(self, request: Request, sink: Sink, prefiller: Prefiller | None = None) -> RequestHandle:
         sequences = [Sequence(request, index, sink, prefiller) for index in range(request.sampling.n)]
         self._enter(sequences)
-        return Ticket(self, sequences)
+        return RequestHandle(self, sequences)
 
     def prefill(self, job: PrefillJob) -> Transfer:
-        export = Export(job, self._exports, self._errands.put)
-        self._enter([export.sequence])
-        self._errands.put(lambda: self._exports.open.append(export))
-        return export
+        sender = KVSender(job, self._senders, self._commands.put)
+        self._enter([sender.sequence])
+        self._commands.put(lambda: self._senders.open.append(sender))
+        return sender
 
     def cancel(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
-            self._errands.put(functools.partial(self._scheduler.remove, sequence))
+            self._commands.put(functools.partial(self._scheduler.remove, sequence))
 
     def stats(self) -> EngineStats:
         scheduler, allocator, began = self._scheduler, self._scheduler.allocator, self._turn_began
@@ -93,12 +93,12 @@ class Loop:
                 "the engine stopped: %s", error, exc_info=None if isinstance(error, Unavailable) else error
             )
         self._turn_away()
-        self._errands.put(lambda: None)
+        self._commands.put(lambda: None)
 
     def stop(self) -> None:
         with self._door:
             self._open = False
-        self._errands.put(lambda: None)
+        self._commands.put(lambda: None)
         self._thread.join(STUCK_SECONDS if self.failure else None)
 
     def _enter(self, sequences: list[Sequence]) -> None:
@@ -106,7 +106,7 @@ class Loop:
             if not self._open:
                 raise self._unavailable()
             self._entered.update(sequences)
-            self._errands.put(lambda: self._scheduler.add(*sequences))
+            self._commands.put(lambda: self._scheduler.add(*sequences))
 
     def _turn_away(self) -> None:
         """Tell each open request, once, that the engine has stopped."""
@@ -120,11 +120,11 @@ class Loop:
         try:
             busy = False
             while self._open:
-                self._run_errands(wait=not busy)
+                self._run_commands(wait=not busy)
                 if self._runner.role == "prefill":
-                    self._exports.tend()
+                    self._senders.tend()
                 elif self._runner.role == "decode":
-                    self._fetches.tend()
+                    self._receivers.tend()
                 busy = self._open and self._step()
                 self._turns += 1
         except Exception as error:
@@ -133,20 +133,20 @@ class Loop:
             self.abort(error)
             self._runner.hosts.fail(error)
         self._turn_away()
-        self._fetches.close()
+        self._receivers.close()
         for sequence in [*self._scheduler.running, *self._scheduler.waiting]:
             self._scheduler.remove(sequence)
         self._in_flight.clear()
 
-    def _run_errands(self, wait: bool) -> None:
+    def _run_commands(self, wait: bool) -> None:
         if wait:
             self._turn_began = None
-        first = self._errands.get() if wait else None
+        first = self._commands.get() if wait else None
         self._turn_began = time.monotonic()
         if first:
             first()
-        for _ in range(self._errands.qsize()):
-            self._errands.get()()
+        for _ in range(self._commands.qsize()):
+            self._commands.get()()
 
     def _step(self) -> bool:
         """Launch a step before reading the oldest one, so that the devices work while the host does."""
@@ -157,25 +157,25 @@ class Loop:
         step = self._plan()
         if step is None and not in_flight:
             return False
-        flight = Flight(self._runner, step, in_flight[0] if in_flight else None) if step else None
-        if flight is None or flight.feeds_on_oldest or len(in_flight) >= most:
+        pending = PendingStep(self._runner, step, in_flight[0] if in_flight else None) if step else None
+        if pending is None or pending.feeds_on_oldest or len(in_flight) >= most:
             self._land(in_flight.popleft())
-        if flight is not None:
-            flight.sample(self._penalties, self._masks)
-            in_flight.append(flight)
+        if pending is not None:
+            pending.sample(self._penalties, self._masks)
+            in_flight.append(pending)
         return True
 
     def _plan(self) -> Step | None:
-        steps = [flight.step for flight in self._in_flight]
+        steps = [pending.step for pending in self._in_flight]
         if self._speculator:
             return self._speculator.plan(steps, self._penalties, self._masks)
         return self._scheduler.plan(steps)
 
-    def _land(self, flight: Flight) -> None:
-        results = list(flight.read())
-        if self._speculator and flight.step.decode:
+    def _land(self, pending: PendingStep) -> None:
+        results = list(pending.read())
+        if self._speculator and pending.step.decode:
             accepted = [len(tokens) - 1 for _, tokens in results]
-            self._speculator.learn(flight.step, accepted, flight.outcome.seconds * len(self._runner.ranks))
+            self._speculator.learn(pending.step, accepted, pending.output.seconds * len(self._runner.ranks))
         for chunk, tokens in results:
             for place, (token, score) in enumerate(tokens):
                 if chunk.sequence.ended:  # it stopped or was cancelled after this step was launched

@@ -11,13 +11,13 @@ from infire_jax.runner.inputs import ids_of, padded
 from infire_jax.runner.masks import Masks
 from infire_jax.runner.model_runner import ModelRunner
 from infire_jax.runner.penalties import Penalties
-from infire_jax.runner.step_data import Outcome, Scores
+from infire_jax.runner.step_data import Scores, StepOutput
 from infire_jax.scheduler.scheduler import Chunk, Step
 from infire_jax.scheduler.sequence import Row, Sequence
 
 
-class Flight:
-    def __init__(self, runner: ModelRunner, step: Step, oldest: "Flight | None") -> None:
+class PendingStep:
+    def __init__(self, runner: ModelRunner, step: Step, oldest: "PendingStep | None") -> None:
         """Launch the forward pass. It may feed on the tokens of the oldest step before they are read."""
         self.runner, self.step = runner, step
         self.finals = [chunk for chunk in step.chunks if chunk.final]
@@ -33,8 +33,8 @@ class Flight:
             if runner.feeds_itself:
                 feeds_on = oldest.step.number
             else:
-                assert oldest.outcome.tokens is not None
-                ids[ids < 0] = np.maximum(oldest.outcome.tokens[~ids[ids < 0]], 0)
+                assert oldest.output.tokens is not None
+                ids[ids < 0] = np.maximum(oldest.output.tokens[~ids[ids < 0]], 0)
         runner.forward(step, ids, feeds_on)
 
     def sample(self, penalties: Penalties, masks: Masks) -> None:
@@ -51,7 +51,7 @@ class Flight:
         self.runner.sample(rows, penalties, masks, scored, logprobs)
 
     @functools.cached_property
-    def outcome(self) -> Outcome:
+    def output(self) -> StepOutput:
         """Waits. Only the oldest step may ask."""
         return self.runner.read()
 
@@ -61,11 +61,11 @@ class Flight:
         A draft's row counts only if the row before it yielded that very draft. Every token is thus the one
         that a step without drafts would have drawn.
         """
-        outcome = self.outcome
-        for sequences, scores in zip(self._scored, outcome.prompt_scores, strict=True):
+        output = self.output
+        for sequences, scores in zip(self._scored, output.prompt_scores, strict=True):
             for row, sequence in enumerate(sequences):
                 sequence.prompt_scores.append(score_of(scores, row, sequence.sampling.prompt_logprobs or 0))
-        tokens = [] if outcome.tokens is None else outcome.tokens.tolist()
+        tokens = [] if output.tokens is None else output.tokens.tolist()
         for chunk in self.finals:
             first = last = self._first_rows[chunk.sequence]
             while last - first < len(chunk.drafts) and tokens[last] == chunk.drafts[last - first]:
@@ -73,7 +73,7 @@ class Flight:
             yield chunk, [(tokens[row], self._score(row)) for row in range(first, last + 1)]
 
     def _score(self, row: int) -> Score | None:
-        top, scores = self._rows[row].sequence.sampling.logprobs, self.outcome.scores
+        top, scores = self._rows[row].sequence.sampling.logprobs, self.output.scores
         return None if top is None or scores is None else score_of(scores, row, top)
 
     def _prompt_blocks(self, ends: list[int]) -> Iterator[tuple[list[int], np.ndarray]]:

@@ -22,7 +22,7 @@ _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
 _Compiled = TypeVar("_Compiled")
 
 
-def structure_rule(params: SamplingParams) -> str | None:
+def constraint_rule(params: SamplingParams) -> str | None:
     if isinstance(params.json_schema, str):
         return rules.json_schema(json.loads(params.json_schema))
     if params.json_object:

@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Callable
 from typing import TypeAlias
 
-from infire_jax.contracts.engine import Ticket, TokenEngine, TokenEvent
+from infire_jax.contracts.engine import RequestHandle, TokenEngine, TokenEvent
 from infire_jax.frontend.results import Ending, Output, Result, ToolCall, Usage, join
 from infire_jax.frontend.validator import Job
 from infire_jax.text.detokenizer import Detokenizer
@@ -40,19 +40,19 @@ class Generation:
         self._withheld: list[Result] | None = None if stream else []
         self._cached_tokens: int | None = None  # known from the first event on
         self._over = False
-        self._ticket: Ticket | None = None
-        self._ticket = engine.submit(job.request, self._on_event)
+        self._handle: RequestHandle | None = None
+        self._handle = engine.submit(job.request, self._on_event)
         # Events can arrive before `submit` returns, when there is no ticket to cancel with.
         for index, sample in enumerate(self._samples):
             if sample.finished or self._over:
-                self._ticket.cancel(index)
+                self._handle.cancel(index)
 
     def cancel(self) -> None:
         """Free whatever still runs. Safe from any thread, at any time."""
         if not self._over:
             self._over = True
-            if self._ticket:
-                self._ticket.cancel()
+            if self._handle:
+                self._handle.cancel()
 
     def _on_event(self, event: TokenEvent | Exception) -> None:
         if self._over:
@@ -69,8 +69,8 @@ class Generation:
 
     def _on_token(self, event: TokenEvent) -> None:
         output = self._samples[event.index].advance(event)
-        if output.finish_reason and not event.finish_reason and self._ticket:
-            self._ticket.cancel(event.index)
+        if output.finish_reason and not event.finish_reason and self._handle:
+            self._handle.cancel(event.index)
         delta = Result(
             outputs=[output], seed=self._request.sampling.seed, system_fingerprint=self._fingerprint
         )

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from infire_jax.contracts.engine import Grammar, Request, Sampling
 from infire_jax.errors import ContextLengthExceeded, InvalidRequest
 from infire_jax.frontend import tokenizing, values
-from infire_jax.frontend.constraints import Calling, structure_rule
+from infire_jax.frontend.constraints import Calling, constraint_rule
 from infire_jax.frontend.model_defaults import ModelDefaults
 from infire_jax.frontend.params import STRUCTURES, SamplingParams, given, structures
 from infire_jax.frontend.prompts import Chat, Prompt
@@ -103,7 +103,7 @@ class Validator:
         structure = grammar = None
         for name in structures(params):  # also alone where there are tools, to tell whose fault an error is
             with values.blaming(name):
-                structure = structure_rule(params)
+                structure = constraint_rule(params)
                 grammar = self._compile(sampling, f"start: {structure}")
         with values.blaming("tools"):
             return (

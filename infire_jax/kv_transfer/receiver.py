@@ -19,7 +19,7 @@ STAGED_BLOCKS = 16  # on the devices beside the pool, waiting for the running st
 
 
 @dataclasses.dataclass(eq=False)
-class Fetch:
+class KVReceiver:
     sequence: Sequence
     pages: list[list[int]]
     job: PrefillJob
@@ -36,26 +36,26 @@ class Fetch:
         self.transfer.cancel()
 
 
-class Fetches:
-    """Lives on the engine's thread. `errand` runs a function there, and `fail` ends a request."""
+class KVReceivers:
+    """Lives on the engine's thread. `command` runs a function there, and `fail` ends a request."""
 
     def __init__(
         self,
         scheduler: Scheduler,
         runner: ModelRunner,
-        errand: Callable[[Callable[[], object]], None],
+        command: Callable[[Callable[[], object]], None],
         fail: Callable[[Sequence, Exception], None],
     ) -> None:
-        self._scheduler, self._runner, self._errand, self._fail = scheduler, runner, errand, fail
-        self._open: dict[Fetch, threading.Thread] = {}
+        self._scheduler, self._runner, self._command, self._fail = scheduler, runner, command, fail
+        self._open: dict[KVReceiver, threading.Thread] = {}
         self._room = threading.Semaphore(STAGED_BLOCKS)
 
     def tend(self) -> None:
-        for fetch, thread in list(self._open.items()):
-            if not fetch.wanted and not fetch.cancelled:
-                fetch.cancel()
-            if fetch.cancelled and not thread.is_alive():
-                del self._open[fetch]
+        for receiver, thread in list(self._open.items()):
+            if not receiver.wanted and not receiver.cancelled:
+                receiver.cancel()
+            if receiver.cancelled and not thread.is_alive():
+                del self._open[receiver]
         while sequence := self._scheduler.admit_for_fetch():
             if sequence.computed == sequence.length - 1 and not sequence.unscored:
                 self._scheduler.arrived(sequence)
@@ -63,8 +63,8 @@ class Fetches:
                 self._start(sequence)
 
     def close(self) -> None:
-        for fetch in self._open:
-            fetch.cancel()
+        for receiver in self._open:
+            receiver.cancel()
         self._room.release(len(self._open) + 1)
         for thread in self._open.values():
             thread.join()  # the interpreter must not end while one is inside XLA
@@ -75,28 +75,30 @@ class Fetches:
         job = PrefillJob(request.request_id, tokens, sequence.computed, top, request.cache_scope)
         assert sequence.prefiller is not None
         try:
-            fetch = Fetch(sequence, sequence.pages, job, sequence.prefiller(job))
+            receiver = KVReceiver(sequence, sequence.pages, job, sequence.prefiller(job))
         except InfireError as error:
             self._fail(sequence, error)
             return
-        self._open[fetch] = threading.Thread(target=self._run, args=(fetch,), name="infire-kv", daemon=True)
-        self._open[fetch].start()
+        self._open[receiver] = threading.Thread(
+            target=self._run, args=(receiver,), name="infire-kv", daemon=True
+        )
+        self._open[receiver].start()
 
-    def _run(self, fetch: Fetch) -> None:
+    def _run(self, receiver: KVReceiver) -> None:
         try:
-            outcome: Prefilled | Exception = self._receive(fetch)
+            output: Prefilled | Exception = self._receive(receiver)
         except Exception as error:
             if not isinstance(error, InfireError):
-                logger.exception("the KV of request %s could not be fetched", fetch.job.request_id)
-            outcome = error if isinstance(error, InfireError) else Unavailable(f"prefill failed: {error}")
-        self._errand(lambda: self._finish(fetch, outcome))
+                logger.exception("the KV of request %s could not be fetched", receiver.job.request_id)
+            output = error if isinstance(error, InfireError) else Unavailable(f"prefill failed: {error}")
+        self._command(lambda: self._finish(receiver, output))
 
-    def _receive(self, fetch: Fetch) -> Prefilled:
+    def _receive(self, receiver: KVReceiver) -> Prefilled:
         """Returns only if every position has arrived, once and in order."""
-        job = fetch.job
+        job = receiver.job
         position, end = job.start, len(job.token_ids) - 1
-        for item in fetch.transfer:
-            if fetch.cancelled:
+        for item in receiver.transfer:
+            if receiver.cancelled:
                 break
             if isinstance(item, Prefilled):
                 if position == end and len(item.prompt_scores) == (job.prompt_logprobs is not None) * end:
@@ -110,25 +112,27 @@ class Fetches:
             except BaseException:
                 self._room.release()
                 raise
-            self._errand(functools.partial(self._insert, fetch, dataclasses.replace(item, layers=()), staged))
+            self._command(
+                functools.partial(self._insert, receiver, dataclasses.replace(item, layers=()), staged)
+            )
             position = item.stop
         raise Unavailable(f"prefill ended incomplete, with the KV of {position} of {end} tokens")
 
-    def _insert(self, fetch: Fetch, block: KVBlock, staged: Any) -> None:
+    def _insert(self, receiver: KVReceiver, block: KVBlock, staged: Any) -> None:
         self._room.release()
-        if fetch.wanted:
-            self._runner.insert(fetch.pages, block.start, block.stop, staged)
+        if receiver.wanted:
+            self._runner.insert(receiver.pages, block.start, block.stop, staged)
 
-    def _finish(self, fetch: Fetch, outcome: Prefilled | Exception) -> None:
-        sequence, wanted = fetch.sequence, fetch.wanted
-        fetch.cancel()
+    def _finish(self, receiver: KVReceiver, output: Prefilled | Exception) -> None:
+        sequence, wanted = receiver.sequence, receiver.wanted
+        receiver.cancel()
         if not wanted:
             return
-        if isinstance(outcome, Exception):
-            self._fail(sequence, outcome)
+        if isinstance(output, Exception):
+            self._fail(sequence, output)
             return
         if sequence.last_step < 0:  # what the prefill side found is what saved the work
-            sequence.cached_tokens = outcome.cached_tokens
-        if outcome.prompt_scores:
-            sequence.prompt_scores, sequence.scored = list(outcome.prompt_scores), len(outcome.prompt_scores)
+            sequence.cached_tokens = output.cached_tokens
+        if output.prompt_scores:
+            sequence.prompt_scores, sequence.scored = list(output.prompt_scores), len(output.prompt_scores)
         self._scheduler.arrived(sequence)

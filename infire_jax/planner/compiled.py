@@ -45,7 +45,7 @@ def analyse(estimate: Estimate, card: str) -> list[Analysis]:
         raise ConfigError(f"--compile needs stages of at most {CARDS_A_HOST} cards, not {spec.stage_size}")
     devices = offline.devices(spec.stage_size, card, estimate.card_bytes - budget.OUTSIDE_XLA)
     (mesh,) = stage_meshes(MeshSpec(tensor=spec.tensor, expert=spec.expert), devices)
-    buckets = Buckets(subject.sequences, subject.batched_tokens, shares.paging, estimate.longest)
+    buckets = Buckets(subject.sequences, subject.batched_tokens, shares.groups, estimate.longest)
     jobs: list[tuple[int, Programs, Name, int]] = []
     for stage, layers in enumerate(estimate.stages):
         model = subject.shapes(spec, layers, mesh)

@@ -14,8 +14,8 @@ from infire_jax.kernels.registry import choose_attention
 from infire_jax.layers.mixture import Mixture
 from infire_jax.loading import abstract_stage
 from infire_jax.models import Decoder, ModelConfig
-from infire_jax.runner.layer_pages import paging_of
-from infire_jax.scheduler.cache_groups import Paging
+from infire_jax.runner.layer_pages import cache_groups_of
+from infire_jax.scheduler.cache_groups import CacheGroups
 from infire_sharding import MeshSpec, Partition, ShardingError, cheapest_cut, spans_of
 from unweight.formats import CODED, WeightFormat
 from unweight.hopper import Hopper
@@ -55,15 +55,15 @@ class Shares:
 
     weights: Footprint
     attention: PagedAttention
-    paging: Paging
+    groups: CacheGroups
 
 
 @functools.lru_cache(maxsize=64)
 def shares_of(subject: Subject, tensor: int, expert: int) -> Shares:
     whole = subject.shapes(MeshSpec(tensor=tensor, expert=expert))
     attention = attention_for(Hopper(), whole.kv_shapes)
-    paging = paging_of(whole, attention, subject.batched_tokens)
-    return Shares(Footprint.of(whole, devices=1), attention, paging)
+    groups = cache_groups_of(whole, attention, subject.batched_tokens)
+    return Shares(Footprint.of(whole, devices=1), attention, groups)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Estimate:
             if layers.start in shares.weights.joined:
                 return math.inf
             left = room - shares.weights.of_stage(layers)
-            pages = budget.pages_in(left, shares.paging.stage_page_bytes(layers))
+            pages = budget.pages_in(left, shares.groups.stage_page_bytes(layers))
             return 1 / pages if pages > 0 else 2 + max(-left, 0)
 
         counts = cheapest_cut(subject.model.layers, spec.pipeline, lambda _, layers: tightness(layers))[1]
@@ -128,28 +128,28 @@ class Estimate:
     def pages(self) -> int:
         """Every stage has as many as the tightest, and no more than all sequences could fill."""
         most = min(
-            budget.pages_in(self.room(each), self.shares.paging.stage_page_bytes(each))
+            budget.pages_in(self.room(each), self.shares.groups.stage_page_bytes(each))
             for each in self.stages
         )
-        wanted = self.subject.sequences * self.shares.paging.pages_to_hold(self.subject.length)
+        wanted = self.subject.sequences * self.shares.groups.pages_to_hold(self.subject.length)
         return max(0, min(most, wanted))
 
     def pool(self, layers: range) -> int:
-        return (self.pages + 1) * self.shares.paging.stage_page_bytes(layers) if self.pages else 0
+        return (self.pages + 1) * self.shares.groups.stage_page_bytes(layers) if self.pages else 0
 
     def tokens(self, sequences: int = 1) -> int:
-        return self.shares.paging.capacity(self.pages, sequences)
+        return self.shares.groups.capacity(self.pages, sequences)
 
     @property
     def longest(self) -> int:
         """The longest sequence that can be served."""
-        return self.shares.paging.longest(self.pages, self.subject.length)
+        return self.shares.groups.longest(self.pages, self.subject.length)
 
     def lacks(self, length: int) -> int:
         """The bytes that the tightest device would need besides, to hold one sequence of this length."""
-        pages = self.shares.paging.pages_for(length) + 1
+        pages = self.shares.groups.pages_for(length) + 1
         return max(
-            0, *(pages * self.shares.paging.stage_page_bytes(each) - self.room(each) for each in self.stages)
+            0, *(pages * self.shares.groups.stage_page_bytes(each) - self.room(each) for each in self.stages)
         )
 
     @property

@@ -14,7 +14,7 @@ import numpy as np
 
 from infire_jax.contracts.kv_transfer import BLOCK_TOKENS
 from infire_jax.kernels.attention.paged import NULL_PAGE, Batch
-from infire_jax.scheduler.cache_groups import Paging
+from infire_jax.scheduler.cache_groups import CacheGroups
 from infire_jax.scheduler.scheduler import LEAST_PREFILL, Step
 from infire_jax.scheduler.sequence import Row, Sequence
 
@@ -27,7 +27,7 @@ MAPPED_BYTES = 1 << 18  # from which a page table costs more to clear and copy t
 class Buckets:
     sequences: int  # in one step; in decode each draft counts as one
     batched_tokens: int
-    paging: Paging = dataclasses.field(default=Paging(1))
+    groups: CacheGroups = dataclasses.field(default=CacheGroups(1))
     length: int = 1  # of the longest sequence
 
     @functools.cached_property
@@ -46,7 +46,7 @@ class Buckets:
     def widened(self, table: int, batch: Any) -> Batch:
         """With the page table that the programs take, which has room for the longest sequences."""
         rows, width = batch.page_tables.shape
-        pages = untouched_zeros(len(batch.starts) - 1, self.paging.width(table, self.length))
+        pages = untouched_zeros(len(batch.starts) - 1, self.groups.width(table, self.length))
         pages[:rows, :width] = batch.page_tables
         return Batch(batch.positions, batch.slots, batch.starts, pages, batch.decode)  # type: ignore[arg-type]
 
@@ -54,8 +54,8 @@ class Buckets:
         self, tables: abc.Sequence[abc.Sequence[int]] = (), start: int = 0, stop: int = 0
     ) -> np.ndarray:
         """Each table's pages for one block of a hand-over, filled up with the null page."""
-        size = self.paging.page_size
-        block = np.full((len(self.paging.specs), BLOCK_TOKENS // size), NULL_PAGE, np.int32)
+        size = self.groups.page_size
+        block = np.full((len(self.groups.specs), BLOCK_TOKENS // size), NULL_PAGE, np.int32)
         for row, pages in zip(block, tables, strict=False):
             held = pages[start // size : -(-stop // size)]
             row[: len(held)] = held
@@ -76,7 +76,7 @@ def doublings(least: int, most: int) -> tuple[int, ...]:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Draws:
+class SamplingBatch:
     """Each row's settings for the sampler."""
 
     temperature: Any
@@ -88,7 +88,7 @@ class Draws:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Adjustments:
+class LogitAdjustments:
     """Changes to single logits: a repetition penalty, and then a bias. No logit occurs twice."""
 
     rows: Any
@@ -115,7 +115,7 @@ def ids_of(buckets: Buckets, step: Step, unread: abc.Mapping[Sequence, int]) -> 
 
 def batches_of(buckets: Buckets, step: Step, size: int) -> list[Batch]:
     """The places of a step's tokens on each page table."""
-    return [place(buckets, step, table, size) for table in range(len(buckets.paging.specs))]
+    return [place(buckets, step, table, size) for table in range(len(buckets.groups.specs))]
 
 
 def place(buckets: Buckets, step: Step, table: int, size: int) -> Batch:
@@ -124,13 +124,13 @@ def place(buckets: Buckets, step: Step, table: int, size: int) -> Batch:
     In decode each token is a sequence of its own, so drafts need no other program: they repeat a page table,
     and a layer stores before it attends.
     """
-    paging, page = buckets.paging, buckets.paging.page_size
+    groups, page = buckets.groups, buckets.groups.page_size
     positions: list[int] = []
     slots: list[int] = []
-    starts, tables, relative = [0], [], paging.is_relative(table)
+    starts, tables, relative = [0], [], groups.is_relative(table)
     for chunk in step.chunks:
         start, stop = chunk.positions.start, chunk.positions.stop
-        skipped = paging.span(table, start, stop).start if relative else 0
+        skipped = groups.span(table, start, stop).start if relative else 0
         pages = chunk.sequence.pages[table][skipped : -(-stop // page)]
         own = range(start - skipped * page, stop - skipped * page)
         positions += own
@@ -149,7 +149,7 @@ def padded(values: list[int], size: int, fill: int = 0) -> np.ndarray:
     return np.array(values + [fill] * (size - len(values)), np.int32)
 
 
-def draws_of(rows: abc.Sequence[Row], size: int) -> Draws:
+def draws_of(rows: abc.Sequence[Row], size: int) -> SamplingBatch:
     temperature, min_p, uniform = np.zeros((3, size), np.float32)
     top_k, top_p = np.zeros(size, np.int32), padded([], size, CERTAINTY)
     for at, row in enumerate(rows):
@@ -158,7 +158,7 @@ def draws_of(rows: abc.Sequence[Row], size: int) -> Draws:
             temperature[at], min_p[at] = sampling.temperature, sampling.min_p
             top_k[at], top_p[at] = min(sampling.top_k, CERTAINTY), max(1, sampling.top_p * CERTAINTY)
             uniform[at] = noise(row.sequence, row.position)
-    return Draws(temperature, top_k, top_p, min_p, uniform)
+    return SamplingBatch(temperature, top_k, top_p, min_p, uniform)
 
 
 def noise(sequence: Sequence, position: int) -> float:

@@ -19,7 +19,7 @@ from infire_jax.contracts.kv_transfer import BLOCK_TOKENS, LayerLayout
 from infire_jax.kernels.attention.paged import Batch, KVShape, PagedAttention
 from infire_jax.layers.attention.cache import Cache, LayerCache, StateCache, read_state, write_state
 from infire_jax.models import Decoder
-from infire_jax.scheduler.cache_groups import Paging, Placement
+from infire_jax.scheduler.cache_groups import CacheGroups, Placement
 from infire_sharding import Axis
 
 
@@ -115,22 +115,22 @@ def pages_of(model: Decoder, kernel: PagedAttention) -> list[LayerPages]:
     return found
 
 
-def paging_of(whole: Decoder, kernel: PagedAttention, step_tokens: int) -> Paging:
+def cache_groups_of(whole: Decoder, kernel: PagedAttention, step_tokens: int) -> CacheGroups:
     sizes = [math.prod(each.page.shape) * each.page.dtype.itemsize for each in pages_of(whole, kernel)]
-    return Paging.of(kernel.page_size, whole.cache_specs, step_tokens, sizes)
+    return CacheGroups.of(kernel.page_size, whole.cache_specs, step_tokens, sizes)
 
 
-def array_page(layers: Sequence[LayerPages], paging: Paging) -> jax.ShapeDtypeStruct:
+def array_page(layers: Sequence[LayerPages], groups: CacheGroups) -> jax.ShapeDtypeStruct:
     """One device's page of a stage's arrays: that of its layers if they agree, or else a flat one."""
     pages = [each.page for each in layers if isinstance(each, KVPages)]
     dtype = pages[0].dtype if pages else np.dtype(np.float32)
     if (
         pages
         and {each.page for each in layers} == {pages[0]}
-        and pages[0].size * dtype.itemsize == paging.page_bytes
+        and pages[0].size * dtype.itemsize == groups.page_bytes
     ):
         return pages[0]
-    return jax.ShapeDtypeStruct((1, 1, paging.page_bytes // dtype.itemsize), dtype)
+    return jax.ShapeDtypeStruct((1, 1, groups.page_bytes // dtype.itemsize), dtype)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -23,7 +23,7 @@ from infire_jax.runner.masks import Masks
 from infire_jax.runner.penalties import Penalties, blank_adjustments
 from infire_jax.runner.programs import Duty, Name
 from infire_jax.runner.stage import Stage
-from infire_jax.runner.step_data import Finish, Forward, Outcome
+from infire_jax.runner.step_data import SamplingInput, StepInput, StepOutput
 from infire_jax.runner.timeline import Timeline
 from infire_jax.scheduler.scheduler import Step
 from infire_jax.scheduler.sequence import Row
@@ -55,7 +55,7 @@ class ModelRunner:
         hosts.subscribe("span", self.timeline.add)
         self._last = len(ranks) - 1
         self._tokens: deque[tuple[int, Array]] = deque(maxlen=len(ranks) + 1)
-        self._unfinished: tuple[Forward, float, Any, Array] | None = None
+        self._unfinished: tuple[StepInput, float, Any, Array] | None = None
         self._all_allowed: dict[int, Array] = {}
         no_tokens = np.zeros(buckets.sequences, np.int32)
         self._no_tokens = stages[0].receive(no_tokens) if 0 in stages else None
@@ -85,7 +85,7 @@ class ModelRunner:
 
     def forward(self, step: Step, ids: np.ndarray, feeds_on: int | None = None) -> None:
         """Launch a step's forward pass. The id `~row` takes that row of the tokens of the step `feeds_on`."""
-        self.launch(Forward(step.number, ids, batches_of(self.buckets, step, len(ids)), feeds_on))
+        self.launch(StepInput(step.number, ids, batches_of(self.buckets, step, len(ids)), feeds_on))
 
     def sample(
         self,
@@ -98,18 +98,18 @@ class ModelRunner:
         """Launch the sampler for the step that was launched last. `rows` are by their place in that step."""
         each, size = list(rows.values()), self.buckets.for_rows(len(rows))
         changes, allowed = penalties.adjustments(each), masks.allowed(each, size)
-        self.launch(Finish(list(scored), list(rows), changes, draws_of(each, size), logprobs, allowed))
+        self.launch(SamplingInput(list(scored), list(rows), changes, draws_of(each, size), logprobs, allowed))
 
-    def launch(self, inputs: Forward | Finish) -> None:
+    def launch(self, inputs: StepInput | SamplingInput) -> None:
         """Run half a step on this host's stages. It waits only where other hosts are involved."""
         if self.hosts.rank == 0:
             self.hosts.broadcast("step", inputs)
-        if isinstance(inputs, Forward):
+        if isinstance(inputs, StepInput):
             self._forward(inputs)
         elif self._last in self.stages:
             self._finish(inputs)
 
-    def read(self) -> Outcome:
+    def read(self) -> StepOutput:
         """Wait for the oldest step that has not been read."""
         return self.hosts.receive(self.ranks[-1][0], "output")
 
@@ -151,7 +151,7 @@ class ModelRunner:
             stage.close(STUCK_SECONDS if self.hosts.count > 1 else None)
         self.stages, self._unfinished = {}, None
 
-    def _forward(self, inputs: Forward) -> None:
+    def _forward(self, inputs: StepInput) -> None:
         name: Name = "decode" if inputs.batches[0].decode else "prefill"
         x: Any = inputs.ids
         batches = [self.buckets.widened(table, batch) for table, batch in enumerate(inputs.batches)]
@@ -173,7 +173,7 @@ class ModelRunner:
             else:
                 stage.watch(launched, given, x, functools.partial(self._done, index, inputs, x))
 
-    def _finish(self, finish: Finish) -> None:
+    def _finish(self, finish: SamplingInput) -> None:
         assert self._unfinished is not None
         inputs, launched, given, output = self._unfinished
         last = self.stages[self._last]
@@ -201,7 +201,7 @@ class ModelRunner:
             launched, given, (output, results), functools.partial(self._done, self._last, inputs, results)
         )
 
-    def _adjust(self, last: Stage, logits: Array, finish: Finish) -> Array:
+    def _adjust(self, last: Stage, logits: Array, finish: SamplingInput) -> Array:
         rows = len(logits)
         if finish.allowed is not None:
             mask, width = finish.allowed, last.programs.mask_bytes
@@ -216,7 +216,7 @@ class ModelRunner:
             logits = last.run("adjust", rows, logits, changes, allowed)
         return logits
 
-    def _done(self, index: int, inputs: Forward, results: Any, start: float, seconds: float) -> None:
+    def _done(self, index: int, inputs: StepInput, results: Any, start: float, seconds: float) -> None:
         """On the stage's thread. The first of its hosts speaks for it."""
         hosts = self.hosts
         if hosts.rank != self.ranks[index][0]:
@@ -229,7 +229,7 @@ class ModelRunner:
         )
         if index == self._last:
             tokens, scores, prompt_scores = jax.tree.map(np.asarray, results)
-            hosts.send(0, "output", Outcome(tokens, scores, prompt_scores, seconds))
+            hosts.send(0, "output", StepOutput(tokens, scores, prompt_scores, seconds))
             return
         for rank in self.ranks[index + 1]:
             if rank not in self.ranks[index]:

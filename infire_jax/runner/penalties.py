@@ -5,13 +5,13 @@ from collections import abc
 
 import numpy as np
 
-from infire_jax.runner.inputs import Adjustments
+from infire_jax.runner.inputs import LogitAdjustments
 from infire_jax.scheduler.sequence import Row, Sequence
 
 ENTRIES = 4096  # in one call of the program
 
 
-class Tally:
+class TokenCounts:
     """The tokens that one sequence's settings touch, and how often it has seen each."""
 
     def __init__(self, sequence: Sequence) -> None:
@@ -59,22 +59,22 @@ def needs_changes(row: Row) -> bool:
     return bool(penalised or sampling.logit_bias or too_short(row))
 
 
-def blank_adjustments() -> Adjustments:
+def blank_adjustments() -> LogitAdjustments:
     unused, ids = np.full(ENTRIES, np.iinfo(np.int32).max, np.int32), np.zeros(ENTRIES, np.int32)
-    return Adjustments(unused, ids, np.ones(ENTRIES, np.float32), np.zeros(ENTRIES, np.float32))
+    return LogitAdjustments(unused, ids, np.ones(ENTRIES, np.float32), np.zeros(ENTRIES, np.float32))
 
 
 class Penalties:
     def __init__(self) -> None:
-        self._tallies: weakref.WeakKeyDictionary[Sequence, Tally] = weakref.WeakKeyDictionary()
+        self._token_counts: weakref.WeakKeyDictionary[Sequence, TokenCounts] = weakref.WeakKeyDictionary()
 
-    def adjustments(self, rows: abc.Sequence[Row]) -> list[Adjustments]:
+    def adjustments(self, rows: abc.Sequence[Row]) -> list[LogitAdjustments]:
         entries = []
         for at, row in enumerate(rows):
             if needs_changes(row):
-                if row.sequence not in self._tallies:
-                    self._tallies[row.sequence] = Tally(row.sequence)
-                ids, repetition, bias = self._tallies[row.sequence].changes(row)
+                if row.sequence not in self._token_counts:
+                    self._token_counts[row.sequence] = TokenCounts(row.sequence)
+                ids, repetition, bias = self._token_counts[row.sequence].changes(row)
                 entries.append((np.full(len(ids), at), ids, repetition, bias))
         columns = [np.concatenate(column) for column in zip(*entries, strict=True)]
         calls = []

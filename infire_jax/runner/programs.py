@@ -20,7 +20,7 @@ from infire_jax.contracts.kv_transfer import Role
 from infire_jax.kernels.attention.paged import Batch, PagedAttention
 from infire_jax.models import Decoder
 from infire_jax.runner import sampler
-from infire_jax.runner.inputs import Adjustments, Buckets, blank_forward, draws_of
+from infire_jax.runner.inputs import Buckets, LogitAdjustments, blank_forward, draws_of
 from infire_jax.runner.layer_pages import StageCaches, array_page, pages_of
 from infire_jax.runner.penalties import blank_adjustments
 from infire_sharding import MESH_AXES
@@ -58,12 +58,12 @@ class Programs:
         self._weights = [
             jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding) for leaf in leaves
         ]
-        self._layers, self._placements = pages_of(model, attention), buckets.paging.placements(model.layers)
+        self._layers, self._placements = pages_of(model, attention), buckets.groups.placements(model.layers)
         self._owners = [layer for layer, spec in enumerate(model.cache_specs) if spec.source is None]
-        page = array_page(self._layers, buckets.paging)
+        page = array_page(self._layers, buckets.groups)
         shape = (1 + pages, page.shape[1] * mesh.size, *page.shape[2:])  # with the null page
         pool = jax.ShapeDtypeStruct(shape, page.dtype, sharding=NamedSharding(mesh, BY_HEAD))
-        self.pools = [pool] * buckets.paging.arrays(model.layers)
+        self.pools = [pool] * buckets.groups.arrays(model.layers)
         self.mesh, self.replicated = mesh, NamedSharding(mesh, jax.P())
         self._attention, self._buckets = attention, buckets
         self._vocab, self._hidden, self._first, self._last = (
@@ -141,7 +141,7 @@ class Programs:
     @functools.cached_property
     def blocks(self) -> list[tuple[CacheSpec, jax.ShapeDtypeStruct]]:
         """For each layer in a KV transfer, the spec of its table and the shape of its block."""
-        specs = self._buckets.paging.specs
+        specs = self._buckets.groups.specs
         return [(specs[self._placements[layer].table], self._layers[layer].block) for layer in self._owners]
 
     def all_allowed(self, rows: int) -> np.ndarray:
@@ -169,7 +169,7 @@ class Programs:
     def _head(self, size: int, weights: list[Array], picked: Array) -> Array:
         return jax.tree.unflatten(self._structure, weights).logits(picked[:size])
 
-    def _adjust(self, logits: Array, changes: Adjustments, allowed: Array) -> Array:
+    def _adjust(self, logits: Array, changes: LogitAdjustments, allowed: Array) -> Array:
         """Masks share this program with the penalties, since each further one lengthens the start."""
         return sampler.restrict(self._vocab, sampler.adjust(self._vocab, logits, changes), allowed)
 

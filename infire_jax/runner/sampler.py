@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int, UInt8
 
 from infire_jax.contracts.engine import MAX_TOP_LOGPROBS
 from infire_jax.kernels.repeatable import settled, total
-from infire_jax.runner.inputs import CERTAINTY, Adjustments, Draws
+from infire_jax.runner.inputs import CERTAINTY, LogitAdjustments, SamplingBatch
 from infire_sharding import Axis
 
 BROKEN = -1  # in place of a token, where the model gave NaN or infinity
@@ -18,7 +18,7 @@ BLOCK = 256  # tokens
 
 
 def adjust(
-    vocab: Axis, logits: Float[Array, "rows local"], changes: Adjustments
+    vocab: Axis, logits: Float[Array, "rows local"], changes: LogitAdjustments
 ) -> Float[Array, "rows local"]:
     """Apply penalties, biases and bans. Unused entries have a row beyond the last."""
     local = changes.ids - vocab.shard() * vocab.local
@@ -48,7 +48,7 @@ def greedy(vocab: Axis, logits: Float[Array, "rows local"]) -> Int[Array, " rows
     return jnp.where(jnp.isfinite(peaks).any(-1) & (peaks < jnp.inf).all(-1), tokens, BROKEN)
 
 
-def sample(vocab: Axis, logits: Float[Array, "rows local"], draws: Draws) -> Int[Array, " rows"]:
+def sample(vocab: Axis, logits: Float[Array, "rows local"], draws: SamplingBatch) -> Int[Array, " rows"]:
     """Temperature, then top-k, top-p and min-p. Tokens that tie at a cut are all kept."""
     best = greedy(vocab, logits)
     logits = vocab.gather(logits)

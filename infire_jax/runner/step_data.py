@@ -7,17 +7,17 @@ import numpy as np
 
 from infire_jax.distributed.messages import sendable
 from infire_jax.kernels.attention.paged import Batch
-from infire_jax.runner.inputs import Adjustments, Draws
+from infire_jax.runner.inputs import LogitAdjustments, SamplingBatch
 
 Scores: TypeAlias = list[np.ndarray]  # what `sampler.score` returns
 
-for kind in (Adjustments, Batch, Draws):
+for kind in (LogitAdjustments, Batch, SamplingBatch):
     sendable(kind)
 
 
 @sendable
 @dataclasses.dataclass(frozen=True)
-class Forward:
+class StepInput:
     """The first half of a step. The id `~row` stands for that row of the tokens of the step `feeds_on`."""
 
     step: int
@@ -28,21 +28,21 @@ class Forward:
 
 @sendable
 @dataclasses.dataclass(frozen=True)
-class Finish:
-    """The second half, which follows its `Forward` directly: from the last stage's output to tokens."""
+class SamplingInput:
+    """The second half, which follows its `StepInput` directly: from the last stage's output to tokens."""
 
     scored: list[tuple[list[int], np.ndarray]]  # blocks of rows, each with the tokens to score
     rows: list[int]  # those that yield a token
-    adjustments: list[Adjustments]
-    draws: Draws
+    adjustments: list[LogitAdjustments]
+    draws: SamplingBatch
     logprobs: bool
     allowed: np.ndarray | None = None  # a bit for each row and token, where a row has a grammar
 
 
 @sendable
 @dataclasses.dataclass(frozen=True)
-class Outcome:
+class StepOutput:
     tokens: np.ndarray | None
     scores: Scores | None
-    prompt_scores: list[Scores]  # for each block of `Finish.scored`
+    prompt_scores: list[Scores]  # for each block of `SamplingInput.scored`
     seconds: float  # that the last stage worked

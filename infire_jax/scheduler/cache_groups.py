@@ -38,7 +38,7 @@ class PagedLayer(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Paging:
+class CacheGroups:
     page_size: int
     specs: tuple[CacheSpec, ...] = (FULL,)  # of each table
     layers: tuple[PagedLayer, ...] = ()
@@ -48,7 +48,7 @@ class Paging:
     @classmethod
     def of(
         cls, page_size: int, specs: Sequence[CacheSpec], step_tokens: int, sizes: Sequence[int] = ()
-    ) -> "Paging":
+    ) -> "CacheGroups":
         """The paging of layers with these specs, and with pages of `sizes` bytes: by default, equal ones."""
         sizes = sizes or [4] * len(specs)
         common = math.lcm(4, *(size for spec, size in zip(specs, sizes, strict=True) if not spec.state))
@@ -137,7 +137,7 @@ class Paging:
         return self._without_windows.longest(each, each * self.page_size) * sequences
 
     @functools.cached_property
-    def _without_windows(self) -> "Paging":
+    def _without_windows(self) -> "CacheGroups":
         # Chunks count as they are only beside a full table, or no pool would grow beyond one chunk.
         specs = tuple(spec if spec.chunk and FULL in self.specs else FULL for spec in self.specs)
         return dataclasses.replace(self, specs=specs)

@@ -1,23 +1,23 @@
 """Keeps the sequences' page tables: what they share, what they take, and what they give up."""
 
-from infire_jax.scheduler.cache_groups import Paging
+from infire_jax.scheduler.cache_groups import CacheGroups
 from infire_jax.scheduler.pages import PageAllocator, page_key, root_key
 from infire_jax.scheduler.sequence import Sequence
 
 ABSENT = 0  # the null page, in place of one that a table has given up or never needed
 
 
-class Tables:
-    def __init__(self, allocator: PageAllocator, paging: Paging) -> None:
-        self.allocator, self.paging = allocator, paging
-        self._tables = range(len(paging.specs))
+class KVCacheManager:
+    def __init__(self, allocator: PageAllocator, groups: CacheGroups) -> None:
+        self.allocator, self.groups = allocator, groups
+        self._tables = range(len(groups.specs))
 
     def open(self, sequence: Sequence, reusable: int, spare: int) -> bool:
         """Take pages, unless that leaves too few for `spare` others to grow.
 
         Up to `reusable` tokens may come from the prefix cache. They count as computed.
         """
-        size, cached = self.paging.page_size, self._cached(sequence, reusable)
+        size, cached = self.groups.page_size, self._cached(sequence, reusable)
         spans = [self._span(sequence, table, cached) for table in self._tables]
         shared = [self._found(sequence, table, span.start, cached) for table, span in enumerate(spans)]
         held = [page for pages in shared for page in pages]
@@ -34,7 +34,7 @@ class Tables:
 
     def advance(self, sequence: Sequence) -> bool:
         """Give up the pages that are no longer seen, and take those for the next tokens if there are any."""
-        spans = [self.paging.span(table, sequence.computed, sequence.length) for table in self._tables]
+        spans = [self.groups.span(table, sequence.computed, sequence.length) for table in self._tables]
         for pages, span in zip(sequence.pages, spans, strict=True):
             if span.start and pages[span.start - 1] != ABSENT:
                 self._give_up(pages[: span.start])
@@ -48,7 +48,7 @@ class Tables:
 
     def reserve(self, sequence: Sequence, count: int, spare: int) -> int:
         """Room for up to `count` tokens after the computed ones, within the chunk of the last of those."""
-        size, count = self.paging.page_size, self.paging.run_from(sequence.computed - 1, 1 + count) - 1
+        size, count = self.groups.page_size, self.groups.run_from(sequence.computed - 1, 1 + count) - 1
         for pages in sequence.pages:
             if (missing := -(-(sequence.computed + count) // size) - len(pages)) > 0:
                 pages += self.allocator.acquire(missing, spare=spare * len(self._tables)) or ()
@@ -57,7 +57,7 @@ class Tables:
 
     def publish(self, sequence: Sequence) -> None:
         """Offer the whole pages that are new to later requests."""
-        whole = min(sequence.computed, len(sequence.tokens)) // self.paging.page_size
+        whole = min(sequence.computed, len(sequence.tokens)) // self.groups.page_size
         if whole <= sequence.published:
             return
         for table, pages in enumerate(sequence.pages):
@@ -74,12 +74,12 @@ class Tables:
 
     def cached_tokens(self, sequence: Sequence) -> int:
         """What `open` found. Pages behind a window that are merely not fetched from elsewhere are no hit."""
-        skipped = self._span(sequence, 0, 0).start * self.paging.page_size
+        skipped = self._span(sequence, 0, 0).start * self.groups.page_size
         return sequence.computed if sequence.computed > skipped else 0
 
     def first_missing(self, sequence: Sequence) -> bytes | None:
         """The key of the first whole page that it needs and the prefix cache lacks."""
-        first, whole = self._span(sequence, 0, 0).start, (len(sequence.tokens) - 1) // self.paging.page_size
+        first, whole = self._span(sequence, 0, 0).start, (len(sequence.tokens) - 1) // self.groups.page_size
         keys = self._keys(sequence, 0, first, whole)
         return next(iter(keys[len(self.allocator.cached(keys)) :]), None)
 
@@ -88,12 +88,12 @@ class Tables:
 
     def _span(self, sequence: Sequence, table: int, cached: int) -> range:
         """Where the KV is computed elsewhere, work here begins at the last token."""
-        position = sequence.length - 1 if sequence.prefiller else cached * self.paging.page_size
-        return self.paging.span(table, position, sequence.length)
+        position = sequence.length - 1 if sequence.prefiller else cached * self.groups.page_size
+        return self.groups.span(table, position, sequence.length)
 
     def _cached(self, sequence: Sequence, reusable: int) -> int:
         """The longest prefix, in pages, of which every table finds what it needs to go on."""
-        pages = reusable // self.paging.page_size
+        pages = reusable // self.groups.page_size
         while True:
             starts = [self._span(sequence, table, pages).start for table in self._tables]
             ends = [
@@ -107,7 +107,7 @@ class Tables:
         return self.allocator.cached(self._keys(sequence, table, start, stop))
 
     def _keys(self, sequence: Sequence, table: int, start: int, stop: int) -> list[bytes]:
-        keys, size = sequence.page_keys, self.paging.page_size
+        keys, size = sequence.page_keys, self.groups.page_size
         for index in range(len(keys), stop):
             tokens = sequence.tokens[index * size : (index + 1) * size]
             keys.append(page_key(keys[-1] if keys else root_key(sequence.request.cache_scope), tokens))

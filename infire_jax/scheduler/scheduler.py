@@ -4,8 +4,8 @@ import dataclasses
 import itertools
 from collections import abc, deque
 
-from infire_jax.scheduler.cache_groups import Paging
-from infire_jax.scheduler.kv_cache_manager import Tables
+from infire_jax.scheduler.cache_groups import CacheGroups
+from infire_jax.scheduler.kv_cache_manager import KVCacheManager
 from infire_jax.scheduler.pages import PageAllocator
 from infire_jax.scheduler.sequence import Sequence
 
@@ -44,9 +44,9 @@ class Step:
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, allocator: PageAllocator, paging: Paging | None = None) -> None:
+    def __init__(self, limits: Limits, allocator: PageAllocator, groups: CacheGroups | None = None) -> None:
         self.limits, self.allocator = limits, allocator
-        self.tables = Tables(allocator, paging or Paging(allocator.page_size))
+        self.kv_cache = KVCacheManager(allocator, groups or CacheGroups(allocator.page_size))
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = self.prefix_queries = self.prefix_hits = 0
@@ -80,14 +80,14 @@ class Scheduler:
 
     def room_for_drafts(self, sequence: Sequence, count: int) -> int:
         """How many may follow the token that was just planned. Nobody is preempted for a guess."""
-        return self.tables.reserve(sequence, count, spare=len(self.running))
+        return self.kv_cache.reserve(sequence, count, spare=len(self.running))
 
     def accept_draft(self, sequence: Sequence) -> None:
         """The token that was read last had been guessed, so its step has computed the one after it too."""
         sequence.length += 1
         if sequence.decoding:  # or else it was preempted meanwhile
             sequence.computed += 1
-            self.tables.publish(sequence)
+            self.kv_cache.publish(sequence)
 
     def admit_for_fetch(self) -> Sequence | None:
         """Reserve pages for a sequence whose KV is computed elsewhere. It decodes once it has `arrived`.
@@ -96,15 +96,15 @@ class Scheduler:
         """
         if not self.waiting or len(self.running) == self.limits.sequences:
             return None
-        coming = {self.tables.first_missing(each) for each in self.running if not each.decoding} - {None}
+        coming = {self.kv_cache.first_missing(each) for each in self.running if not each.decoding} - {None}
         for sequence in itertools.islice(self.waiting, 2 * self.limits.sequences):
-            if self.tables.first_missing(sequence) not in coming:
+            if self.kv_cache.first_missing(sequence) not in coming:
                 return self._admit(sequence)
         return None
 
     def arrived(self, sequence: Sequence) -> None:
         sequence.computed, sequence.decoding = sequence.length - 1, True
-        self.tables.publish(sequence)
+        self.kv_cache.publish(sequence)
 
     def _fill(self, streams: list[Sequence], in_flight: abc.Sequence[Step]) -> Step | None:
         """A step with the next token of each of `streams`, and as much of the prompts as fits beside them."""
@@ -122,7 +122,7 @@ class Scheduler:
                     tokens += 1
             elif budget > 0 and self._grow(sequence):
                 most = min(budget, sequence.length - sequence.computed)
-                chunks.append(self._take(sequence, self.tables.paging.run_from(sequence.computed, most)))
+                chunks.append(self._take(sequence, self.kv_cache.groups.run_from(sequence.computed, most)))
                 budget -= len(chunks[-1].positions)
         if not chunks:
             return None
@@ -152,10 +152,10 @@ class Scheduler:
         # The cache holds no logits, so the last position is always computed, as are those to be scored.
         scores_here = sequence.unscored and not sequence.prefiller
         reusable = sequence.unscored.start if scores_here else sequence.length - 1
-        if not self.tables.open(sequence, reusable, spare=len(self.running)):
+        if not self.kv_cache.open(sequence, reusable, spare=len(self.running)):
             return None
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = self.tables.cached_tokens(sequence)
+            sequence.cached_tokens = self.kv_cache.cached_tokens(sequence)
             self.prefix_queries += len(sequence.tokens)
             self.prefix_hits += sequence.cached_tokens
         self.waiting.remove(sequence)
@@ -180,7 +180,7 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence) -> bool:
         """Make room for its next tokens, at the cost of the youngest sequences, which may include it."""
-        while sequence.pages and not self.tables.advance(sequence):
+        while sequence.pages and not self.kv_cache.advance(sequence):
             self.preemptions += 1
             self.waiting.appendleft(self.running.pop())
             self._release(self.waiting[0])
@@ -194,9 +194,9 @@ class Scheduler:
         sequence.decoding = sequence.computed == sequence.length and not sequence.exported
         sequence.length += sequence.decoding
         # A later chunk of this step may share them: a layer stores before it attends.
-        self.tables.publish(sequence)
+        self.kv_cache.publish(sequence)
         return Chunk(sequence, positions, scored, sequence.decoding)
 
     def _release(self, sequence: Sequence) -> None:
-        self.tables.close(sequence)
+        self.kv_cache.close(sequence)
         sequence.decoding = False

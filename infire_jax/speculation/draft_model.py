@@ -13,7 +13,7 @@ from infire_jax.runner.masks import Masks
 from infire_jax.runner.model_runner import ModelRunner
 from infire_jax.runner.penalties import Penalties
 from infire_jax.runner.sampler import BROKEN
-from infire_jax.scheduler.kv_cache_manager import Tables
+from infire_jax.scheduler.kv_cache_manager import KVCacheManager
 from infire_jax.scheduler.pages import PageAllocator
 from infire_jax.scheduler.scheduler import LEAST_PREFILL, Chunk, Step
 from infire_jax.scheduler.sequence import Row, Sequence
@@ -46,8 +46,8 @@ class DraftModel(Drafter):
 
     def __init__(self, runner: ModelRunner, vocab_size: int) -> None:
         self._runner, self._buckets, self._vocab_size = runner, runner.buckets, vocab_size
-        self._tables = Tables(
-            PageAllocator(runner.pages, self._buckets.paging.page_size), self._buckets.paging
+        self._kv_cache = KVCacheManager(
+            PageAllocator(runner.pages, self._buckets.groups.page_size), self._buckets.groups
         )
         self._shadows: dict[Sequence, Shadow] = {}
         self._rate, self._costs = HitRate(SHARED_HALF_LIFE), Costs()
@@ -74,7 +74,7 @@ class DraftModel(Drafter):
         ready = self._catch_up(list(counts))
         chunks = {each: self._take(self._shadows[each], self._shadows[each].behind) for each in ready}
         depths = {
-            each: 1 + self._tables.reserve(chunks[each].sequence, counts[each] - 1, 0) for each in ready
+            each: 1 + self._kv_cache.reserve(chunks[each].sequence, counts[each] - 1, 0) for each in ready
         }
         drafts: dict[Sequence, tuple[int, ...]] = dict.fromkeys(ready, ())
         unread: dict[Sequence, int] = {}  # each sequence's row in the step before
@@ -114,7 +114,7 @@ class DraftModel(Drafter):
 
     def sweep(self) -> None:
         for sequence in [sequence for sequence in self._shadows if not sequence.pages]:
-            self._tables.close(self._shadows.pop(sequence).own)
+            self._kv_cache.close(self._shadows.pop(sequence).own)
 
     def _shadow(self, sequence: Sequence) -> Shadow:
         if sequence not in self._shadows:
@@ -127,22 +127,22 @@ class DraftModel(Drafter):
         """Take pages for the text so far, if there are any."""
         own = shadow.own
         own.length, shadow.guessed = len(own.tokens), ()
-        return self._tables.advance(own) if own.pages else self._tables.open(own, own.length - 1, spare=0)
+        return self._kv_cache.advance(own) if own.pages else self._kv_cache.open(own, own.length - 1, spare=0)
 
     def _catch_up(self, sequences: list[Sequence]) -> list[Sequence]:
         """Those whose remaining tokens fit into one decode step.
 
         The others get one prefill step between them, so a long text holds up no stream for longer.
         """
-        paging, chunks, ready = self._buckets.paging, [], []
+        groups, chunks, ready = self._buckets.groups, [], []
         budget, spare = self._buckets.batched_tokens, self._buckets.sequences - len(sequences)
         for sequence in sorted(sequences, key=lambda each: self._shadows[each].behind):
             shadow = self._shadows[sequence]
             # Opened only now, so that it finds in the prefix cache what those before it have just taken.
             if not (budget or shadow.own.pages) or not self._open(shadow):
                 continue
-            if shadow.behind > paging.run_from(shadow.own.computed, min(1 + spare, LEAST_PREFILL)):
-                if count := paging.run_from(shadow.own.computed, min(shadow.behind - 1, budget)):
+            if shadow.behind > groups.run_from(shadow.own.computed, min(1 + spare, LEAST_PREFILL)):
+                if count := groups.run_from(shadow.own.computed, min(shadow.behind - 1, budget)):
                     chunks.append(self._take(shadow, count))
                     budget -= count
                 if shadow.behind > 1:
@@ -154,12 +154,12 @@ class DraftModel(Drafter):
             self._runner.sample({}, Penalties(), Masks())
             seconds, tokens = self._runner.read().seconds, self._buckets.batched_tokens - budget
             self._reading_seconds = seconds / max(tokens, LEAST_PREFILL)
-        return [sequence for sequence in ready if self._tables.advance(self._shadows[sequence].own)]
+        return [sequence for sequence in ready if self._kv_cache.advance(self._shadows[sequence].own)]
 
     def _take(self, shadow: Shadow, count: int) -> Chunk:
         own = shadow.own
         own.computed += count
-        self._tables.publish(own)
+        self._kv_cache.publish(own)
         return Chunk(own, range(own.computed - count, own.computed), range(0), final=False)
 
     def _forward(self, chunks: list[Chunk], decode: bool, unread: Mapping[Sequence, int]) -> None:
@@ -168,10 +168,10 @@ class DraftModel(Drafter):
         self._runner.forward(step, ids_of(self._buckets, step, unread), step.number - 1 if unread else None)
 
     def _read(self, rows: Mapping[Sequence, int]) -> dict[Sequence, int]:
-        outcome = self._runner.read()
-        assert outcome.tokens is not None
-        self._costs.add(len(rows), outcome.seconds)
-        tokens = {sequence: int(outcome.tokens[row]) for sequence, row in rows.items()}
+        output = self._runner.read()
+        assert output.tokens is not None
+        self._costs.add(len(rows), output.seconds)
+        tokens = {sequence: int(output.tokens[row]) for sequence, row in rows.items()}
         if BROKEN in tokens.values() and not self._warned:
             self._warned = True
             logger.warning("the draft model's logits are NaN or infinite; such steps go on without drafts")

@@ -3,7 +3,7 @@
 from infire_jax.contracts.kv_transfer import BLOCK_TOKENS, Role
 from infire_jax.kv_transfer.receiver import STAGED_BLOCKS
 from infire_jax.kv_transfer.sender import BLOCKS_AHEAD_IN_ALL
-from infire_jax.scheduler.cache_groups import Paging
+from infire_jax.scheduler.cache_groups import CacheGroups
 
 GIB = 2**30
 OUTSIDE_XLA = 2 * GIB  # for the driver, the CUDA context and NCCL
@@ -15,10 +15,10 @@ def reserve_of(card: int) -> int:
     return max(round(RESERVED_FRACTION * card), LEAST_RESERVE)
 
 
-def staged_pages(role: Role, sequences: int, paging: Paging) -> int:
+def staged_pages(role: Role, sequences: int, groups: CacheGroups) -> int:
     """Of every layer, that a hand-over keeps beside the pool. They lie whole on each device of a stage."""
     blocks = {"both": 0, "prefill": BLOCKS_AHEAD_IN_ALL + sequences, "decode": STAGED_BLOCKS}[role]
-    return blocks * BLOCK_TOKENS // paging.page_size * len(paging.specs)
+    return blocks * BLOCK_TOKENS // groups.page_size * len(groups.specs)
 
 
 def pages_in(room: float, page_bytes: int) -> int:

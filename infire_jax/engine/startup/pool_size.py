@@ -13,7 +13,7 @@ from infire_jax.engine.startup import budget
 from infire_jax.engine.startup.devices import free_memory, room_on
 from infire_jax.errors import ConfigError
 from infire_jax.models import ModelConfig
-from infire_jax.scheduler.cache_groups import Paging
+from infire_jax.scheduler.cache_groups import CacheGroups
 
 logger = logging.getLogger("infire_jax")
 
@@ -26,7 +26,7 @@ def size_cache(
     model: ModelConfig,
     meshes: Sequence[Mesh],
     page_bytes: Sequence[int],
-    paging: Paging,
+    groups: CacheGroups,
     hosts: Hosts,
 ) -> tuple[int, int]:
     """The pages of the KV cache, and the longest sequence. `page_bytes` is per stage, over its devices."""
@@ -36,10 +36,10 @@ def size_cache(
             size * len(mesh.local_devices) / mesh.size for mesh, size in zip(meshes, page_bytes, strict=True)
         )
         most = int(free_memory(jax.local_devices(backend="cpu")[0]) // local)
-        share = steady(int(most * CPU_SHARE), paging.pages_for(length))
-        usual = max(share, min(most, paging.pages_for(config.max_model_len or 0)))
+        share = steady(int(most * CPU_SHARE), groups.pages_for(length))
+        usual = max(share, min(most, groups.pages_for(config.max_model_len or 0)))
     else:
-        staged = budget.staged_pages(role, config.max_num_seqs, paging)
+        staged = budget.staged_pages(role, config.max_num_seqs, groups)
         most = usual = min(
             budget.pages_in(room_on(device), size // mesh.size) - staged * mesh.size
             for mesh, size in zip(meshes, page_bytes, strict=True)
@@ -47,12 +47,12 @@ def size_cache(
         )
     most, usual = map(min, zip(*hosts.gather([most, usual]), strict=True))
     if config.kv_cache_tokens is None:
-        pages = min(usual, config.max_num_seqs * paging.pages_to_hold(length))
-    elif (pages := paging.pages_to_hold(config.kv_cache_tokens)) > most:
+        pages = min(usual, config.max_num_seqs * groups.pages_to_hold(length))
+    elif (pages := groups.pages_to_hold(config.kv_cache_tokens)) > most:
         raise ConfigError(
-            f"kv_cache_tokens is {config.kv_cache_tokens}, but free memory holds only {paging.capacity(most)}"
+            f"kv_cache_tokens is {config.kv_cache_tokens}, but free memory holds only {groups.capacity(most)}"
         )
-    if not (tokens := paging.longest(pages, length)):
+    if not (tokens := groups.longest(pages, length)):
         raise ConfigError("the weights leave no memory for the KV cache; use more devices")
     if tokens < length:
         if config.max_model_len:

@@ -39,10 +39,10 @@ def allocate(
     page_bytes, role = plan.page_bytes, cast(Role, plan.role)
     if draft:  # on one device, but the fullest one limits them all
         page_bytes[draft.beside] += draft.plan.page_bytes[0] * plan.meshes[draft.beside].size
-    pages, length = size_cache(config, role, plan.model, plan.meshes, page_bytes, plan.paging, hosts)
+    pages, length = size_cache(config, role, plan.model, plan.meshes, page_bytes, plan.groups, hosts)
     runners = [assemble(config, plan, parts, hosts, pages, length)]
     if draft:
-        reach = draft.plan.paging.longest(pages, min(length, draft.plan.model.context))
+        reach = draft.plan.groups.longest(pages, min(length, draft.plan.model.context))
         if reach < length:
             logger.warning("the draft model guesses only within the first %d of %d tokens", reach, length)
         runners.append(assemble(config, draft.plan, draft.parts, Hosts(), pages, max(reach, 1)))
@@ -53,10 +53,10 @@ def assemble(
     config: EngineConfig, plan: MeshPlan, parts: dict[int, Decoder], hosts: Hosts, pages: int, length: int
 ) -> ModelRunner:
     meshes, attention = plan.meshes, plan.attention
-    if config.speculation and plan.role != "prefill" and any(spec.state for spec in plan.paging.specs):
+    if config.speculation and plan.role != "prefill" and any(spec.state for spec in plan.groups.specs):
         raise ConfigError("speculation needs to undo rejected tokens, which a recurrent layer's state cannot")
     rows = config.max_num_seqs if plan.role == "prefill" else config.decode_tokens
-    buckets = Buckets(rows, config.max_num_batched_tokens, plan.paging, length)
+    buckets = Buckets(rows, config.max_num_batched_tokens, plan.groups, length)
     stages = {
         index: Stage(part, Programs(part, meshes[index], attention, pages, buckets), hosts.fail)
         for index, part in parts.items()

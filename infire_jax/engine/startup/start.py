@@ -102,7 +102,7 @@ def start(
     reports, own = [report for runner in runners for report in runner.reports], runners[: len(plans)]
     dense_bytes += draft.dense_bytes if draft else 0
     weights, pools = sum(each.weight_bytes for each in reports), sum(each.kv_cache_bytes for each in reports)
-    memory = Memory(weights, dense_bytes, pools, own[-1].buckets.paging.capacity(own[-1].pages))
+    memory = Memory(weights, dense_bytes, pools, own[-1].buckets.groups.capacity(own[-1].pages))
     length, kernels = min(runner.buckets.length for runner in own), plans[-1].matmul.name
     info = EngineInfo(
         str(config.model),

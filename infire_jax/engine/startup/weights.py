@@ -15,9 +15,9 @@ from infire_jax.kernels.startup import settle_attention
 from infire_jax.loading import OpenModel, StagePlacement
 from infire_jax.models import Decoder, ModelConfig
 from infire_jax.runner.inputs import Buckets
-from infire_jax.runner.layer_pages import paging_of
+from infire_jax.runner.layer_pages import cache_groups_of
 from infire_jax.runner.programs import Duty
-from infire_jax.scheduler.cache_groups import Paging
+from infire_jax.scheduler.cache_groups import CacheGroups
 from infire_sharding import MeshSpec, Partition
 from unweight.backend import Backend
 
@@ -34,7 +34,7 @@ class MeshPlan:
     matmul: Backend
     attention: PagedAttention
     shapes: Decoder  # the whole model, with no data
-    paging: Paging
+    groups: CacheGroups
 
     @property
     def ranks(self) -> list[list[int]]:
@@ -43,7 +43,7 @@ class MeshPlan:
     @property
     def page_bytes(self) -> list[int]:
         """The bytes of a page in each stage, over its devices."""
-        return [self.paging.stage_page_bytes(layers) * self.meshes[0].size for layers in self.cuts]
+        return [self.groups.stage_page_bytes(layers) * self.meshes[0].size for layers in self.cuts]
 
 
 def ranks_of(mesh: Mesh) -> list[int]:
@@ -75,8 +75,8 @@ def plan(
     attention = settle_attention(config, matmul, devices, shapes(matmul).kv_shapes)
     matmul = model.settle(config, whole, matmul, devices, step_sizes(config))
     cuts = placement.cut_stages("decode" if role == "draft" else role, spec, meshes, shapes(matmul), hosts)
-    paging = paging_of(shapes(matmul), attention, config.max_num_batched_tokens)
-    return MeshPlan(role, model.config, meshes, partition, cuts, matmul, attention, shapes(matmul), paging)
+    groups = cache_groups_of(shapes(matmul), attention, config.max_num_batched_tokens)
+    return MeshPlan(role, model.config, meshes, partition, cuts, matmul, attention, shapes(matmul), groups)
 
 
 def load(config: EngineConfig, plan: MeshPlan, model: OpenModel, hosts: Hosts) -> dict[int, Decoder]:

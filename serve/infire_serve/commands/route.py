@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> None:
         router = Router(arguments.prefill, arguments.decode, credentials, options.stall_seconds)
         with Server(options, router=router) as server:
             logger.info("listening on %s; not ready until a prefill and a decode worker are", server.places)
-            signals.wait(until=router.fleet.assembled.done)
+            signals.wait(until=router.registry.assembled.done)
             router.warm_up()
             text_engine = TextEngine.around(router, chat_template)
             text_engine.warm_up()

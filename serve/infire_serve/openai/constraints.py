@@ -18,7 +18,7 @@ class Structure(NamedTuple):
     value: Any
 
 
-def read_structure(body: Mapping[str, Any]) -> Structure | None:
+def read_constraint(body: Mapping[str, Any]) -> Structure | None:
     asked = [each for each in _spellings(body) if each.value is not None and each.value is not False]
     if any(each.name == "json_schema" for each in asked):
         # A schema only narrows JSON mode, which clients of vLLM often leave on beside `guided_json`.

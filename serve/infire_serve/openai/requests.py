@@ -11,7 +11,7 @@ from infire_jax.frontend import values
 from infire_jax.frontend.params import SamplingParams
 from infire_jax.frontend.prompts import Prompt, read_chat, read_prompt
 from infire_serve.openai import fields
-from infire_serve.openai.constraints import read_structure
+from infire_serve.openai.constraints import read_constraint
 from infire_serve.openai.errors import UnknownUrl
 
 MAX_CHOICES = 2048  # prompts times n
@@ -79,7 +79,7 @@ def spelling(param: str | None, body: Mapping[str, Any]) -> str | None:
     if param == "prompt" and "prompt" not in body and "messages" in body:
         return "messages"
     if param in fields.STRUCTURES and param not in body:
-        structure = read_structure({name: value for name, value in body.items() if value is not None})
+        structure = read_constraint({name: value for name, value in body.items() if value is not None})
         return structure.spelling if structure else param
     return param
 
@@ -110,7 +110,7 @@ def _params(body: Mapping[str, Any], logprobs: int | None) -> SamplingParams:
         logprobs=logprobs,
         cache_salt=_cache_salt(body),
     )
-    if structure := read_structure(body):
+    if structure := read_constraint(body):
         chosen[structure.name] = structure.value
     return SamplingParams(**chosen)
 

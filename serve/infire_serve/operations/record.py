@@ -5,14 +5,14 @@ import threading
 import time
 from collections.abc import Callable
 
-from infire_jax.contracts.engine import Request, Sink, Ticket, TokenEvent
+from infire_jax.contracts.engine import Request, RequestHandle, Sink, TokenEvent
 from infire_serve.operations.metrics import Metrics
 
 logger = logging.getLogger("infire_jax")
 
 
 class Record:
-    """The engine's `Sink` and the door's `Ticket`. It counts before it passes an event on, so a caller
+    """The engine's `Sink` and the door's `RequestHandle`. It counts before it passes an event on, so a caller
     that has its answer finds it in the metrics, and its place in the queue free."""
 
     def __init__(
@@ -24,14 +24,14 @@ class Record:
         self._unfinished = set(range(request.sampling.n))
         self._first: float | None = None
         self._tokens, self._cached_tokens = [0] * request.sampling.n, 0
-        self._ticket: Ticket | None = None
+        self._handle: RequestHandle | None = None
         self._ending: str | None = None
         self._lock = threading.Lock()
 
-    def attach(self, ticket: Ticket) -> None:
-        self._ticket = ticket
+    def attach(self, handle: RequestHandle) -> None:
+        self._handle = handle
         if self._ending == "error":  # perhaps while there was no ticket to cancel with
-            ticket.cancel()
+            handle.cancel()
 
     def take(self, event: TokenEvent | Exception) -> None:
         if isinstance(event, Exception):
@@ -48,14 +48,14 @@ class Record:
             self.end("abort")
         else:
             self._finish(index, "stop")
-        if self._ticket:
-            self._ticket.cancel(index)
+        if self._handle:
+            self._handle.cancel(index)
 
     def fail(self, error: Exception) -> None:
         # Only its kind goes to the log: a message may quote the request.
         if self.end("error", type(error).__name__):
-            if self._ticket:
-                self._ticket.cancel()
+            if self._handle:
+                self._handle.cancel()
             self._sink(error)
 
     def end(self, ending: str, cause: str = "") -> bool:

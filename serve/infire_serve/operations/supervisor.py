@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable
 
-from infire_jax.contracts.engine import EngineInfo, EngineStats, Request, Sink, Ticket, TokenEngine
+from infire_jax.contracts.engine import EngineInfo, EngineStats, Request, RequestHandle, Sink, TokenEngine
 from infire_jax.errors import Overloaded, Unavailable
 from infire_serve.operations.metrics import Metrics
 from infire_serve.operations.record import Record
@@ -37,10 +37,10 @@ class Supervisor:
     def open_requests(self) -> int:
         return len(self._open)
 
-    def submit(self, request: Request, sink: Sink) -> Ticket:
+    def submit(self, request: Request, sink: Sink) -> RequestHandle:
         return self.admit(request, sink, lambda take: self._engine.submit(request, take))
 
-    def admit(self, request: Request, sink: Sink, start: Callable[[Sink], Ticket]) -> Record:
+    def admit(self, request: Request, sink: Sink, start: Callable[[Sink], RequestHandle]) -> Record:
         """`start` hands the request to the engine, with the sink that it is given."""
         record = Record(request, sink, self._metrics, self._forget)
         try:

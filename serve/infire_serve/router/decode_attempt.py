@@ -11,9 +11,9 @@ from infire_jax.contracts.engine import Request, TokenEvent
 from infire_jax.errors import CheckpointError
 from infire_jax.rpc import links, worker_wire
 from infire_jax.rpc import worker_pb2 as pb
-from infire_serve.router.kv_proxy import Carrier
+from infire_serve.router.kv_proxy import KVProxy
 from infire_serve.router.pool import Member, Work
-from infire_serve.router.worker_registry import Fleet
+from infire_serve.router.worker_registry import WorkerRegistry
 
 logger = logging.getLogger("infire_jax")
 
@@ -35,27 +35,29 @@ class _Fetch:
     source: Member
     tokens: int
     failed: list[Member]
-    carrier: Carrier | None = None
+    proxy: KVProxy | None = None
 
 
-class Leg:
+class DecodeAttempt:
     """Carries `samples` of a request. They count towards the worker's load from now until `close`."""
 
-    def __init__(self, fleet: Fleet, worker: Member, request: Request, samples: range, work: Work) -> None:
+    def __init__(
+        self, registry: WorkerRegistry, worker: Member, request: Request, samples: range, work: Work
+    ) -> None:
         self.worker, self.samples, self.progressed = worker, samples, False
         self.fault = "the call was cancelled"  # which gRPC also does to one that it has given up by itself
-        self._fleet, self._work, self._request_id = fleet, work, request.request_id
+        self._registry, self._work, self._request_id = registry, work, request.request_id
         self._task: asyncio.Task[None] | None = None
         self._lengths = dict.fromkeys(samples, work.tokens)  # of those that go on
         worker.load += sum(self._lengths.values())
         self._fetches: dict[int, _Fetch] = {}
         self._orders: asyncio.Queue[pb.DecodeOrder | None] = asyncio.Queue()
-        self._orders.put_nowait(pb.DecodeOrder(request=worker_wire.pack_request(request, fleet.identity)))
+        self._orders.put_nowait(pb.DecodeOrder(request=worker_wire.pack_request(request, registry.identity)))
 
     async def run(self, on_event: Callable[[TokenEvent], None]) -> None:
         """Until its samples have ended. Raises `Lost`, or an `InfireError` that ends the request."""
-        self._task, metadata = asyncio.current_task(), self._fleet.credentials.metadata
-        call = self._fleet.stub(self.worker).Decode(self._each_order(), metadata=metadata)
+        self._task, metadata = asyncio.current_task(), self._registry.credentials.metadata
+        call = self._registry.stub(self.worker).Decode(self._each_order(), metadata=metadata)
         try:
             while self._lengths and isinstance(report := await call.read(), pb.DecodeReport):
                 self._take(report, on_event)
@@ -108,10 +110,10 @@ class Leg:
             self._release(number)
 
     def _assign(self, wanted: pb.PrefillWanted) -> None:
-        pool, last = self._fleet.prefill, self._release(wanted.fetch)
+        pool, last = self._registry.prefill, self._release(wanted.fetch)
         failed = [*last.failed, last.source] if last else []
         if last:
-            why = (last.carrier and last.carrier.failure) or wanted.failure
+            why = (last.proxy and last.proxy.failure) or wanted.failure
             logger.warning("request %s: prefill failed at %s: %s", self._request_id, last.source.address, why)
             if len(failed) > len(pool.members) or pool.failure:
                 raise Unsupplied(f"prefill failed at {last.source.address}: {why}")
@@ -124,13 +126,13 @@ class Leg:
             order = pb.DecodeOrder(source=pb.PrefillSource(fetch=wanted.fetch, address=source.address))
             self._orders.put_nowait(order)
         else:
-            fetch.carrier = Carrier(self._fleet, source, self.worker, wanted, self.give_up)
+            fetch.proxy = KVProxy(self._registry, source, self.worker, wanted, self.give_up)
 
     def _release(self, number: int) -> _Fetch | None:
         if fetch := self._fetches.pop(number, None):
             fetch.source.load -= fetch.tokens
-            if fetch.carrier:
-                fetch.carrier.cancel()
+            if fetch.proxy:
+                fetch.proxy.cancel()
         return fetch
 
 

@@ -9,12 +9,12 @@ import grpc
 from infire_jax.rpc import worker_pb2 as pb
 from infire_jax.rpc import worker_wire
 from infire_serve.router.pool import Member
-from infire_serve.router.worker_registry import Fleet
+from infire_serve.router.worker_registry import WorkerRegistry
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["Worker"].full_name
 
 
-class Carrier:
+class KVProxy:
     """Holds one message at a time, and never parses it. Lives on the router's loop.
 
     If the source fails, the supply just ends, and the decode worker asks again. If the supply itself fails,
@@ -23,16 +23,16 @@ class Carrier:
 
     def __init__(
         self,
-        fleet: Fleet,
+        registry: WorkerRegistry,
         source: Member,
         target: Member,
         wanted: pb.PrefillWanted,
         on_lost: Callable[[str], None],
     ) -> None:
         self.failure = ""  # the source's
-        metadata = fleet.credentials.metadata
-        prefill: Any = fleet.channels[source].unary_stream(f"/{_SERVICE}/Prefill")
-        supply: Any = fleet.channels[target].stream_unary(f"/{_SERVICE}/Supply")
+        metadata = registry.credentials.metadata
+        prefill: Any = registry.channels[source].unary_stream(f"/{_SERVICE}/Prefill")
+        supply: Any = registry.channels[target].stream_unary(f"/{_SERVICE}/Supply")
         self._prefill = prefill(wanted.job.SerializeToString(), metadata=metadata)
         self._supply = supply(self._messages(), metadata=(*metadata, (worker_wire.FETCH_KEY, wanted.key)))
         self._watching = asyncio.create_task(self._watch(on_lost))

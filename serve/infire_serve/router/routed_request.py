@@ -9,33 +9,39 @@ from collections.abc import Callable
 from infire_jax.contracts.engine import Request, Sink, TokenEvent
 from infire_jax.errors import InfireError, Overloaded, Unavailable
 from infire_serve.event_loop import call_on
-from infire_serve.router.decode_attempt import Full, Leg, Lost, Unsupplied
+from infire_serve.router.decode_attempt import DecodeAttempt, Full, Lost, Unsupplied
 from infire_serve.router.pool import Member, Work, prefix_keys
-from infire_serve.router.worker_registry import Fleet
+from infire_serve.router.worker_registry import WorkerRegistry
 
 logger = logging.getLogger("infire_jax")
 
 
-class Relay:
-    """A `Ticket`. All but `cancel` runs on `loop`. `on_end` is called once, however the request ends."""
+class RoutedRequest:
+    """A `RequestHandle`. All but `cancel` runs on `loop`. `on_end` is called once, however it ends."""
 
     def __init__(
         self,
         request: Request,
         sink: Sink,
-        fleet: Fleet,
+        registry: WorkerRegistry,
         loop: asyncio.AbstractEventLoop,
-        on_end: Callable[["Relay"], None],
+        on_end: Callable[["RoutedRequest"], None],
     ) -> None:
-        self._request, self._sink, self._fleet, self._loop, self._on_end = request, sink, fleet, loop, on_end
+        self._request, self._sink, self._registry, self._loop, self._on_end = (
+            request,
+            sink,
+            registry,
+            loop,
+            on_end,
+        )
         # The tokens of each sample that goes on.
         self.tokens = {index: list(request.resumed) for index in range(request.sampling.n)}
         self.looked_up = self.found = 0  # prompt tokens, in the workers' prefix caches
-        self._legs: dict[asyncio.Task[None], Leg] = {}
+        self._attempts: dict[asyncio.Task[None], DecodeAttempt] = {}
 
     def start(self) -> None:
         request = self._request
-        self._keys = prefix_keys(request.prompt_ids, self._fleet.identity.page_size, request.cache_scope)
+        self._keys = prefix_keys(request.prompt_ids, self._registry.identity.page_size, request.cache_scope)
         self._dispatch(range(self._request.sampling.n), [])  # together, so that they share the prompt's KV
 
     def cancel(self, index: int | None = None) -> None:
@@ -47,22 +53,22 @@ class Relay:
             self._sink(error)
 
     def give_up_on(self, member: Member, fault: str) -> None:
-        for leg in self._legs.values():
-            if leg.depends_on(member):
-                leg.give_up(fault)
+        for attempt in self._attempts.values():
+            if attempt.depends_on(member):
+                attempt.give_up(fault)
 
     def _cancel(self, index: int | None) -> None:
         if index is None or self.tokens.keys() == {index}:
             self._end()
         elif self.tokens.pop(index, None) is not None:
-            for leg in self._legs.values():
-                leg.cancel(index)
+            for attempt in self._attempts.values():
+                attempt.cancel(index)
 
     def _end(self) -> None:
         if self.tokens:
             self.tokens = {}
             self._on_end(self)
-            for task in self._legs:
+            for task in self._attempts:
                 task.cancel()
 
     def _dispatch(self, samples: range, failed: list[Member]) -> None:
@@ -74,14 +80,14 @@ class Relay:
         part = dataclasses.replace(whole, sampling=sampling, first_index=first_index, resumed=resumed)
         work = Work(prompt + len(resumed), prompt + sampling.max_tokens, self._keys, whole.session)
         try:
-            worker, _ = self._fleet.decode.choose(work, failed)
+            worker, _ = self._registry.decode.choose(work, failed)
         except Unavailable as error:
             self.fail(error)
             return
-        leg = Leg(self._fleet, worker, part, samples, work)
-        task = asyncio.create_task(leg.run(self._on_event))
-        task.add_done_callback(functools.partial(self._on_leg_end, failed))
-        self._legs[task] = leg
+        attempt = DecodeAttempt(self._registry, worker, part, samples, work)
+        task = asyncio.create_task(attempt.run(self._on_event))
+        task.add_done_callback(functools.partial(self._on_attempt_end, failed))
+        self._attempts[task] = attempt
 
     def _on_event(self, event: TokenEvent) -> None:
         if event.index in self.tokens:
@@ -94,28 +100,30 @@ class Relay:
                 self.tokens[event.index].append(event.token_id)
             self._sink(event)
 
-    def _on_leg_end(self, failed: list[Member], task: asyncio.Task[None]) -> None:
-        leg = self._legs.pop(task)
-        leg.close()
-        error = Lost(leg.fault) if task.cancelled() else task.exception()
+    def _on_attempt_end(self, failed: list[Member], task: asyncio.Task[None]) -> None:
+        attempt = self._attempts.pop(task)
+        attempt.close()
+        error = Lost(attempt.fault) if task.cancelled() else task.exception()
         if isinstance(error, Lost):
-            self._resume(leg, [leg.worker] if leg.progressed else [*failed, leg.worker], error)
+            self._resume(
+                attempt, [attempt.worker] if attempt.progressed else [*failed, attempt.worker], error
+            )
         elif isinstance(error, Exception):
             if not isinstance(error, InfireError):
                 logger.error("request %s failed", self._request.request_id, exc_info=error)
             self.fail(error)
 
-    def _resume(self, leg: Leg, failed: list[Member], error: Lost) -> None:
+    def _resume(self, attempt: DecodeAttempt, failed: list[Member], error: Lost) -> None:
         """Each sample by itself, since their tokens differ by now."""
-        samples, pool = [index for index in leg.samples if index in self.tokens], self._fleet.decode
+        samples, pool = [index for index in attempt.samples if index in self.tokens], self._registry.decode
         if not samples:
             return
         if isinstance(error, Unsupplied | Full):
             trouble = "is full" if isinstance(error, Full) else "got no KV"
-            what = f"the decode worker at {leg.worker.address} {trouble}: {error}"
-            hopeless = self._fleet.failure or all(each.problem or each in failed for each in pool.members)
+            what = f"the decode worker at {attempt.worker.address} {trouble}: {error}"
+            hopeless = self._registry.failure or all(each.problem or each in failed for each in pool.members)
         else:
-            what = f"the decode worker at {leg.worker.address} was lost: {error}"
+            what = f"the decode worker at {attempt.worker.address} was lost: {error}"
             hopeless = pool.failure or len(failed) > len(pool.members)
         logger.warning("request %s: %s", self._request.request_id, what)
         if hopeless:

@@ -29,7 +29,7 @@ FILES_SECONDS = 120.0
 STATUS_SECONDS = 2.0
 
 
-class Fleet:
+class WorkerRegistry:
     """`assembled` is done once each pool has a worker. Until then, a worker that does not belong fails it."""
 
     identity: pb.Identity  # these two come with the first worker

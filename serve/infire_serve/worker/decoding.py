@@ -6,7 +6,7 @@ import weakref
 
 import grpc
 
-from infire_jax.contracts.engine import Request, Ticket, TokenEvent
+from infire_jax.contracts.engine import Request, RequestHandle, TokenEvent
 from infire_jax.contracts.kv_transfer import PrefillJob, Transfer
 from infire_jax.engine.engine import Engine
 from infire_jax.errors import InvalidRequest
@@ -29,15 +29,15 @@ class Decoding:
 
     async def run(self, engine: Engine, supervisor: Supervisor) -> None:
         request = self._request
-        ticket = supervisor.admit(
+        handle = supervisor.admit(
             request, self._on_event, lambda sink: engine.submit(request, sink, self._prefill)
         )
-        listening = asyncio.create_task(self._listen(ticket))
+        listening = asyncio.create_task(self._listen(handle))
         try:
             while await self._write_reports():
                 pass
         finally:
-            ticket.cancel()
+            handle.cancel()
             listening.cancel()
 
     async def _write_reports(self) -> bool:
@@ -53,21 +53,21 @@ class Decoding:
         await self._context.write(merged)
         return True
 
-    async def _listen(self, ticket: Ticket) -> None:
+    async def _listen(self, handle: RequestHandle) -> None:
         try:
             while (order := await self._context.read()) is not grpc.aio.EOF:  # type: ignore[attr-defined]
-                self._obey(order, ticket)
+                self._obey(order, handle)
             self._outbox.put_nowait(None)
         except Exception as error:
             self._outbox.put_nowait(error)
 
-    def _obey(self, order: pb.DecodeOrder, ticket: Ticket) -> None:
+    def _obey(self, order: pb.DecodeOrder, handle: RequestHandle) -> None:
         if order.HasField("source"):
             address = self._intake.sources.check(order.source.address)
             if transfer := self._transfers.get(order.source.fetch):
                 transfer.assign(address)
         elif order.HasField("cancel_sample") and order.cancel_sample < self._request.sampling.n:
-            ticket.cancel(order.cancel_sample)
+            handle.cancel(order.cancel_sample)
         else:
             raise InvalidRequest("after its request, a call takes only sources and samples to cancel")
 

@@ -66,7 +66,7 @@ def test_a_host_does_not_follow_a_coordinator_that_only_echoes_its_proof():
     ],
 )
 def test_hosts_that_do_not_fit_are_all_told_why(monkeypatch, hosts, message):
-    monkeypatch.setattr(rendezvous, "MEETING_SECONDS", 2)
+    monkeypatch.setattr(rendezvous, "RENDEZVOUS_SECONDS", 2)
     for future in meet(*hosts):
         with pytest.raises(ConfigError, match=message):
             future.result()

@@ -104,9 +104,9 @@ def test_cancelled_requests_leave_no_page_on_either_mesh(llm):
     chance = random.Random(0)
     for _ in range(200):
         prompt = tuple(chance.choices(range(256), k=chance.randint(1, 600)))
-        ticket = llm._engine.submit(Request("", prompt, Sampling(3000, 0, n=2)), lambda event: None)
+        handle = llm._engine.submit(Request("", prompt, Sampling(3000, 0, n=2)), lambda event: None)
         time.sleep(chance.choice([0, 0.001, 0.005, 0.03]))
-        ticket.cancel()
+        handle.cancel()
     assert falls_idle(llm._engine)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from infire_jax import SamplingParams
 from infire_jax.runner import sampler
-from infire_jax.runner.inputs import CERTAINTY, Draws
+from infire_jax.runner.inputs import CERTAINTY, SamplingBatch
 from infire_sharding import Axis
 
 pytestmark = pytest.mark.optimized
@@ -28,7 +28,7 @@ def shares(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     )
     uniform = np.linspace(0, 1 - 2**-24, ROWS, dtype=np.float32)
     tokens = sample(
-        np.tile(logits, (ROWS, 1)), Draws(*(np.full(ROWS, *setting) for setting in settings), uniform)
+        np.tile(logits, (ROWS, 1)), SamplingBatch(*(np.full(ROWS, *setting) for setting in settings), uniform)
     )
     return np.bincount(tokens, minlength=VOCAB) / ROWS
 

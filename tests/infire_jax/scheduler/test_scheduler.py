@@ -7,7 +7,7 @@ import pytest
 
 from infire_jax.contracts.cache_spec import FULL, CacheSpec
 from infire_jax.contracts.engine import Request, Sampling
-from infire_jax.scheduler.cache_groups import Paging
+from infire_jax.scheduler.cache_groups import CacheGroups
 from infire_jax.scheduler.pages import PageAllocator
 from infire_jax.scheduler.scheduler import Limits, Scheduler
 from infire_jax.scheduler.sequence import Sequence
@@ -35,7 +35,7 @@ def run(scheduler, sequences, before_step=lambda count: None, slots=None):
     """Returns the steps. A page's slot holds the whole prefix that its key and value would depend on."""
     scheduler.add(*sequences)
     slots = {} if slots is None else slots
-    paging, limits = scheduler.tables.paging, scheduler.limits
+    groups, limits = scheduler.kv_cache.groups, scheduler.limits
     texts, in_flight, steps = {}, deque(), []
     while True:
         before_step(len(steps))
@@ -61,8 +61,8 @@ def run(scheduler, sequences, before_step=lambda count: None, slots=None):
             tokens = {}
             for chunk in step.chunks:
                 text, tables = texts[chunk.sequence], chunk.sequence.pages
-                assert sum(page > 0 for pages in tables for page in pages) <= paging.pages_for(len(text))
-                for table, (spec, pages) in enumerate(zip(paging.specs, tables, strict=True)):
+                assert sum(page > 0 for pages in tables for page in pages) <= groups.pages_for(len(text))
+                for table, (spec, pages) in enumerate(zip(groups.specs, tables, strict=True)):
                     first = first_seen(spec, chunk.positions.start)
                     assert not any(pages[: first // PAGE]) and all(pages[first // PAGE :])
                     for position in range(first, chunk.positions.stop):
@@ -91,9 +91,9 @@ def random_sequence(random):
 def random_scheduler(random):
     limits = Limits(*(random.randint(1, most) for most in (6, 24, 3, 3)))
     specs = [FULL, CacheSpec(window=random.randint(1, 12)), CacheSpec(chunk=random.choice([3, 4, 8, 10]))]
-    paging = Paging.of(PAGE, random.choices(specs, k=random.randint(1, 3)), limits.batched_tokens)
-    pages = paging.pages_for(LONGEST) + random.choice([0, 1, 3, 8, 30])
-    return Scheduler(limits, PageAllocator(pages, PAGE), paging)
+    groups = CacheGroups.of(PAGE, random.choices(specs, k=random.randint(1, 3)), limits.batched_tokens)
+    pages = groups.pages_for(LONGEST) + random.choice([0, 1, 3, 8, 30])
+    return Scheduler(limits, PageAllocator(pages, PAGE), groups)
 
 
 def simulate(random):
@@ -181,8 +181,8 @@ def test_the_least_recently_used_prefix_is_evicted_first_and_from_its_end():
 
 
 def test_a_prefix_is_reused_as_far_as_the_chunked_layers_still_have_its_last_chunk():
-    paging = Paging.of(PAGE, [CacheSpec(chunk=8), FULL], 64)
-    scheduler, slots = Scheduler(Limits(1, 64), PageAllocator(paging.pages_for(32), PAGE), paging), {}
+    groups = CacheGroups.of(PAGE, [CacheSpec(chunk=8), FULL], 64)
+    scheduler, slots = Scheduler(Limits(1, 64), PageAllocator(groups.pages_for(32), PAGE), groups), {}
 
     def cached(length):
         run(scheduler, [sequence := sequence_of([1] * length + [2], 1)], slots=slots)
@@ -193,8 +193,8 @@ def test_a_prefix_is_reused_as_far_as_the_chunked_layers_still_have_its_last_chu
 
 
 def test_a_prefix_is_reused_wherever_the_window_before_its_end_is_still_cached():
-    paging = Paging.of(PAGE, [CacheSpec(window=5)], 4)
-    scheduler, slots = Scheduler(Limits(1, 4), PageAllocator(5, PAGE), paging), {}
+    groups = CacheGroups.of(PAGE, [CacheSpec(window=5)], 4)
+    scheduler, slots = Scheduler(Limits(1, 4), PageAllocator(5, PAGE), groups), {}
 
     def cached(length):
         run(scheduler, [sequence := sequence_of([1] * length + [2], 1)], slots=slots)

@@ -11,7 +11,7 @@ from infire_jax.contracts.cache_spec import FULL, CacheSpec
 from infire_jax.contracts.engine import Request, Sampling
 from infire_jax.runner.masks import Masks
 from infire_jax.runner.penalties import Penalties
-from infire_jax.scheduler.cache_groups import Paging
+from infire_jax.scheduler.cache_groups import CacheGroups
 from infire_jax.scheduler.pages import PageAllocator
 from infire_jax.scheduler.scheduler import Limits, Scheduler
 from infire_jax.scheduler.sequence import Sequence
@@ -43,7 +43,7 @@ def run(scheduler, speculator, texts, cost=roofline):
             fed = whole[chunk.sequence][: chunk.positions.stop - len(chunk.drafts)]
             feeds |= len(fed) > len(chunk.sequence.tokens)
             for table, pages in enumerate(chunk.sequence.pages):
-                first = scheduler.tables.paging.specs[table].first_seen(chunk.positions.start)
+                first = scheduler.kv_cache.groups.specs[table].first_seen(chunk.positions.start)
                 for position in range(first, chunk.positions.stop):
                     place, held = (
                         (pages[position // PAGE], position % PAGE),
@@ -94,8 +94,8 @@ def test_no_rejected_draft_is_ever_attended_to_and_no_page_leaks(requests, limit
     def reply(text, count):
         return [] if not count else [token := hash(tuple(text)) % 2, *reply([*text, token], count - 1)]
 
-    paging = Paging.of(PAGE, [spec, spec, FULL], limits.batched_tokens)
-    scheduler = Scheduler(limits, PageAllocator(paging.pages_for(32) + spare_pages, PAGE), paging)
+    groups = CacheGroups.of(PAGE, [spec, spec, FULL], limits.batched_tokens)
+    scheduler = Scheduler(limits, PageAllocator(groups.pages_for(32) + spare_pages, PAGE), groups)
     texts = [(prompt, reply(prompt, count)) for prompt, count in requests]
     sizes, _ = run(scheduler, Speculator(scheduler, Lookup(), 5, 12, always), texts)
     assert scheduler.allocator.in_use == 0 and max(sizes, default=0) <= 12

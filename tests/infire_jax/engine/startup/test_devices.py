@@ -11,7 +11,7 @@ from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.startup import devices, pool_size
 from infire_jax.models import read_config
 from infire_jax.planner.estimate import Estimate, Subject
-from infire_jax.scheduler.cache_groups import Paging
+from infire_jax.scheduler.cache_groups import CacheGroups
 from infire_sharding import MeshSpec, stage_meshes
 from tests.full_size import KIMI
 
@@ -61,7 +61,7 @@ def test_the_engine_would_allocate_the_pool_that_is_planned():
     page_bytes = [2 * len(layers) * 64 * 1152 for layers in plan.stages]
     config = EngineConfig(max_num_seqs=32)
     sized = pool_size.size_cache(
-        config, "both", subject.model, meshes, page_bytes, plan.shares.paging, Hosts()
+        config, "both", subject.model, meshes, page_bytes, plan.shares.groups, Hosts()
     )
     assert sized == (plan.pages, 262_144)
 
@@ -71,7 +71,7 @@ def test_a_hosts_pool_does_not_follow_small_changes_in_free_memory(monkeypatch):
         monkeypatch.setattr(pool_size, "free_memory", lambda device: free_pages * MIB)
         (mesh,) = stage_meshes(MeshSpec(), jax.devices()[:1])
         model = SimpleNamespace(context=context)
-        return pool_size.size_cache(EngineConfig(), "both", model, [mesh], [MIB], Paging(16), Hosts())
+        return pool_size.size_cache(EngineConfig(), "both", model, [mesh], [MIB], CacheGroups(16), Hosts())
 
     assert {sized(free, 8192) for free in range(6200, 7100, 37)} == {(1536, 8192)}
     assert sized(6800, 1600 * 16) == (1600, 1600 * 16)  # the rounding costs no context
