@@ -6,7 +6,7 @@ prefill side samples nothing, and a preempted or resumed sequence is fetched lik
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, Protocol, TypeAlias
 
 from infire_jax.contracts.engine import Score
@@ -74,5 +74,8 @@ class Transfer(Protocol):
         """Free the prefill side, and end the iteration. Safe from any thread, at any time; never waits."""
 
 
-Prefiller: TypeAlias = Callable[[PrefillJob], Transfer]
-"""Called on the decode engine's thread, so it must return at once."""
+class KVConnector(Protocol):
+    """A source of KV that was computed outside an engine's own mesh: another mesh, or a prefill worker."""
+
+    def load(self, job: PrefillJob) -> Transfer:
+        """Start to bring a job's KV. It is called on the engine's thread, so it must return at once."""

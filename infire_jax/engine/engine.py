@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Iterable
 
 from infire_jax.contracts.engine import EngineStats, Request, RequestHandle, Sink, Span, StageReport
-from infire_jax.contracts.kv_transfer import Prefiller, PrefillJob, Role, Transfer
+from infire_jax.contracts.kv_transfer import KVConnector, PrefillJob, Role, Transfer
 from infire_jax.distributed.group import Dismissed, Hosts
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.loop import Loop
@@ -31,7 +31,7 @@ LEAST_MICRO_BATCH = {"cpu": 4, "gpu": 64}
 class Engine:
     """A `TokenEngine`. `matmul` overrides the configured kernels, for instance with interpreted ones.
 
-    In the role "prefill" it offers only `prefill`, and in the role "decode" `submit` needs a prefiller.
+    In the role "prefill" it offers only `prefill`, and in the role "decode" `submit` needs a connector.
     With several `hosts` it runs on rank 0, and the others `follow`.
     """
 
@@ -58,18 +58,18 @@ class Engine:
     def failure(self) -> Exception | None:
         return next(filter(None, (loop.failure for loop in self._loops.values())), None)
 
-    def submit(self, request: Request, sink: Sink, prefiller: Prefiller | None = None) -> RequestHandle:
+    def submit(self, request: Request, sink: Sink, connector: KVConnector | None = None) -> RequestHandle:
         if "both" in self._loops:
             return self._loops["both"].submit(request, sink)
         if self.role == "both":
-            prefiller = self._loops["prefill"].prefill
-        if prefiller is None or self.role == "prefill":
+            connector = self._loops["prefill"]
+        if connector is None or self.role == "prefill":
             raise InvalidRequest(f"this is a {self.role} worker; send requests to `infire route`")
-        return self._loops["decode"].submit(request, sink, prefiller)
+        return self._loops["decode"].submit(request, sink, connector)
 
     def prefill(self, job: PrefillJob) -> Transfer:
-        """A `Prefiller`. The job must fit `info.max_model_len` and the vocabulary."""
-        return self._loops["prefill"].prefill(job)
+        """Compute a job's KV for a decode worker. It must fit `info.max_model_len` and the vocabulary."""
+        return self._loops["prefill"].load(job)
 
     def stats(self) -> EngineStats:
         """A sequence in prefill on a mesh of its own also holds its place on the decode side."""

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable
 
 from infire_jax.contracts.engine import EngineStats, Request, Score, Sink, TokenEvent
-from infire_jax.contracts.kv_transfer import Prefiller, PrefillJob, Transfer
+from infire_jax.contracts.kv_transfer import KVConnector, PrefillJob, Transfer
 from infire_jax.engine.pending_step import PendingStep
 from infire_jax.errors import CheckpointError, InfireError, Unavailable
 from infire_jax.kv_transfer.receiver import KVReceivers
@@ -53,12 +53,13 @@ class Loop:
         self._thread.start()
         runner.hosts.on_failure(self.abort)
 
-    def submit(self, request: Request, sink: Sink, prefiller: Prefiller | None = None) -> RequestHandle:
-        sequences = [Sequence(request, index, sink, prefiller) for index in range(request.sampling.n)]
+    def submit(self, request: Request, sink: Sink, connector: KVConnector | None = None) -> RequestHandle:
+        sequences = [Sequence(request, index, sink, connector) for index in range(request.sampling.n)]
         self._enter(sequences)
         return RequestHandle(self, sequences)
 
-    def prefill(self, job: PrefillJob) -> Transfer:
+    def load(self, job: PrefillJob) -> Transfer:
+        """Prefill a job for another mesh, whose `KVConnector` this loop is."""
         sender = KVSender(job, self._senders, self._commands.put)
         self._enter([sender.sequence])
         self._commands.put(lambda: self._senders.open.append(sender))

@@ -56,7 +56,7 @@ class KVReceivers:
                 receiver.cancel()
             if receiver.cancelled and not thread.is_alive():
                 del self._open[receiver]
-        while sequence := self._scheduler.admit_for_fetch():
+        while sequence := self._scheduler.admit_for_transfer():
             if sequence.computed == sequence.length - 1 and not sequence.unscored:
                 self._scheduler.arrived(sequence)
             else:
@@ -73,9 +73,9 @@ class KVReceivers:
         top = sequence.sampling.prompt_logprobs if sequence.unscored else None
         request, tokens = sequence.request, tuple(sequence.tokens)
         job = PrefillJob(request.request_id, tokens, sequence.computed, top, request.cache_scope)
-        assert sequence.prefiller is not None
+        assert sequence.connector is not None
         try:
-            receiver = KVReceiver(sequence, sequence.pages, job, sequence.prefiller(job))
+            receiver = KVReceiver(sequence, sequence.pages, job, sequence.connector.load(job))
         except InfireError as error:
             self._fail(sequence, error)
             return

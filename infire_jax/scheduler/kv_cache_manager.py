@@ -88,7 +88,7 @@ class KVCacheManager:
 
     def _span(self, sequence: Sequence, table: int, cached: int) -> range:
         """Where the KV is computed elsewhere, work here begins at the last token."""
-        position = sequence.length - 1 if sequence.prefiller else cached * self.groups.page_size
+        position = sequence.length - 1 if sequence.connector else cached * self.groups.page_size
         return self.groups.span(table, position, sequence.length)
 
     def _cached(self, sequence: Sequence, reusable: int) -> int:

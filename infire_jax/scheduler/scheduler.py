@@ -89,7 +89,7 @@ class Scheduler:
             sequence.computed += 1
             self.kv_cache.publish(sequence)
 
-    def admit_for_fetch(self) -> Sequence | None:
+    def admit_for_transfer(self) -> Sequence | None:
         """Reserve pages for a sequence whose KV is computed elsewhere. It decodes once it has `arrived`.
 
         One whose next page is already on its way waits to share it, and lets others pass.
@@ -108,7 +108,7 @@ class Scheduler:
 
     def _fill(self, streams: list[Sequence], in_flight: abc.Sequence[Step]) -> Step | None:
         """A step with the next token of each of `streams`, and as much of the prompts as fits beside them."""
-        prompts = [s for s in self.running if not (s.decoding or s.prefiller) and s.computed < s.length]
+        prompts = [s for s in self.running if not (s.decoding or s.connector) and s.computed < s.length]
         budget = self._token_budget(len(streams), prompts, in_flight) - len(streams)
         self._prompts_passed_over = len(streams) >= self.limits.batched_tokens
         # Oldest first: room is made at the cost of the youngest, so no chunk of this step loses its pages.
@@ -141,7 +141,7 @@ class Scheduler:
         return min(limits.batched_tokens, max(LEAST_PREFILL, 1 << (share - 1).bit_length()))
 
     def _admit_next(self) -> Sequence | None:
-        return self._admit(self.waiting[0]) if self.waiting and not self.waiting[0].prefiller else None
+        return self._admit(self.waiting[0]) if self.waiting and not self.waiting[0].connector else None
 
     def _admit(self, sequence: Sequence) -> Sequence | None:
         """Start a waiting sequence, if there are pages for all of it and for the others to grow."""
@@ -150,7 +150,7 @@ class Scheduler:
         if sequence.unread:  # it was preempted while its token was in flight
             return None
         # The cache holds no logits, so the last position is always computed, as are those to be scored.
-        scores_here = sequence.unscored and not sequence.prefiller
+        scores_here = sequence.unscored and not sequence.connector
         reusable = sequence.unscored.start if scores_here else sequence.length - 1
         if not self.kv_cache.open(sequence, reusable, spare=len(self.running)):
             return None

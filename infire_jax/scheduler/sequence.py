@@ -4,7 +4,7 @@ import dataclasses
 from typing import NamedTuple
 
 from infire_jax.contracts.engine import FinishReason, Request, Sampling, Score, Sink, TokenEvent
-from infire_jax.contracts.kv_transfer import Prefiller
+from infire_jax.contracts.kv_transfer import KVConnector
 
 
 @dataclasses.dataclass(eq=False)
@@ -15,7 +15,7 @@ class Sequence:
     request: Request
     index: int
     sink: Sink
-    prefiller: Prefiller | None = None  # its KV is computed elsewhere
+    connector: KVConnector | None = None  # its KV is computed elsewhere
     exported: bool = False  # it is decoded elsewhere, from its last token on
     tokens: list[int] = dataclasses.field(init=False)
     length: int = dataclasses.field(init=False)

@@ -29,9 +29,7 @@ class Decoding:
 
     async def run(self, engine: Engine, supervisor: Supervisor) -> None:
         request = self._request
-        handle = supervisor.admit(
-            request, self._on_event, lambda sink: engine.submit(request, sink, self._prefill)
-        )
+        handle = supervisor.admit(request, self._on_event, lambda sink: engine.submit(request, sink, self))
         listening = asyncio.create_task(self._listen(handle))
         try:
             while await self._write_reports():
@@ -71,7 +69,8 @@ class Decoding:
         else:
             raise InvalidRequest("after its request, a call takes only sources and samples to cancel")
 
-    def _prefill(self, job: PrefillJob) -> Transfer:
+    def load(self, job: PrefillJob) -> Transfer:
+        """Ask the router for a prefill worker's KV. This makes the call the request's `KVConnector`."""
         number = next(self._numbers)
         self._transfers[number] = transfer = RemoteTransfer(job, number, self._intake, self._post)
         return transfer

@@ -123,15 +123,16 @@ def test_prefill_runs_only_a_few_blocks_ahead_of_its_reader(llm):
 @pytest.mark.parametrize("lost", [0, 1, 2, 3], ids=["first block", "second block", "last block", "the end"])
 def test_decode_never_starts_on_incomplete_kv(llm, lost):
     class Lossy:
-        def __init__(self, job):
+        def load(self, job):
             self.transfer = llm._engine.prefill(job)
             self.cancel = self.transfer.cancel
+            return self
 
         def __iter__(self):
             return (item for index, item in enumerate(self.transfer) if index != lost)
 
     events = queue.SimpleQueue()
-    llm._engine._loops["decode"].submit(Request("", (lost + 20,) * 300, Sampling(4, 0)), events.put, Lossy)
+    llm._engine._loops["decode"].submit(Request("", (lost + 20,) * 300, Sampling(4, 0)), events.put, Lossy())
     assert isinstance(events.get(timeout=60), Unavailable)
     assert falls_idle(llm._engine) and events.empty()
 
