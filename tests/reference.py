@@ -10,7 +10,9 @@ from infire_jax.checkpoint import locate
 from infire_jax.text.tokenizer import Tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BOUND = 1.25  # times the error of transformers' own BF16 run
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+BOUND = 1.25  # times the error of transformers' own BF16 run, for tiny random models
+REAL_BOUNDS = {SMOL: 0.6, GRANITE: 0.9}  # near enough to what is measured that a regression shows
 
 
 @functools.lru_cache(maxsize=2)
@@ -66,7 +68,7 @@ def errors(llm, model, prompts, new_tokens, dtype="bfloat16"):
 def assert_within_bound(llm, model, prompts, new_tokens):
     for phase, (ours, theirs) in errors(llm, model, prompts, new_tokens).items():
         print(f"{phase}: mean error {ours:.4f}, and {theirs:.4f} for transformers in BF16")
-        assert ours <= BOUND * theirs, phase
+        assert ours <= REAL_BOUNDS.get(model, BOUND) * theirs, phase
 
 
 def random_prompts(*lengths, vocab=256):

@@ -10,11 +10,10 @@ from infire_jax import LLM, MeshSpec, ShardingSpec
 from infire_jax.engine.config import EngineConfig
 from infire_jax.planner.hardware import Hardware
 from infire_jax.planner.plan import plan
-from tests.reference import SMOL, assert_within_bound, prose
+from tests.reference import GRANITE, SMOL, assert_within_bound, prose
 
 pytestmark = [pytest.mark.slow, pytest.mark.optimized]
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 LOAD = """
 import json, sys, infire_jax
 memory = infire_jax.LLM(sys.argv[1]).memory()
