@@ -108,7 +108,7 @@ class _Sample:
     def __init__(self, tokenizer: Tokenizer, job: Job) -> None:
         self._request, self._sampling = job.request, job.request.sampling
         enforced = job.request.grammar is not None
-        answer = Detokenizer(tokenizer, () if job.new_turn else job.request.prompt_ids, verbatim=enforced)
+        answer = Detokenizer(tokenizer, () if job.new_turn else job.request.prompt_ids, job.verbatim)
         parser = job.calling.parser(enforced, job.skip_special_tokens) if job.calling else None
         self.reader = ReplyReader(tokenizer, answer, job.thinking, parser, job.skip_special_tokens)
         self._stops = StopStrings(job.stop)

@@ -14,7 +14,7 @@ from infire_jax.frontend.constraints import Calling, constraint_rule
 from infire_jax.frontend.model_defaults import ModelDefaults
 from infire_jax.frontend.params import STRUCTURES, SamplingParams, given, structures
 from infire_jax.frontend.prompts import Chat, Prompt
-from infire_jax.text.grammar.after_thinking import AfterThinking, read_source
+from infire_jax.text.grammar.after_thinking import AfterThinking, may_begin_blank, read_source
 from infire_jax.text.grammar.matcher import CompiledGrammar
 from infire_jax.text.thinking import Thinking
 from infire_jax.text.tokenizer import Tokenizer
@@ -38,6 +38,7 @@ class Job:
     calling: Calling | None = None
     thinking: Thinking | None = None
     new_turn: bool = False  # the reply is a text of its own, and does not go on from the prompt's
+    verbatim: bool = False  # a structure has counted on every character of the answer, a first space too
     skip_special_tokens: bool = True
 
 
@@ -71,10 +72,13 @@ class Validator:
             prompt_ids, thinking = self._tokenized(prompt, params.add_special_tokens)
         # A chat's reply has an end of its own, which a base model's continuation may never reach.
         sampling = self._sampling(params, prompt_ids, self.max_model_len if chat else DEFAULT_MAX_TOKENS)
-        grammar: Grammar | None = (answer := self._grammar(params, calling, sampling))
+        answer, verbatim = self._grammar(params, calling, sampling), bool(structures(params))
+        grammar: Grammar | None = answer
         if answer and thinking:
-            grammar = after = AfterThinking(answer, thinking, self.tokenizer, self.vocab_size)
-            thinking = after.thinking
+            # Where a structure may begin with whitespace, all that follows the thinking belongs to it.
+            if verbatim and may_begin_blank(answer, self.tokenizer, self.vocab_size):
+                thinking = dataclasses.replace(thinking, gap=False)
+            grammar = AfterThinking(answer, thinking, self.tokenizer, self.vocab_size)
         scope = _cache_scope(caller, params.cache_salt or "")
         return Job(
             Request(request_id, prompt_ids, sampling, session=session, grammar=grammar, cache_scope=scope),
@@ -82,6 +86,7 @@ class Validator:
             calling,
             thinking,
             new_turn=chat is not None and chat.add_generation_prompt,
+            verbatim=verbatim,
             skip_special_tokens=params.skip_special_tokens is not False,
         )
 

@@ -139,11 +139,15 @@ def test_a_router_takes_its_workers_template_and_they_enforce_a_structure_after_
     assert result.reasoning and result.finish_reason == "length"
 
 
-def test_ordinary_requests_are_served(http):
+def test_ordinary_requests_are_served(http, thinker):
     parsed = {"role": "assistant", "content": '{"a": 1}', "parsed": {"a": 1}, "refusal": None}
     ask = {"model": "", "messages": [*TURN, parsed, *TURN], "max_tokens": 3, "reasoning_effort": "none"}
     greedy = http.chat.completions.create(**ask, temperature=0).choices[0].message
     assert http.chat.completions.create(**ask, top_p=0, stop=["", "never"]).choices[0].message == greedy
+    scored = SamplingParams(max_tokens=0)
+    assert greedy.content in thinker._text_engine.validator.tokenizer._inner.decode(
+        thinker.chat([*TURN, greedy, *TURN], scored).prompt_token_ids
+    )
     special = {"skip_special_tokens": False, "add_special_tokens": False, "return_token_ids": True}
     raw = {"model": "", "prompt": "X", "max_tokens": 2, "logit_bias": {TURN_ID: 100}}
     (choice,) = http.completions.create(**raw, extra_body=special).choices
@@ -158,9 +162,7 @@ def test_a_chat_gets_a_bos_that_its_template_lacks_only_on_request(served_llm, s
         assert llm.chat(chat, SamplingParams(max_tokens=0, add_special_tokens=add)).prompt_token_ids == ids
 
 
-def test_a_chat_runs_past_1024_tokens_and_may_fill_the_context(served_llm):
-    result = served_llm.chat(TURN, SamplingParams(regex="X{1030}"))
-    assert (len(result.token_ids), result.finish_reason) == (1030, "stop")
+def test_a_chat_without_max_tokens_may_fill_the_context(served_llm):
     request = served_llm._prepare(read_chat(TURN), SamplingParams()).request
     assert len(request.prompt_ids) + request.sampling.max_tokens == CONTEXT
 

@@ -93,6 +93,7 @@ FORMATS = (
         separator="; ",
         key="parameters",
         parallel=False,
+        wrapper=("<|python_tag|>", "<|eom_id|>"),
     ),
     CallFormat(
         name="llama4",

@@ -51,21 +51,25 @@ def _tokens_of(tokenizer: Tokenizer, size: int) -> _Tokens:
 
 
 class AfterThinking:
-    """A `Grammar`. No stop token is allowed while the model thinks, so a reply that stops has its answer."""
+    """A `Grammar`. The model may stop while it thinks only if an empty answer would do."""
 
     def __init__(
         self, answer: CompiledGrammar, thinking: Thinking, tokenizer: Tokenizer, vocab_size: int
     ) -> None:
         self.answer, self.tokens = answer, _tokens_of(tokenizer, vocab_size)
-        self.first = _bits(answer.start().allowed)
-        # Where the structure may begin with whitespace, all that follows the thinking belongs to it.
-        gap = not (self.first & answer.others & self.tokens.blank_first).any()
-        self.thinking = dataclasses.replace(thinking, gap=gap)
+        self.thinking, self.first = thinking, _bits(answer.start().allowed)
+        self.free = answer.others | self.first & answer.stops
         self.source = json.dumps({"answer": answer.source, "thinking": dataclasses.asdict(self.thinking)})
         self.start()  # works out the first mask here, and not on the engine's thread
 
     def start(self) -> "_Matcher":
         return _Matcher(self, Splitter.of(self.thinking), self.answer.start(), 0)
+
+
+def may_begin_blank(answer: CompiledGrammar, tokenizer: Tokenizer, vocab_size: int) -> bool:
+    """Whether the grammar allows whitespace first."""
+    blank_first = _tokens_of(tokenizer, vocab_size).blank_first
+    return bool((_bits(answer.start().allowed) & answer.others & blank_first).any())
 
 
 def read_source(source: str) -> tuple[str, Thinking | None]:
@@ -120,7 +124,7 @@ class _Matcher:
         elif splitter.phase == "gap":
             mask = grammar.first | tokens.blank & others if self._gap < _GAP_TOKENS else grammar.first
         else:
-            mask = tokens.within_thinking(splitter.unfinished_closing, form.closing, form.gap) & others
+            mask = tokens.within_thinking(splitter.unfinished_closing, form.closing, form.gap) & grammar.free
         self.allowed = mask.tobytes()
 
 

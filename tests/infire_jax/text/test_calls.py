@@ -273,6 +273,13 @@ def test_llama_4_may_wrap_its_calls_or_write_them_as_python(folder, special):
     assert not model.allows(wrapped.replace("Köln", "Bonn"), tools=STRICT)
 
 
+def test_llama_3_may_put_its_tag_before_a_call(folder):
+    add_tokens(with_tools(folder, "llama3"), special=["<|python_tag|>"])
+    model = Model(folder, "llama3")
+    reply = f"Well. <|python_tag|>{model.reply}"
+    assert model.read(reply) == ("Well.", "", model.calls) and model.allows(reply, tools=STRICT)
+
+
 def called(**fields):
     return [{"role": "assistant", "tool_calls": [{"id": "a", "function": {"name": "f", **fields}}]}]
 

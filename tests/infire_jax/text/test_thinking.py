@@ -197,6 +197,16 @@ def test_a_structure_leaves_the_thinking_free_but_not_to_stop(opened):
         assert follow(opened, matcher, "x") and matcher.complete
 
 
+def test_strict_tools_change_nothing_about_a_reply_that_makes_no_call(opened):
+    """Kept from stopping, SmolLM3 makes up the user's next turn and answers that."""
+    strict = [{"type": "function", "function": {"name": "empty_bin", "strict": True}}]
+    grammar = opened.job(USER, tools=strict).request.grammar
+    assert EOS_ID in allowed(grammar.start()) and follow(opened, grammar.start(), "Hm.</think>\n\n Hi")
+    assert opened.read("Hm.</think>\n\n Hi", tools=strict) == ("Hm.", "Hi", [])
+    wrong = '<tool_call>\n{"name": "empty_bin", "arguments": {"bin": 1}}'
+    assert not follow(opened, grammar.start(), f"Hm.</think>\n\n{wrong}")
+
+
 def test_a_model_that_opens_its_own_thinking_may_do_so_under_a_structure_or_not(model):
     grammar = model.job(USER, tools=TOOLS, tool_choice="required").request.grammar
     made = '<tool_call>\n{"name": "empty_bin", "arguments": {}}\n</tool_call>'
