@@ -10,7 +10,7 @@ from infire_jax.errors import ConfigError
 
 
 def split(address: Any, what: str = "a server's address") -> tuple[str, int]:
-    """The host comes without the brackets of an IPv6 address."""
+    """Split an address into host and port. An IPv6 host loses its brackets."""
     match = isinstance(address, str) and re.fullmatch(r"([^/\s]+):([0-9]{1,5})", address)
     if not match or not 0 < int(match[2]) < 2**16:
         raise ConfigError(f"{what} is HOST:PORT, such as 127.0.0.1:50051, not {address!r}")
@@ -36,7 +36,7 @@ def is_loopback(host: str) -> bool:
 
 
 def listen(host: str, port: int) -> list[socket.socket]:
-    """One port on the host's first address, and on as many of its others as will have it."""
+    """Listen on one port on the host's first address, and on as many of its others as will have it."""
     if not 0 <= port < 2**16:
         raise ConfigError(f"a port is a number from 0 to 65535, not {port}")
     try:

@@ -27,7 +27,7 @@ from infire_jax.rpc.credentials import KEY_VARIABLE, Credentials
 
 
 class Client(BlockingApi[pb.GenerateRequest]):
-    """Has the `generate`, `chat` and `stream` of `LLM`, with the same results and errors.
+    """A client with the `generate`, `chat` and `stream` of `LLM`, and the same results and errors.
 
     It connects on first use, and a call raises `Unavailable` when the server cannot be reached.
 

@@ -1,8 +1,8 @@
-"""The errors that a user can cause and mend. Front doors show their message and no traceback."""
+"""The errors that a user can cause and mend. Entry points show their message and no traceback."""
 
 
 class InfireError(Exception):
-    """The base of all of them."""
+    """The base class of the errors that a user can mend."""
 
 
 class InvalidRequest(InfireError, ValueError):

@@ -29,7 +29,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 @contextlib.contextmanager
 def read_lines(path: str, encoding: str, table: str = "CSV") -> Iterator[Iterator[str]]:
-    """Each line ends in "\\n", whatever the file has. Bytes that do not decode stay, for `undecodable`.
+    """A file's lines, each with a plain newline. Bytes that do not decode stay, for `undecodable`.
 
     `table` is the format that the caller wants a spreadsheet saved in.
     """
@@ -67,7 +67,7 @@ def parse_record(text: str) -> dict[str, Any]:
 
 
 def refuse_one_document(path: str, head: Sequence[str]) -> None:
-    """`head` are the first lines of a file that should be JSONL."""
+    """Refuse a file that is one JSON document and not JSONL, judged by its first lines, `head`."""
     if re.match(r'\s*(?:\[\s*\{|\{[ \t]*\n\s*")', "".join(line[:100] for line in head)):
         raise ConfigError(
             f"{path} holds a JSON array or indented JSON, not an object on each line; "

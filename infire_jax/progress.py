@@ -11,7 +11,7 @@ LOG_INTERVAL = 10.0  # seconds between lines where there is no terminal
 
 
 class _Lines(tqdm):
-    """Whole lines, since a log keeps every carriage return."""
+    """Progress in whole lines, since a log keeps every carriage return."""
 
     disable: bool
 

@@ -9,7 +9,7 @@ LIBRARY_SETTINGS = ("PJRT_NPROC", "OMP_NUM_THREADS")
 
 
 def follow_quota() -> None:
-    """Each library reads its setting once, as it starts. What the user has set stays."""
+    """Set the libraries' thread counts, which each reads as it starts. What the user has set stays."""
     if (count := cores()) < visible_cores():
         for name in LIBRARY_SETTINGS:
             # XLA reads NPROC too, but only where PJRT_NPROC is not set.

@@ -120,7 +120,7 @@ def measure_zipnn(source: TensorSource, threads: int) -> np.ndarray:
 
 
 def report_load(title: str, rounds: list[tuple[float, float, float]]) -> None:
-    """Each round has a ratio of its own, since a shared machine's speed drifts."""
+    """Print the cost at load. Each round has a ratio of its own, since a shared machine's speed drifts."""
     plain, bundled, alone = np.array(rounds).T
     ratios = (bundled - plain) / alone
     print(

@@ -40,7 +40,7 @@ def prose_of(model: str) -> Prose:
 
 @contextlib.contextmanager
 def service(setup: str, options: argparse.Namespace) -> Iterator[str]:
-    """Gives its address."""
+    """Run a setup's servers, and yield its address."""
     cores = sorted(os.sched_getaffinity(0))[:2]
     os.sched_setaffinity(0, cores)
     serve = ["serve", f"--model={options.model}", f"--max-num-seqs={2 * options.streams}"]
@@ -146,7 +146,7 @@ def measure_prefix(client: Client, prose: Prose, options: argparse.Namespace) ->
 
 
 def measure_wire(options: argparse.Namespace) -> None:
-    """On one thread, with the checksum and protobuf's own work."""
+    """Time the codec on one thread, with the checksum and protobuf's own work."""
     from infire_jax.contracts.kv_transfer import KVBlock, PrefillJob
     from infire_jax.engine.config import EngineConfig
     from infire_jax.engine.engine import Engine

@@ -38,7 +38,7 @@ OTHERS = ("dense", "llama.cpp", "transformers")
 
 
 def settings_for(peer: Peer, workload: Workload, prose: Prose, path: Path) -> Settings:
-    """From the file, or else from trials, whose result is added to it."""
+    """A peer's settings: from the file, or else from trials, whose result is added to it."""
     known = json.loads(path.read_text()) if path.exists() else {}
     phase = "prefill" if workload.new_tokens == 1 else "decode"
     if (key := f"{peer.name}, {phase}, {workload.requests} x {workload.prompt_tokens}") not in known:

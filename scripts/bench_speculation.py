@@ -55,7 +55,7 @@ class Run:
         self.accepted = stats.accepted_tokens - self._before.accepted_tokens
 
     def _take(self, delta: Result | Exception) -> None:
-        """On the engine's thread. A step that was launched ahead counts towards the turn that launched it."""
+        # On the engine's thread. A step that was launched ahead counts towards the turn that launched it.
         if isinstance(delta, Exception):
             self._paused.put(delta)
             return

@@ -1,4 +1,4 @@
-"""Sends many requests through both doors, a fifth of them invalid, cancelled or abandoned.
+"""Sends many requests over gRPC and HTTP, a fifth of them invalid, cancelled or abandoned.
 
     python scripts/soak.py --model HuggingFaceTB/SmolLM2-135M-Instruct   # starts a server on loopback
     python scripts/soak.py --server 127.0.0.1:50051 --url http://127.0.0.1:8000
@@ -173,7 +173,7 @@ class Soak:
 
 @contextlib.contextmanager
 def own_server(flags: list[str]) -> Iterator[tuple[str, str]]:
-    """Gives its gRPC address and its URL. A traceback in its log is a failure too."""
+    """Run a server, and yield its gRPC address and its URL. A traceback in its log is a failure too."""
     with launch("serve", *SIZES, *flags) as server:
         yield server.address(), re.findall(r"listening on \S+ \(gRPC\) and (\S+);", server.log())[0]
         status, text = server.stop(), server.log()

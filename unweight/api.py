@@ -1,4 +1,4 @@
-"""The operations on resident matrices. Each checks its arguments and hands over to the back end."""
+"""The operations on resident matrices. Each checks its arguments and calls the back end."""
 
 import dataclasses
 import functools

@@ -25,7 +25,7 @@ def cores() -> int:
 
 
 def visible_cores() -> int:
-    """What libraries count, which a quota does not change."""
+    """The cores that libraries count, which a quota does not change."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -82,7 +82,7 @@ def _words(path: Path) -> list[str]:
 
 
 def _read(path: Path) -> str:
-    """Each version has only its own files, and other systems than Linux have none."""
+    """Read a cgroup's file if it exists: each version has only its own, and only Linux has any."""
     try:
         return os.fsdecode(path.read_bytes())
     except OSError:

@@ -57,7 +57,7 @@ def _jvp(primals: list[Array], tangents: list[Any], **params: Any) -> tuple[Arra
 
 
 def _transpose(cotangent: Any, x: Any, *leaves: Array, tree: Any, transposed: bool) -> list[Any]:
-    """Where `x` is bfloat16, so is the cotangent on its way in: tensor cores take nothing wider."""
+    # Where `x` is bfloat16, so is the cotangent on its way in: tensor cores take nothing wider.
     rounded = ad.instantiate_zeros(cotangent).astype(x.aval.dtype)
     result = _linear.bind(rounded, *leaves, tree=tree, transposed=not transposed)
     return [result.astype(x.aval.dtype), *[None] * len(leaves)]

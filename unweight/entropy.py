@@ -40,7 +40,7 @@ class Split(NamedTuple):
         return cls(dtype.itemsize, dtype in (ml_dtypes.bfloat16, np.float32))
 
     def planes(self, data: np.ndarray) -> list[np.ndarray]:
-        """Of flat bytes."""
+        """The planes of flat bytes."""
         if self.width == 1:
             return [data]
         planes = []
@@ -53,7 +53,7 @@ class Split(NamedTuple):
 
 
 class Encoder:
-    """For one thread at a time."""
+    """Encodes blocks, for one thread at a time."""
 
     def __init__(self) -> None:
         self._huffman = zstandard.ZstdCompressor(compression_params=HUFFMAN)
@@ -80,7 +80,7 @@ def _encode(data: np.ndarray, split: Split, compressor: zstandard.ZstdCompressor
 
 
 class Decoder:
-    """For one thread at a time. It keeps its scratch, which then stays in that core's cache."""
+    """Decodes blocks, for one thread at a time. It keeps its scratch, which stays in that core's cache."""
 
     def __init__(self) -> None:
         self._zstd = zstandard.ZstdDecompressor()
@@ -125,7 +125,7 @@ class Decoder:
 
 
 def _aligned_words(count: int) -> np.ndarray:
-    """On a cache line, so that no vector straddles two."""
+    """An array of words that begins on a cache line, so that no vector straddles two."""
     memory = np.empty(count + 32, np.uint16)
     return memory[-memory.ctypes.data % 64 // 2 :][:count]
 

@@ -11,14 +11,14 @@ from infire_jax.bench.workloads import Reply, throughput
 
 
 def arrivals(requests: int, rate: float) -> list[float]:
-    """A Poisson process, stretched so that its mean rate is exact. All runs have the same pattern."""
+    """Poisson arrival times, stretched so that their mean rate is exact. All runs have the same pattern."""
     chance = random.Random(0)
     moments = [0, *itertools.accumulate(chance.expovariate(1) for _ in range(requests))]
     return [moment * requests / rate / moments[-1] for moment in moments[:-1]]
 
 
 def waits(replies: Sequence[Reply]) -> dict[str, list[float]]:
-    """In milliseconds."""
+    """The requests' waiting times, in milliseconds."""
     gaps = (pair for reply in replies for pair in itertools.pairwise(reply.times))
     return {
         "first_token_ms": [1000 * (reply.times[0] - reply.sent) for reply in replies],

@@ -16,7 +16,7 @@ FORMATS = ("png", "svg", "pdf")
 
 
 def check_path(path: Path) -> None:
-    """Before the measurement, which a mistake here would waste."""
+    """Refuse a bad path before the measurement, which a mistake here would waste."""
     if path.suffix[1:].lower() not in FORMATS:
         raise ConfigError(f"the plot's name must end in .png, .svg or .pdf, which {path} does not")
     if not path.parent.is_dir():

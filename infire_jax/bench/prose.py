@@ -10,7 +10,7 @@ STRAY_TOKENS = 3
 
 
 class Prose:
-    """Passages of Python's manual. Each follows a few stray tokens, so that no prefix cache has met it."""
+    """Passages of Python's manual. Each follows a few random tokens, so that no prefix cache has met it."""
 
     def __init__(self, encode: Callable[[str], list[int]], seed: int | None = None) -> None:
         text = " ".join(" ".join(topics[name].split()) for name in sorted(topics))

@@ -1,4 +1,4 @@
-"""Engines take turns, since a machine's speed drifts. A ratio is formed within each round."""
+"""Runs engines in turns, since a machine's speed drifts. A ratio is formed within each round."""
 
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
@@ -40,6 +40,6 @@ def ratio(ours: Sequence[float], theirs: Sequence[float]) -> Spread:
 
 
 def equal_leading_tokens(ours: Sequence[list[Reply]], theirs: Sequence[list[Reply]]) -> int:
-    """The most in any reply. It shows that two engines run the same model, up to rounding."""
+    """The longest common start of two engines' replies. It shows that they run the same model."""
     pairs = (pair for both in zip(ours, theirs, strict=True) for pair in zip(*both, strict=True))
     return max([*map(int.__eq__, a.token_ids, b.token_ids), False].index(False) for a, b in pairs)

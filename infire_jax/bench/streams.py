@@ -15,9 +15,10 @@ from infire_jax.frontend.params import SamplingParams
 def stream_all(
     model: BlockingApi[Any], prompts: Prompts, count: int, arrivals: Sequence[float] | None = None
 ) -> list[Reply]:
-    """A `Runner`, given the model. `arrivals` are seconds from now, in order; by default all are 0.
+    """Stream all prompts, as a `Runner` does.
 
-    A request counts from when it was due, so a caller that falls behind hides no waiting.
+    `arrivals` are seconds from now, in order; by default all are 0. A request counts from when it was due, so
+    a caller that falls behind hides no waiting.
     """
     params, over = SamplingParams(max_tokens=count, temperature=0, ignore_eos=True), threading.Event()
 

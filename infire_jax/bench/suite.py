@@ -25,7 +25,7 @@ class Findings:
 def measure(
     model: Local | Remote, workloads: Mapping[str, Workload], count: int, rates: Sequence[float]
 ) -> Findings:
-    """The workload named "load" runs once at each of the `rates`, and the others for `count` rounds."""
+    """Run the workloads: "load" once at each of the `rates`, and the others for `count` rounds."""
     about = model.about()
     for name, workload in workloads.items():
         if workload.prompt_tokens + workload.new_tokens > about.max_model_len:

@@ -1,4 +1,4 @@
-"""What is timed. Every engine is a `Runner`, so one formula gives the speed of all."""
+"""The benchmark's workloads. Every engine is a `Runner`, so one formula gives the speed of all."""
 
 import dataclasses
 import itertools
@@ -14,7 +14,7 @@ Prompts: TypeAlias = Sequence[list[int]]
 
 @dataclasses.dataclass(frozen=True)
 class Reply:
-    """By `time.perf_counter`: when the request was due, and when each of its tokens came."""
+    """When a request was due, and when each of its tokens came, by `time.perf_counter`."""
 
     sent: float
     times: list[float]
@@ -33,13 +33,12 @@ class Workload:
     repeats_prompt: bool = False  # so that only the first round pays for a long one
 
     def prompts(self, prose: Prose) -> Iterator[Prompts]:
-        """Those of each round, without end."""
+        """The prompts of each round, without end."""
         fresh = ([prose.take(self.prompt_tokens) for _ in range(self.requests)] for _ in itertools.count())
         return itertools.repeat(next(fresh)) if self.repeats_prompt else fresh
 
     def speed(self, replies: Sequence[Reply]) -> float:
-        """In tokens a second. With one new token it is that of prefill, and else that of decode, from
-        when the last request has its first token."""
+        """Tokens a second: of prefill with one new token, and else of decode once every request has begun."""
         if self.new_tokens == 1:
             return self.requests * self.prompt_tokens / duration(replies)
         start, end = max(reply.times[0] for reply in replies), max(reply.times[-1] for reply in replies)

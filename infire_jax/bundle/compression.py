@@ -148,7 +148,7 @@ class _Writer:
     def _coded(
         self, runs: list[_Run], pool: concurrent.futures.Executor
     ) -> Iterator[list[tuple[bytes, int]]]:
-        """This thread reads, since a tensor's checksum takes its bytes in order, and stays a little ahead."""
+        """Code the runs in a pool. This thread reads ahead, since a checksum takes its bytes in order."""
         pending: collections.deque[concurrent.futures.Future] = collections.deque()
         for run in runs:
             data = np.empty(run.size, np.uint8)

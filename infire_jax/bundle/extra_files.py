@@ -24,7 +24,7 @@ def warn_of_extra_files(source: Checkpoint, fate: str) -> None:
 
 
 def not_of_a_model(folder: Path) -> list[str]:
-    """What neither `compress` nor `export` would have written, judged by name: the folder may be damaged."""
+    """The files that neither `compress` nor `export` writes, by name, as the folder may be damaged."""
     ours = [*SMALL_FILES, TEMPLATES, ".DS_Store", WEIGHTS if holds_bundle(folder) else "*.safetensors"]
     names = [path.name for path in folder.iterdir()]
     code = code_files(folder, names)

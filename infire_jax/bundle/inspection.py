@@ -21,7 +21,7 @@ from unweight import entropy
 
 @dataclasses.dataclass(frozen=True)
 class TensorReport:
-    """`entropy_bytes` is the floor for coding each byte plane on its own, with one table a tensor."""
+    """One tensor's sizes. `entropy_bytes` is the floor for coding each byte plane with a table of its own."""
 
     name: str
     dtype: str
@@ -92,7 +92,7 @@ def _coded_bytes(tensor: np.ndarray) -> int:
 
 
 def _resident_bytes(tensor: np.ndarray) -> int:
-    """On one device of this machine. Stacked matrices all take the layout that the worst of them needs."""
+    """A tensor's bytes on one device. Stacked matrices all take the layout that the worst of them needs."""
     if tensor.dtype != ml_dtypes.bfloat16 or tensor.ndim not in (2, 3) or not tensor.size:
         return tensor.nbytes
     matrices = tensor.reshape(-1, *tensor.shape[-2:])

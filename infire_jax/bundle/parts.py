@@ -21,7 +21,7 @@ class _Pending:
 
 
 class _StreamingHandler(ocp.type_handlers.NumpyHandler):
-    """Orbax wants the whole tree at once. This writes ordinary NumPy leaves, but holds at most two."""
+    """An Orbax handler that writes ordinary NumPy leaves, but holds at most two and not the whole tree."""
 
     def __init__(self, arrays: Iterator[np.ndarray]) -> None:
         super().__init__(deepcopy_host_arrays=False)
@@ -41,7 +41,7 @@ class _StreamingHandler(ocp.type_handlers.NumpyHandler):
 
 
 def save_parts(folder: Path, arrays: Iterator[np.ndarray], count: int) -> None:
-    """Raises OSError when the disk refuses."""
+    """Save the parts as an Orbax checkpoint. Raises OSError when the disk refuses."""
     registry = ocp.type_handlers.create_type_handler_registry(
         (_Pending, _StreamingHandler(arrays)), (jax.Array, ocp.type_handlers.ArrayHandler())
     )
@@ -65,6 +65,6 @@ def save_parts(folder: Path, arrays: Iterator[np.ndarray], count: int) -> None:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """Orbax narrates each step, warns that it found no database, and logs each error that it then raises."""
+    # Orbax narrates each step, warns that it found no database, and logs each error that it then raises.
     routine = ("Skipping merge of OCDBT", "raised an exception")
     return record.levelno >= logging.WARNING and not any(text in str(record.msg) for text in routine)

@@ -76,7 +76,7 @@ class Destination:
 
 @contextlib.contextmanager
 def _claimed(work: Path) -> Iterator[Path]:
-    """The lock dies with its process, so the next run can tell a killed run's remains from a live run."""
+    """Lock a staging folder. The lock dies with its process, which tells a killed run from a live one."""
     work.mkdir(parents=True, exist_ok=True)
     if work.is_symlink():
         raise ConfigError(f"{work} is a link, but is needed for work in progress; remove it")

@@ -9,7 +9,7 @@ from infire_jax.checkpoint.safetensors import dump_header
 
 @dataclasses.dataclass(frozen=True)
 class BundleSummary:
-    """The config and the tokenizer are the same files in both formats, and count on neither side."""
+    """A bundle's sizes. The config and the tokenizer are the same in both formats, and are not counted."""
 
     folder: Path
     tensors: int

@@ -40,7 +40,7 @@ class _Place(NamedTuple):
 
 
 def _taken(places: collections.deque[_Place]) -> Iterator[_Place]:
-    """Those that this thread gets to before another does."""
+    """The items that this thread gets to before another does."""
     with contextlib.suppress(IndexError):
         while True:
             yield places.popleft()
@@ -53,7 +53,7 @@ class _Workspace(threading.local):
 
 
 class Bundle(Checkpoint):
-    """A `Checkpoint`. Opening checks the manifest, every small file and the size of every part.
+    """A `Checkpoint` in a bundle. Opening checks the manifest, every small file and the size of every part.
 
     The parts are read as plain files. Orbax would add over a second of imports and restore them whole.
     """

@@ -25,7 +25,7 @@ def snapshot_download(
     on_bytes: Callable[[int], object] = lambda _: None,
     dry_run: bool = False,
 ) -> Any:
-    """On a thread of its own, since the client answers Ctrl-C by waiting for every file that it has begun."""
+    """Download a snapshot on a thread, since at Ctrl-C the client waits for every file that it has begun."""
     outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
     stopped, counting = threading.Event(), threading.Lock()
     downloaders: set[int] = set()
@@ -39,7 +39,7 @@ def snapshot_download(
             self._counts = name == BYTES_WRITTEN
 
         def refresh(self, *_: Any, **__: Any) -> None:
-            """Called as a file begins, on the thread that downloads it."""
+            # Called as a file begins, on the thread that downloads it.
             downloaders.add(threading.get_ident())
             self.update(0)
 
@@ -73,7 +73,7 @@ def snapshot_download(
 
 
 def _remove_partial_files(repo: str) -> None:
-    """Those of this process's stalled connections. The client would never resume or remove them."""
+    """Remove the files of this process's stalled downloads, which the client never resumes or removes."""
     for file in psutil.Process().open_files():
         path = Path(file.path)
         if path.suffix == ".incomplete" and f"models--{repo.replace('/', '--')}" in path.parts:

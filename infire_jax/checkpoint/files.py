@@ -56,7 +56,7 @@ def list_folder(folder: Path) -> list[str]:
 
 
 def small_files(paths: Collection[str]) -> list[str]:
-    """Those that `SMALL_FILES` describes, less the indexes of shards."""
+    """The files that `SMALL_FILES` describes, less the indexes of shards."""
     return [
         path
         for path in paths
@@ -147,7 +147,7 @@ def parse_json(text: bytes, where: str) -> dict[str, Any]:
 
 
 class File:
-    """Reads by position, so that threads share it. Mapped pages would count as resident memory."""
+    """A file that threads share, read by position. Mapped pages would count as resident memory."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

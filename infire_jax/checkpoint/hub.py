@@ -53,7 +53,7 @@ def resolve(model: str | os.PathLike[str], revision: str | None = None) -> str |
 
 
 def commit_of(resolved: str | None) -> str | None:
-    """Of what `resolve` returned."""
+    """The commit of a revision that `resolve` returned."""
     return getattr(resolved, "resolved", None)
 
 

@@ -49,12 +49,12 @@ class Manifest:
 
     @property
     def model_files(self) -> list[str]:
-        """The config, tokenizer and the like."""
+        """The model's files other than tensors, such as the config and the tokenizer."""
         return [path for path in self.files if not path.startswith(f"{WEIGHTS}/")]
 
     @property
     def sizes(self) -> dict[str, int]:
-        """Of every file but the manifest."""
+        """The size of every file but the manifest."""
         parts = {part_path(index): size for index, size in enumerate(self.parts)}
         return {path: record.size for path, record in self.files.items()} | parts
 
@@ -69,7 +69,7 @@ def part_path(index: int) -> str:
 
 
 def is_bundle(paths: Collection[str]) -> bool:
-    """By its files. A bundle that has lost its manifest counts, so that the error can say so."""
+    """Whether these files are a bundle's. One without its manifest counts, so that the error can say so."""
     return MANIFEST in paths or part_path(0) in paths
 
 

@@ -1,4 +1,4 @@
-"""Single and sharded safetensors.
+"""Reads single and sharded safetensors.
 
 The safetensors package maps whole files, cannot fill a given array, and has no NumPy view of FP8.
 """
@@ -38,7 +38,7 @@ class Header:
 
 
 class Safetensors(Checkpoint):
-    """A `Checkpoint`. Every header is checked against its file's size at open."""
+    """A `Checkpoint` in safetensors files. Every header is checked against its file's size at open."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -132,7 +132,7 @@ def read_header(file: File) -> Header:
 
 
 def dump_header(shard: Shard, infos: Mapping[str, TensorInfo]) -> bytes:
-    """Spelt as the safetensors package spells it, so that a file that it wrote comes back byte for byte."""
+    """A header as the safetensors package writes it, so that its files come back byte for byte."""
     entries: dict[str, object] = {} if shard.metadata is None else {METADATA: shard.metadata}
     position = 0
     for name in shard.tensors:

@@ -17,7 +17,7 @@ FIRST_FILES = ["config.json", "adapter_config.json", MANIFEST]  # of a model, an
 
 
 def resolve(repo: str, revision: str | None) -> ResolvedRevision:
-    """By a download, which unlike `resolve_revision` lets the cache answer when the Hub limits the rate."""
+    """Resolve by a download, which unlike `resolve_revision` falls back on the cache under a rate limit."""
     if isinstance(revision, ResolvedRevision):
         return revision
     return at_commit(repo, revision, _open(repo, revision).name)
@@ -28,7 +28,7 @@ def at_commit(repo: str, revision: str | None, commit: str) -> ResolvedRevision:
 
 
 class Snapshot:
-    """`names` are the commit's files. Where no listing is cached or to be had, they are those at hand."""
+    """One commit of a repository. `names` are its files, or without a listing those at hand."""
 
     def __init__(self, repo: str, resolved: str) -> None:
         self._repo, self._revision = repo, resolved
@@ -55,7 +55,7 @@ class Snapshot:
                 snapshot_download(self._repo, self._revision, patterns, bar.update)
 
     def download_unless_offline(self, names: Collection[str]) -> list[str]:
-        """Returns those that are still missing. Another client caches only the files that it reads."""
+        """Download files, and return those still missing. Another client caches only what it reads."""
         if not huggingface_hub.is_offline_mode():
             self.download(names)
         return self._missing(names)

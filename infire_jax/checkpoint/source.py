@@ -51,7 +51,7 @@ class TensorInfo:
 
     @classmethod
     def parse(cls, dtype: object, shape: object) -> "TensorInfo":
-        """From the values in a file, which are not trusted. Raises ValueError."""
+        """Build one from a file's values, which are not trusted. Raises ValueError."""
         if not is_sizes(shape) or not isinstance(shape, list) or len(shape) > MAX_AXES:
             raise ValueError(f"its shape {shape!r:.80} is not a list of sizes")
         if math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS:

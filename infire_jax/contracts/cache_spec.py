@@ -1,4 +1,4 @@
-"""What a layer keeps of a sequence."""
+"""`CacheSpec`: what a layer keeps of a sequence."""
 
 import dataclasses
 from collections.abc import Sequence

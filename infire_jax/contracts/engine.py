@@ -1,4 +1,4 @@
-"""What the front doors and the engine say to each other. It speaks of token ids only, and needs no JAX."""
+"""The contract between the entry points and the engine. It speaks of token ids only, and needs no JAX."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -38,14 +38,14 @@ class Matcher(Protocol):
     complete: bool  # nothing but a stop may follow
 
     def advance(self, tokens: Sequence[int]) -> None:
-        """Raises `InvalidRequest` where the grammar cannot go on."""
+        """Consume tokens. Raises `InvalidRequest` where the grammar cannot go on."""
 
     def fork(self) -> "Matcher":
         """A copy that advances on its own."""
 
 
 class Grammar(Protocol):
-    """Compiled, for one vocabulary and one request's stop ids."""
+    """A grammar, compiled for one vocabulary and one request's stop ids."""
 
     @property
     def source(self) -> str:
@@ -104,7 +104,7 @@ class RequestHandle(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Memory:
-    """Real device buffers, summed over devices."""
+    """The sizes of the real device buffers, summed over devices."""
 
     weight_bytes: int
     dense_weight_bytes: int  # the same tensors as the checkpoint stores them, each once
@@ -173,7 +173,7 @@ class EngineStats:
 
 
 class TokenEngine(Protocol):
-    """All methods are safe from any thread."""
+    """An engine that takes and returns token ids. All methods are safe from any thread."""
 
     @property
     def info(self) -> EngineInfo: ...

@@ -1,8 +1,8 @@
-"""What the two sides of a hand-over say to each other, whatever carries it. It needs no JAX.
+"""The contract of a KV transfer from a prefill to a decode instance, over any transport. It needs no JAX.
 
-The decode side leads. It reserves a sequence's pages, and only then asks for the keys and values of every
+The decode instance leads. It reserves a sequence's pages, and only then asks for the keys and values of every
 token but the last, which it computes itself as an ordinary decode step. So KV never waits for room, the
-prefill side samples nothing, and a preempted or resumed sequence is fetched like a new one.
+prefill instance samples nothing, and a preempted or resumed sequence is fetched like a new one.
 """
 
 import dataclasses
@@ -28,7 +28,7 @@ class LayerLayout:
 
 @dataclasses.dataclass(frozen=True)
 class KVLayout:
-    """What two sides must share. Their tensor and pipeline layouts may differ."""
+    """The KV layout that both ends of a transfer must share. Their shardings may differ."""
 
     fingerprint: str  # of the model's config and a sample of its weights
     page_size: int
@@ -65,13 +65,13 @@ class Prefilled:
 
 class Transfer(Protocol):
     def __iter__(self) -> Iterator[KVBlock | Prefilled]:
-        """Waits for the blocks from the job's start to its last token, in order, and then one `Prefilled`.
+        """Yield the blocks from the job's start to its last token, in order, and then one `Prefilled`.
 
-        An `InfireError` ends it early. The prefill side runs only a few blocks ahead of its reader.
+        An `InfireError` ends it early. The prefill instance runs only a few blocks ahead of its reader.
         """
 
     def cancel(self) -> None:
-        """Free the prefill side, and end the iteration. Safe from any thread, at any time; never waits."""
+        """Free the sender's pages, and end the iteration. Safe from any thread, at any time; never waits."""
 
 
 class KVConnector(Protocol):

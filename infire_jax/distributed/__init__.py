@@ -1,1 +1,1 @@
-"""Several processes that run one model: how they meet, and what they tell each other."""
+"""Several processes that run one model: their rendezvous, and their messages."""

@@ -15,7 +15,10 @@ SILENCE_SECONDS = 15.0  # after which a host counts as lost: it froze, or its ne
 
 
 class Hosts:
-    """Messages from one host on one channel arrive in order. Once any host is lost, every wait fails."""
+    """A group of hosts.
+
+    One host's messages on a channel arrive in order; once any is lost, every wait fails.
+    """
 
     def __init__(self, rank: int = 0, links: Mapping[int, socket.socket] | None = None) -> None:
         self._links = dict(links or {})
@@ -39,7 +42,7 @@ class Hosts:
             self._write(rank, messages.pack([channel, message]))
 
     def broadcast(self, channel: str, message: Any) -> None:
-        """To all the others."""
+        """Send to all the other hosts."""
         data = messages.pack([channel, message]) if self._links else b""
         for peer in self._links:
             self._write(peer, data)
@@ -52,7 +55,7 @@ class Hosts:
         return message
 
     def subscribe(self, channel: str, take: Callable[[Any], object]) -> None:
-        """Have a channel's messages handed over as they arrive, on any thread."""
+        """Have a channel's messages delivered as they arrive, on any thread."""
         self._subscribers[channel] = take
 
     def gather(self, value: Any, ranks: Collection[int] | None = None) -> list[Any]:
@@ -92,7 +95,7 @@ class Hosts:
             mourn(error)
 
     def close(self, error: Exception | None = None) -> None:
-        """With no error, rank 0 stops the others in good order. Any other host is missed."""
+        """Leave the group. With no error, rank 0 stops the others in good order; any other counts as lost."""
         self._mourners.clear()
         self._subscribers.clear()
         willingly = Unavailable("it was told to stop") if self.rank else Dismissed("the engine was closed")
@@ -120,7 +123,7 @@ class Hosts:
         (self._subscribers.get(channel) or self._inbox(rank, channel).put)(message)
 
     def _write(self, peer: int, data: bytes) -> None:
-        """A failure shows at the next `receive`. The link's reader reports it, as it may learn why."""
+        # A failure shows at the next `receive`. The link's reader reports it, as it may learn why.
         with self._sending[peer]:
             try:
                 self._links[peer].sendall(data)

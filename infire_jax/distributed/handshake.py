@@ -1,4 +1,4 @@
-"""The first words on a link between hosts. Each end proves that it has the key, which never travels."""
+"""The handshake on a link between hosts. Each end proves that it has the key, which never travels."""
 
 import hmac
 import json
@@ -19,7 +19,7 @@ LONGEST_LINE = 1 << 16
 
 
 def greet(link: socket.socket, key: str, hello: dict[str, Any]) -> None:
-    """The caller proves itself first, so a stranger who calls gets nothing to try guesses on."""
+    """The caller's half of the handshake. It proves itself first, so a stranger gets nothing to crack."""
     challenge, ours = hear(link, PATIENCE_SECONDS).get("challenge"), secrets.token_hex()
     say(link, {**hello, "proof": proof(key, "caller", challenge), "challenge": ours})
     if not proves(hear(link, HANDSHAKE_SECONDS), key, "called", ours):
@@ -27,7 +27,7 @@ def greet(link: socket.socket, key: str, hello: dict[str, Any]) -> None:
 
 
 def callers(door: socket.socket, key: str, deadline: float) -> Iterator[tuple[socket.socket, dict[str, Any]]]:
-    """Those that greet with a rank and have the key. Anything else, such as a health probe, is dropped."""
+    """Accept the hosts that name a rank and have the key. Others, such as health probes, are dropped."""
     while (left := deadline - time.monotonic()) > 0:
         door.settimeout(left)
         try:

@@ -21,7 +21,7 @@ def sendable(kind: Kind) -> Kind:
 
 
 def pack(message: Any) -> bytes:
-    """Tuples arrive as lists."""
+    """A message as bytes. Tuples arrive as lists."""
     arrays: list[bytes] = []
 
     def describe(value: Any) -> Any:
@@ -36,7 +36,7 @@ def pack(message: Any) -> bytes:
 
 
 def unpack(read: Callable[[int], bytes]) -> Any:
-    """`read` returns exactly as many bytes as it is asked for."""
+    """Read one message. `read` returns exactly as many bytes as it is asked for."""
 
     def build(value: dict[str, Any]) -> Any:
         if "@array" in value:

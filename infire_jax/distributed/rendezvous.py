@@ -1,4 +1,4 @@
-"""Finds the other hosts, and links every pair.
+"""The rendezvous: finds the other hosts, and links every pair.
 
 They meet on the coordinator's port before JAX takes it over, since JAX answers a host that is missing or
 does not fit by aborting the process.
@@ -50,7 +50,7 @@ def parse(coordinator: str, count: int, rank: int) -> tuple[str, int]:
 
 
 def convene(host: str, port: int, count: int, key: str, deadline: float) -> dict[int, socket.socket]:
-    """Rank 0 hears from everyone, and then tells them where to find each other."""
+    """Rank 0's part of the rendezvous: hear from every host, and tell them where to find each other."""
     links: dict[int, socket.socket] = {}
     doors, refusal = {}, None
     with listen(host, port) as door:
@@ -80,7 +80,7 @@ def convene(host: str, port: int, count: int, key: str, deadline: float) -> dict
 def attend(
     host: str, port: int, count: int, rank: int, key: str, deadline: float
 ) -> dict[int, socket.socket]:
-    """Each host calls those before it, and is called by those after it."""
+    """Another rank's part of the rendezvous: call the hosts before it, and accept those after it."""
     logger.info("host %d of %d: waiting for the coordinator on %s:%d", rank, count, host, port)
     links = {0: call(host, port, deadline)}
     with listen(links[0].getsockname()[0], 0) as door:

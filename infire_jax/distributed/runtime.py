@@ -18,7 +18,7 @@ JAX_HEARTBEAT_SECONDS = 10**8
 
 
 def start_distributed(coordinator: str, hosts: Hosts, own: str) -> None:
-    """Call it before JAX first looks for devices. Nothing listens on any address but `own`.
+    """Start `jax.distributed` on the address `own` alone. Call it before JAX first looks for devices.
 
     The process must end with `os._exit`, since JAX's own shutdown waits for every host.
     """

@@ -109,12 +109,12 @@ class EngineConfig:
 
     @property
     def most_drafts(self) -> int:
-        """For one sequence in one step."""
+        """The most draft tokens for one sequence in one step."""
         return (self.num_speculative_tokens or SPECULATIVE_TOKENS) if self.speculation else 0
 
     @property
     def decode_tokens(self) -> int:
-        """The most in one decode step: a token of each sequence, and the drafts that follow them."""
+        """The most tokens in one decode step: one of each sequence, and the drafts that follow them."""
         return max(self.max_num_seqs, min(self.max_num_seqs * (1 + self.most_drafts), VERIFIED_TOKENS))
 
     def _check_speculation(self) -> None:

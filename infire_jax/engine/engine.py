@@ -29,7 +29,7 @@ LEAST_MICRO_BATCH = {"cpu": 4, "gpu": 64}
 
 
 class Engine:
-    """A `TokenEngine`. `matmul` overrides the configured kernels, for instance with interpreted ones.
+    """The `TokenEngine` of a model. `matmul` overrides the configured kernels, such as with interpreted ones.
 
     In the role "prefill" it offers only `prefill`, and in the role "decode" `submit` needs a connector.
     With several `hosts` it runs on rank 0, and the others `follow`.
@@ -72,7 +72,7 @@ class Engine:
         return self._loops["prefill"].load(job)
 
     def stats(self) -> EngineStats:
-        """A sequence in prefill on a mesh of its own also holds its place on the decode side."""
+        """The stats of all meshes. A sequence in prefill on its own mesh also counts as running in decode."""
         each = [loop.stats() for loop in self._loops.values()]
         return dataclasses.replace(
             each[-1],
@@ -105,7 +105,7 @@ class Engine:
 
 
 def follow(config: EngineConfig, hosts: Hosts) -> None:
-    """On every host but rank 0: load this host's shards, and run rank 0's steps until it stops."""
+    """Load this host's shards, and run rank 0's steps until it stops. Every other rank calls this."""
     with contextlib.suppress(Dismissed):
         (runner,), _, _ = start(config, "both", hosts)
         runner.warm_up()

@@ -1,4 +1,4 @@
-"""The engine's thread. It alone touches the scheduler and the page tables; others send it errands."""
+"""The engine's thread. It alone touches the scheduler and the page tables; others send it commands."""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""One step on its way: launched in two halves, and read later."""
+"""`PendingStep`: a step that has been launched, in two halves, and is read later."""
 
 import functools
 import itertools
@@ -52,7 +52,7 @@ class PendingStep:
 
     @functools.cached_property
     def output(self) -> StepOutput:
-        """Waits. Only the oldest step may ask."""
+        """The step's output, once it is there. Only the oldest step may ask."""
         return self.runner.read()
 
     def read(self) -> Iterator[tuple[Chunk, list[tuple[int, Score | None]]]]:
@@ -77,7 +77,7 @@ class PendingStep:
         return None if top is None or scores is None else score_of(scores, row, top)
 
     def _prompt_blocks(self, ends: list[int]) -> Iterator[tuple[list[int], np.ndarray]]:
-        """No larger than a decode step, so that the logits of a whole chunk never exist."""
+        """The prompt rows to score, in blocks of a decode step's size: a whole chunk's logits never exist."""
         entries = [
             (chunk.sequence, end - chunk.positions.stop + position, chunk.sequence.tokens[position + 1])
             for end, chunk in zip(ends, self.step.chunks, strict=True)

@@ -58,7 +58,7 @@ def computed_once(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
 
 
 def _in_order(handler: str, x: Array, plain: Callable[[Array], Array], **attributes: np.float32) -> Array:
-    """Only the CPU kernels promise the same bits, so elsewhere the order is left to XLA."""
+    # Only the CPU kernels promise the same bits, so elsewhere the order is left to XLA.
     if unsupported() or x.dtype != jnp.float32:
         return plain(x)
     result = jax.ShapeDtypeStruct((*x.shape[:-1], 1), x.dtype)

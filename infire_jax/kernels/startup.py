@@ -46,7 +46,7 @@ def settle_attention(
 def settle_matmul(
     config: KernelOptions, matmul: Backend, devices: Collection[jax.Device], shapes: Iterable[MatmulShape]
 ) -> Backend:
-    """The first that passes on `devices` of the tuned kernels, the untuned ones, and plain XLA.
+    """The first back end that passes on `devices`: tuned kernels, then untuned ones, then plain XLA.
 
     The checks have fixed inputs and are remembered, so equal calls give equal kernels.
     """

@@ -1,4 +1,4 @@
-"""The decode side: a thread for each sequence on its way brings the KV onto the devices, between steps."""
+"""The receiving end of KV transfers: a thread for each brings the KV onto the devices, between steps."""
 
 import dataclasses
 import functools
@@ -28,7 +28,7 @@ class KVReceiver:
 
     @property
     def wanted(self) -> bool:
-        """A sequence that is cancelled or preempted gives up its tables."""
+        """Whether the sequence still waits for this KV. A cancelled or preempted one gives up its tables."""
         return self.sequence.pages is self.pages and not self.cancelled
 
     def cancel(self) -> None:
@@ -37,7 +37,7 @@ class KVReceiver:
 
 
 class KVReceivers:
-    """Lives on the engine's thread. `command` runs a function there, and `fail` ends a request."""
+    """An engine's incoming transfers. `command` runs a function on its thread, and `fail` ends a request."""
 
     def __init__(
         self,
@@ -94,7 +94,7 @@ class KVReceivers:
         self._command(lambda: self._finish(receiver, output))
 
     def _receive(self, receiver: KVReceiver) -> Prefilled:
-        """Returns only if every position has arrived, once and in order."""
+        """Stage a transfer's blocks. It returns only if every position has arrived, once and in order."""
         job = receiver.job
         position, end = job.start, len(job.token_ids) - 1
         for item in receiver.transfer:

@@ -1,4 +1,4 @@
-"""The prefill side: copies pages out as soon as they are computed, and no faster than they are taken."""
+"""The sending end of KV transfers: copies pages out once they are computed, no faster than they are read."""
 
 import dataclasses
 import queue
@@ -16,7 +16,7 @@ BLOCKS_AHEAD_IN_ALL = 32
 
 
 class KVSender:
-    """A `Transfer`. `command` runs a function on the engine's thread."""
+    """The `Transfer` of one prefill job. `command` runs a function on the engine's thread."""
 
     def __init__(
         self, job: PrefillJob, senders: "KVSenders", command: Callable[[Callable[[], object]], None]
@@ -47,7 +47,7 @@ class KVSender:
 
 @dataclasses.dataclass
 class KVSenders:
-    """Lives on the engine's thread."""
+    """An engine's outgoing transfers. Only the engine's thread uses it."""
 
     scheduler: Scheduler
     runner: ModelRunner

@@ -19,7 +19,7 @@ class Frozen(nnx.Variable[Any]):
 
 
 def rounded(x: Float[Array, "*shape"], weights: np.dtype) -> Float[Array, "*shape"]:
-    """Activations are float32, and are rounded only on their way into a BF16 matmul."""
+    """Round float32 activations, which happens only on their way into a BF16 matmul."""
     return x.astype(jnp.bfloat16) if weights == jnp.bfloat16 else x
 
 
@@ -59,7 +59,7 @@ class Linear(nnx.Module):
         return jnp.split(y, np.cumsum([axis.local for axis in self.outputs[:-1]], dtype=int), axis=-1)
 
     def exactly(self, x: Float[Array, "tokens in"]) -> Float[Array, "tokens out"]:
-        """With `x` not rounded, for a whole matrix without a bias."""
+        """Multiply without rounding `x`, for a whole matrix without a bias."""
         return unweight.matmul(x, self.weight.get_value(), jnp.float32)
 
 

@@ -25,7 +25,7 @@ class LowRank(nnx.Module):
     def __call__(
         self, x: Float[Array, "tokens in"], inputs: Axis, outputs: Axis
     ) -> Float[Array, "tokens out"]:
-        """Where `inputs` is cut, this is one device's part of the sum."""
+        """The update for `x`. Where `inputs` is cut, this is one device's part of the sum."""
         a, b = self.a.get_value(), self.b.get_value()
         if isinstance(a, unweight.Packed):
             return scaled(unweight.matmul(unweight.matmul(x, a), b), self.scale)

@@ -16,7 +16,7 @@ class SwiGLU(nnx.Module):
     def __call__(
         self, x: Float[Array, "tokens hidden"], live: Array | None = None
     ) -> Float[Array, "tokens hidden"]:
-        """Padding costs it no more weights, so it has no use for `live`."""
+        # Padding costs a dense layer no more weights, so it has no use for `live`.
         gate, up = self.gate_up(x)
         (out,) = self.down(jax.nn.silu(gate) * up)
         return out

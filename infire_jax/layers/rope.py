@@ -22,7 +22,10 @@ class Rotation:
     interleaved: bool = dataclasses.field(metadata={"static": True})
 
     def __call__(self, x: Float[Array, "tokens heads dim"]) -> Float[Array, "tokens heads dim"]:
-        """Interleaved pairs come out in two halves. Queries and keys alike, so no score changes."""
+        """Rotate `x`.
+
+        Interleaved pairs come out in two halves, in queries and keys alike, so no score changes.
+        """
         halves = rearrange(x, f"t h ({'d half' if self.interleaved else 'half d'}) -> t h half d", half=2)
         return (settled(halves * self.cos) + settled(halves[:, :, ::-1] * self.sin)).reshape(x.shape)
 

@@ -41,7 +41,7 @@ def read_config(values: Mapping[str, Any]) -> ModelConfig:
 
 
 def text_settings(values: Mapping[str, Any]) -> Settings:
-    """Those of the language model, which may be one part of the whole."""
+    """The settings of the language model, which may be one part of the whole."""
     settings = Settings(values)
     if settings.get("model_type") is None:
         raise settings.invalid("model_type", f"one of {', '.join([*FAMILIES, *WITH_VISION])}")

@@ -133,7 +133,7 @@ class Decoder(nnx.Module):
         positions: Int[Array, " tokens"],
         caches: Caches,
     ) -> Float[Array, "tokens hidden"]:
-        """From token ids, or from the hidden states of the stage before, to this stage's hidden states."""
+        """This stage's hidden states, from token ids or from those of the stage before."""
         if self.embedding is not None:
             x = scaled(self.embedding.embed(x), self.embedding_gain)
         rotations = {rope: rope.at(positions) for rope in dict.fromkeys(block.rope for block in self.blocks)}

@@ -8,7 +8,10 @@ from infire_jax.models.settings import Settings
 
 
 def read_mixture(settings: Settings, experts: str, width: str, **routing: Any) -> MixtureConfig:
-    """`experts` and `width` are keys. transformers takes `num_local_experts` for the first in any family."""
+    """Read a mixture's settings.
+
+    `experts` and `width` are keys; `num_local_experts` may stand for the first.
+    """
     count = settings.count("num_local_experts" if settings.get("num_local_experts") else experts)
     config = MixtureConfig(
         experts=count,

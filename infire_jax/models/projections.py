@@ -46,7 +46,7 @@ class Projection:
 
 
 def projections(declared: "Decoder", loaded: "Decoder | None" = None) -> dict[str, Projection]:
-    """Those of `loaded`, if given. It holds no names, which would keep equal blocks from sharing a trace."""
+    """The projections, of `loaded` if given. It holds no names, so that equal blocks share a trace."""
     return {
         name.removesuffix(".weight"): Projection(linear, place)
         for named, linear in zip(_linears(declared), _linears(loaded or declared), strict=True)

@@ -58,7 +58,7 @@ def blend(frequencies: np.ndarray, factor: float, kept: np.ndarray) -> np.ndarra
 
 
 def yarn_kept(table: Settings, dim: int, theta: float, trained: int) -> np.ndarray:
-    """1 for pairs that turn over `beta_fast` times in the trained context, and 0 below `beta_slow`."""
+    """The share of each frequency that YaRN keeps: 1 above `beta_fast` turns, and 0 below `beta_slow`."""
     low, high = (
         dim * math.log(trained / (2 * math.pi * turns)) / (2 * math.log(theta))
         for turns in (table.positive("beta_fast", 32.0), table.positive("beta_slow", 1.0))
@@ -74,7 +74,10 @@ def magnitude(factor: float, weight: float) -> float:
 
 
 def score_gain(settings: Settings) -> float:
-    """DeepSeek's YaRN lengthens whole queries and keys, not only the part that RoPE turns."""
+    """The factor on attention scores.
+
+    DeepSeek's YaRN lengthens whole queries and keys, not only RoPE's part.
+    """
     table = rope_table(settings)
     if rope_type(table) == "default" or not table.get("mscale_all_dim"):
         return 1.0

@@ -8,7 +8,7 @@ from infire_jax.errors import CheckpointError
 
 
 class Settings:
-    """A key that is null counts as absent. A default of None makes a key required."""
+    """A config's values. A key that is null counts as absent, and a default of None makes a key required."""
 
     def __init__(self, values: Mapping[str, Any], prefix: str = "", file: str = "config.json") -> None:
         self.values, self.prefix, self.file = values, prefix, file
@@ -17,7 +17,7 @@ class Settings:
         return default if self.values.get(key) is None else self.values[key]
 
     def over(self, defaults: Mapping[str, Any]) -> "Settings":
-        """With defaults for the keys that are not there at all. A null one stays null."""
+        """These settings, with defaults for the keys that are not there at all. A null one stays null."""
         return Settings({**defaults, **self.values}, self.prefix, self.file)
 
     def count(self, key: str, default: int | None = None, least: int = 1) -> int:

@@ -19,7 +19,7 @@ from unweight.hopper import offline
 
 @dataclasses.dataclass(frozen=True)
 class Analysis:
-    """Of one program, on one device."""
+    """The memory of one program on one device."""
 
     stage: int
     program: Name
@@ -39,7 +39,7 @@ def check_compiler(card: str) -> None:
 
 
 def analyse(estimate: Estimate, card: str) -> list[Analysis]:
-    """The largest program of each kind. It serves every position, so its memory is that of the last."""
+    """Analyse the largest program of each kind. It serves every position, so it has the last's memory."""
     subject, spec, shares = estimate.subject, estimate.spec, estimate.shares
     if spec.stage_size > CARDS_A_HOST:
         raise ConfigError(f"--compile needs stages of at most {CARDS_A_HOST} cards, not {spec.stage_size}")

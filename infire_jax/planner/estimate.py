@@ -68,7 +68,7 @@ def shares_of(subject: Subject, tensor: int, expert: int) -> Shares:
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
-    """Bytes are those of one device of a stage, unless they are totals."""
+    """A layout's memory. Bytes are those of one device of a stage, unless they are totals."""
 
     subject: Subject
     spec: MeshSpec  # with its `stage_layers`
@@ -126,7 +126,7 @@ class Estimate:
 
     @functools.cached_property
     def pages(self) -> int:
-        """Every stage has as many as the tightest, and no more than all sequences could fill."""
+        """The pool's pages: as many as the tightest stage has, and no more than all sequences could fill."""
         most = min(
             budget.pages_in(self.room(each), self.shares.groups.stage_page_bytes(each))
             for each in self.stages

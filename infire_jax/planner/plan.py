@@ -14,7 +14,7 @@ from infire_sharding import MeshSpec, ShardingSpec, format_sharding
 
 
 def plan(config: EngineConfig, hardware: Hardware, compile: bool = False) -> dict[str, Any]:
-    """For the config's sharding if it has one, and else for the best that there is."""
+    """Plan for the config's sharding if it has one, and else for the best that there is."""
     if compile:
         compiled.check_compiler(hardware.card)
     given = given_sharding(config, hardware)
@@ -83,7 +83,7 @@ def summarise(estimate: Estimate) -> dict[str, Any]:
 
 
 def describe(estimate: Estimate) -> dict[str, Any]:
-    """With what each device of a stage holds."""
+    """A layout's figures, with what each device of a stage holds."""
     size = estimate.spec.stage_size
     devices = estimate.spec.devices or range(estimate.spec.size)
     stages = [

@@ -22,7 +22,7 @@ def lacks(estimate: Estimate) -> int:
 
 
 def layouts(subject: Subject, hardware: Hardware) -> list[Estimate]:
-    """Those that use every card, the fewest stages first, and then the most tensor parallelism."""
+    """The layouts that use every card, the fewest stages first, and then the most tensor parallelism."""
     count, experts = hardware.count, subject.experts
     most_stages = subject.model.layers - len(shares_of(subject, 1, 1).weights.joined)
     specs = [
@@ -36,7 +36,7 @@ def layouts(subject: Subject, hardware: Hardware) -> list[Estimate]:
 
 
 def best(candidates: Sequence[Estimate]) -> Estimate:
-    """The first that holds nearly the most tokens, and a whole context if any does: stages add latency."""
+    """The first layout with nearly the most tokens, and a whole context if any has: stages add latency."""
     if not (fitting := [each for each in candidates if not lacks(each)]):
         return min(candidates, key=lacks)
     enough = AS_GOOD * max(each.tokens() for each in fitting)

@@ -1,4 +1,4 @@
-"""From a model's name to a `Model`, by the engine's own loader and kernels."""
+"""Loads a `Model` by its name, with the engine's own loader and kernels."""
 
 import os
 from typing import Any

@@ -1,4 +1,4 @@
-"""Between a `Chat` and its `infire.v1` message, in both directions."""
+"""Converts a `Chat` to and from its `infire.v1` message."""
 
 from typing import Any
 

@@ -13,7 +13,7 @@ KEY_HEADER = "authorization"
 
 
 def check_key(key: Any, name: str = "the API key") -> str:
-    """The message does not repeat it."""
+    """Refuse a malformed key, with a message that does not repeat it."""
     if not (isinstance(key, str) and key and key.isascii() and key.isprintable() and key == key.strip()):
         raise ConfigError(f"{name} must be printable ASCII, not empty, and with no space at either end")
     return key
@@ -21,7 +21,10 @@ def check_key(key: Any, name: str = "the API key") -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Credentials:
-    """`tls` is True to trust the public authorities, or else a PEM file of those to trust."""
+    """A key and TLS settings.
+
+    `tls` is True to trust the public authorities, or a PEM file of those to trust.
+    """
 
     api_key: str | None = dataclasses.field(default=None, repr=False)
     tls: bool | str | os.PathLike[str] = False
@@ -33,7 +36,7 @@ class Credentials:
 
     @classmethod
     def of_caller(cls, api_key: str | None, tls: bool | str | os.PathLike[str]) -> "Credentials":
-        """With the environment's key, unless one is given."""
+        """A caller's credentials, with the environment's key unless one is given."""
         return cls(os.environ.get(KEY_VARIABLE) or None if api_key is None else api_key, tls)
 
     @property
@@ -41,7 +44,7 @@ class Credentials:
         return ((KEY_HEADER, f"Bearer {self.api_key}"),) if self.api_key else ()
 
     def authorities(self) -> bytes | None:
-        """Checked here, since gRPC would only fail every handshake."""
+        """The trusted certificates, checked here since gRPC would only fail every handshake."""
         if isinstance(self.tls, bool):
             return None
         try:

@@ -42,7 +42,7 @@ WORKER_OPTIONS = (*_SERVER, *_WORKER_PINGS)
 
 
 def client_channel(address: str, credentials: Credentials) -> grpc.Channel:
-    """A stream's reader polls for itself. A thread in between would add two wake-ups to every token."""
+    """A channel whose stream readers poll for themselves: a thread in between adds two wake-ups a token."""
     options = (*CLIENT_OPTIONS, ("SingleThreadedUnaryStream", 1))
     return _channel(grpc, addresses.check(address), credentials, options)
 
@@ -68,7 +68,7 @@ def refusal_of(error: grpc.RpcError) -> InvalidRequest:
 
 
 def explain(details: str | None) -> str:
-    """gRPC's words for a connection that failed do not point to the likely mistake."""
+    """gRPC's words for a failed connection, with the likely mistake added."""
     signs = ("socket closed", "connection reset", "wrong_version_number", "end of tcp stream")
     text = details or ""
     if "http1.x server" in text:
@@ -78,12 +78,12 @@ def explain(details: str | None) -> str:
 
 
 def _channel(api: ModuleType, target: str, credentials: Credentials, options: Any) -> Any:
-    """The key is not the channel's, since gRPC would take one only with TLS. Each call carries it."""
+    # The key is not the channel's, since gRPC would take one only with TLS. Each call carries it.
     if credentials.tls:
         return api.secure_channel(target, grpc.ssl_channel_credentials(credentials.authorities()), options)
     return api.insecure_channel(target, options)
 
 
 def _target(address: str) -> str:
-    """With a scheme, or gRPC would take a host such as "unix" for one."""
+    """An address with a scheme, or gRPC would take a host such as "unix" for one."""
     return f"dns:///{addresses.check(address)}"

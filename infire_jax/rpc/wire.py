@@ -1,4 +1,4 @@
-"""Between the front end's types and the `infire.v1` messages, in both directions."""
+"""Converts the front end's types to and from the `infire.v1` messages."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -84,7 +84,7 @@ def pack_result(result: Result, request_id: str) -> pb.GenerateResponse:
 
 
 def unpack_result(response: pb.GenerateResponse, asked: pb.SamplingParams) -> Result:
-    """An empty list and one that was not asked for look alike on the wire; the request tells them apart."""
+    """A message as a `Result`. Only the request tells an empty list from one that was not asked for."""
     outputs = [
         Output(
             index=output.index,

@@ -1,4 +1,4 @@
-"""Between the engine's types and the `infire.worker.v1` messages. Whatever reaches an engine is checked."""
+"""Converts the engine's types to and from `infire.worker.v1` messages. What reaches an engine is checked."""
 
 import dataclasses
 import hashlib
@@ -58,7 +58,7 @@ def pack_request(request: Request, identity: pb.Identity) -> pb.DecodeRequest:
 
 
 def unpack_request(message: pb.DecodeRequest, validator: Validator) -> Request:
-    """The validator leaves a request that it has passed before as it is."""
+    """A message as a checked `Request`. The validator leaves one that it has passed before as it is."""
     params = wire.unpack_params(message.sampling)
     request = validator.validate(tuple(message.prompt_ids), params, message.request_id).request
     validator.check_ids("the stop ids", message.stop_ids)

@@ -1,4 +1,4 @@
-"""What the host tells the devices about a step: arrays in a few fixed sizes, so that few programs serve."""
+"""A step's inputs for the devices: arrays in a few fixed sizes, so that few programs serve."""
 
 import dataclasses
 import functools
@@ -44,7 +44,7 @@ class Buckets:
         return next(size for size in self.rows if size >= count)
 
     def widened(self, table: int, batch: Any) -> Batch:
-        """With the page table that the programs take, which has room for the longest sequences."""
+        """The batch with the page table that the programs take, which has room for the longest sequences."""
         rows, width = batch.page_tables.shape
         pages = untouched_zeros(len(batch.starts) - 1, self.groups.width(table, self.length))
         pages[:rows, :width] = batch.page_tables
@@ -53,7 +53,7 @@ class Buckets:
     def block(
         self, tables: abc.Sequence[abc.Sequence[int]] = (), start: int = 0, stop: int = 0
     ) -> np.ndarray:
-        """Each table's pages for one block of a hand-over, filled up with the null page."""
+        """Each table's pages for one block of a KV transfer, filled up with the null page."""
         size = self.groups.page_size
         block = np.full((len(self.groups.specs), BLOCK_TOKENS // size), NULL_PAGE, np.int32)
         for row, pages in zip(block, tables, strict=False):
@@ -63,8 +63,7 @@ class Buckets:
 
 
 def untouched_zeros(*shape: int) -> np.ndarray:
-    """A large one costs only what is written to it: the system clears it lazily, and a CPU device reads an
-    aligned array in place."""
+    """Zeros that cost only what is written: the system clears them lazily, and the CPU reads in place."""
     if (size := 4 * math.prod(shape)) < MAPPED_BYTES:
         return np.zeros(shape, np.int32)
     return np.ndarray(shape, np.int32, mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
@@ -162,7 +161,7 @@ def draws_of(rows: abc.Sequence[Row], size: int) -> SamplingBatch:
 
 
 def noise(sequence: Sequence, position: int) -> float:
-    """Depends on the seed, the sample's index and the position, and on nothing else."""
+    """A row's uniform random number, from the seed, the sample's index and the position alone."""
     digest = hashlib.blake2b(
         struct.pack("<3Q", sequence.sampling.seed, sequence.request.first_index + sequence.index, position),
         digest_size=4,

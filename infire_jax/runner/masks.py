@@ -14,7 +14,7 @@ Trail: TypeAlias = dict[tuple[int, ...], Matcher]  # by the drafts that follow t
 
 
 class Masks:
-    """A matcher follows the tokens that have been read, so a preemption does not disturb it."""
+    """The sequences' grammar matchers. Each follows the tokens read, so a preemption does not disturb it."""
 
     def __init__(self) -> None:
         self._trails: weakref.WeakKeyDictionary[Sequence, Trail] = weakref.WeakKeyDictionary()
@@ -48,7 +48,7 @@ class Masks:
             return False
 
     def advance(self, sequence: Sequence, token: int) -> bool:
-        """Take a token that the sequence is about to get, and tell whether it completes the structure."""
+        """Take a token that the sequence is about to get, and tell whether it completes the constraint."""
         if sequence.request.grammar is None:
             return False
         matcher = self._matcher(sequence, ())

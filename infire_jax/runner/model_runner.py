@@ -217,7 +217,7 @@ class ModelRunner:
         return logits
 
     def _done(self, index: int, inputs: StepInput, results: Any, start: float, seconds: float) -> None:
-        """On the stage's thread. The first of its hosts speaks for it."""
+        """Report a stage's finished step, on its thread. Only the first of its hosts does so."""
         hosts = self.hosts
         if hosts.rank != self.ranks[index][0]:
             return

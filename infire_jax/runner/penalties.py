@@ -40,7 +40,7 @@ class TokenCounts:
         return self.ids, repetition, np.where(self.stops & too_short(row), -np.inf, bias)
 
     def _place(self, token: int) -> int:
-        """A new token gets an entry, which changes nothing until it is counted."""
+        """A token's entry. A new token gets one, which changes nothing until it is counted."""
         place = int(np.searchsorted(self.ids, token))
         if place == len(self.ids) or self.ids[place] != token:
             self.ids = np.insert(self.ids, place, token)

@@ -170,7 +170,7 @@ class Programs:
         return jax.tree.unflatten(self._structure, weights).logits(picked[:size])
 
     def _adjust(self, logits: Array, changes: LogitAdjustments, allowed: Array) -> Array:
-        """Masks share this program with the penalties, since each further one lengthens the start."""
+        """Apply penalties and masks, in one program since each further one lengthens the start."""
         return sampler.restrict(self._vocab, sampler.adjust(self._vocab, logits, changes), allowed)
 
     def _extract(self, pools: list[Array], pages: Array, tokens: Array) -> list[Array]:
@@ -184,7 +184,7 @@ class Programs:
         return caches.pools
 
     def _pad(self, tokens: Array) -> Array:
-        """To one size, so that any decode program can take them."""
+        """Pad tokens to one size, so that any decode program can take them."""
         return jnp.pad(tokens, (0, self._buckets.sequences - len(tokens)))
 
     def _hidden_states(self, tokens: int) -> jax.ShapeDtypeStruct:

@@ -1,4 +1,4 @@
-"""From logits to tokens, on the device. Each function runs under `shard_map`.
+"""Samples tokens from logits, on the device. Each function runs under `shard_map`.
 
 Probabilities are whole numbers here and a token is drawn by one given number, so a row's token depends on
 nothing but its logits and its own settings.
@@ -38,7 +38,7 @@ def restrict(
 
 
 def greedy(vocab: Axis, logits: Float[Array, "rows local"]) -> Int[Array, " rows"]:
-    """Devices exchange only their best token. The lowest id wins a tie."""
+    """Each row's likeliest token; the lowest id wins a tie. Devices exchange only their best."""
     # Two plain reductions, which the CPU does several times faster than one argmax.
     peak = jnp.where(jnp.isnan(logits), jnp.inf, logits).max(-1, keepdims=True)
     best = jnp.where(logits == peak, jnp.arange(vocab.local), vocab.local).min(-1, keepdims=True)
@@ -49,7 +49,7 @@ def greedy(vocab: Axis, logits: Float[Array, "rows local"]) -> Int[Array, " rows
 
 
 def sample(vocab: Axis, logits: Float[Array, "rows local"], draws: SamplingBatch) -> Int[Array, " rows"]:
-    """Temperature, then top-k, top-p and min-p. Tokens that tie at a cut are all kept."""
+    """Draw tokens under temperature, then top-k, top-p and min-p. Tokens that tie at a cut are all kept."""
     best = greedy(vocab, logits)
     logits = vocab.gather(logits)
     gap = jnp.abs(logits.max(-1, keepdims=True) - logits)

@@ -29,7 +29,7 @@ class StepInput:
 @sendable
 @dataclasses.dataclass(frozen=True)
 class SamplingInput:
-    """The second half, which follows its `StepInput` directly: from the last stage's output to tokens."""
+    """A step's second half, from the last stage's output to tokens. It follows its `StepInput` directly."""
 
     scored: list[tuple[list[int], np.ndarray]]  # blocks of rows, each with the tokens to score
     rows: list[int]  # those that yield a token

@@ -17,7 +17,7 @@ sendable(Span)
 
 
 class Timeline:
-    """Safe from any thread. With a `title`, it logs now and then how busy the stages are."""
+    """The stages' spans, safe from any thread. With a `title`, it logs now and then how busy they are."""
 
     def __init__(self, stages: int, title: str | None) -> None:
         self.busy_seconds = [0.0] * stages

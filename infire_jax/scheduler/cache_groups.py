@@ -49,7 +49,7 @@ class CacheGroups:
     def of(
         cls, page_size: int, specs: Sequence[CacheSpec], step_tokens: int, sizes: Sequence[int] = ()
     ) -> "CacheGroups":
-        """The paging of layers with these specs, and with pages of `sizes` bytes: by default, equal ones."""
+        """The groups of layers with these specs, and with pages of `sizes` bytes, by default equal."""
         sizes = sizes or [4] * len(specs)
         common = math.lcm(4, *(size for spec, size in zip(specs, sizes, strict=True) if not spec.state))
         page_bytes = -(-max(sizes) // common) * common

@@ -73,12 +73,12 @@ class KVCacheManager:
         sequence.pages, sequence.computed = [], 0
 
     def cached_tokens(self, sequence: Sequence) -> int:
-        """What `open` found. Pages behind a window that are merely not fetched from elsewhere are no hit."""
+        """The tokens that `open` found cached. Pages behind a window that are merely skipped are no hit."""
         skipped = self._span(sequence, 0, 0).start * self.groups.page_size
         return sequence.computed if sequence.computed > skipped else 0
 
     def first_missing(self, sequence: Sequence) -> bytes | None:
-        """The key of the first whole page that it needs and the prefix cache lacks."""
+        """The key of the first whole page that a sequence needs and the prefix cache lacks."""
         first, whole = self._span(sequence, 0, 0).start, (len(sequence.tokens) - 1) // self.groups.page_size
         keys = self._keys(sequence, 0, first, whole)
         return next(iter(keys[len(self.allocator.cached(keys)) :]), None)
@@ -87,7 +87,7 @@ class KVCacheManager:
         self.allocator.release([page for page in pages if page != ABSENT])
 
     def _span(self, sequence: Sequence, table: int, cached: int) -> range:
-        """Where the KV is computed elsewhere, work here begins at the last token."""
+        """A table's entries to open. Where the KV is computed elsewhere, work begins at the last token."""
         position = sequence.length - 1 if sequence.connector else cached * self.groups.page_size
         return self.groups.span(table, position, sequence.length)
 

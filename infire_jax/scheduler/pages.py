@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 
 def page_key(parent: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a page's tokens and all before them. A collision would hand one caller another's context."""
+    """A hash of a page's tokens and all before them. A collision would give one caller another's context."""
     return hashlib.sha256(parent + array.array("i", tokens).tobytes()).digest()
 
 
@@ -17,10 +17,10 @@ def root_key(cache_scope: bytes) -> bytes:
 
 
 class PageAllocator:
-    """Pages are numbered from 1, since page 0 takes what padding writes.
+    """The pool's pages and its prefix cache.
 
-    A page may be reused as soon as it is released, even while a step that touches it is in flight: every
-    device runs its steps in order.
+    They are numbered from 1, since page 0 takes what padding writes. A page may be reused as soon as it is
+    released, even while a step that touches it is in flight: every device runs its steps in order.
     """
 
     def __init__(self, pages: int, page_size: int) -> None:

@@ -79,11 +79,11 @@ class Scheduler:
         return self._fill(streams, in_flight)
 
     def room_for_drafts(self, sequence: Sequence, count: int) -> int:
-        """How many may follow the token that was just planned. Nobody is preempted for a guess."""
+        """How many draft tokens may follow the one just planned. Nobody is preempted for a draft."""
         return self.kv_cache.reserve(sequence, count, spare=len(self.running))
 
     def accept_draft(self, sequence: Sequence) -> None:
-        """The token that was read last had been guessed, so its step has computed the one after it too."""
+        """Count an accepted draft token, whose step has computed the token after it too."""
         sequence.length += 1
         if sequence.decoding:  # or else it was preempted meanwhile
             sequence.computed += 1
@@ -179,7 +179,7 @@ class Scheduler:
         return [sequence for sequence in decoding if sequence in chosen]
 
     def _grow(self, sequence: Sequence) -> bool:
-        """Make room for its next tokens, at the cost of the youngest sequences, which may include it."""
+        """Make room for a sequence's next tokens by preempting the youngest, which may include it."""
         while sequence.pages and not self.kv_cache.advance(sequence):
             self.preemptions += 1
             self.waiting.appendleft(self.running.pop())

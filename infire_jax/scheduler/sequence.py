@@ -9,8 +9,11 @@ from infire_jax.contracts.kv_transfer import KVConnector
 
 @dataclasses.dataclass(eq=False)
 class Sequence:
-    """Steps are launched before the results of earlier ones are read, so `computed` and `length` count what
-    has been launched, and `tokens` holds what has been read. Drafts count only once they are accepted."""
+    """One sample's tokens and pages.
+
+    Steps are launched before the results of earlier ones are read, so `computed` and `length` count what has
+    been launched, and `tokens` holds what has been read. Drafts count only once they are accepted.
+    """
 
     request: Request
     index: int
@@ -44,12 +47,12 @@ class Sequence:
 
     @property
     def unread(self) -> bool:
-        """Its last token is still in flight."""
+        """Whether its last token is still in flight."""
         return len(self.tokens) < self.length
 
     @property
     def wants_token(self) -> bool:
-        """Where max_tokens is 0, one is computed all the same: it carries the result."""
+        """Whether it needs another token. Where max_tokens is 0, one is computed to carry the result."""
         return self.length - self.prompt_length < max(self.sampling.max_tokens, 1)
 
     @property
@@ -81,5 +84,5 @@ class Row(NamedTuple):
 
     @property
     def position(self) -> int:
-        """Of the token that it yields."""
+        """The position of the token that it yields."""
         return len(self.sequence.tokens) + len(self.drafts)

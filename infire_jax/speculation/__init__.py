@@ -1,1 +1,1 @@
-"""Speculative decoding: guess some tokens cheaply, and let one decode step check them all."""
+"""Speculative decoding: draft some tokens cheaply, and let one decode step check them all."""

@@ -1,6 +1,6 @@
 """Drafts by a small model. It has pages and a prefix cache of its own, and reads a text only when asked.
 
-It samples as the request does, with the very noise of the position that it guesses. So the nearer its
+It samples as the request does, with the very noise of the position that it drafts. So the nearer its
 distribution is to the model's, the likelier it draws the same token.
 """
 
@@ -42,7 +42,7 @@ class Shadow:
 
 
 class DraftModel(Drafter):
-    """`vocab_size` is that of the model for which it drafts."""
+    """Drafts with a small model. `vocab_size` is that of the model for which it drafts."""
 
     def __init__(self, runner: ModelRunner, vocab_size: int) -> None:
         self._runner, self._buckets, self._vocab_size = runner, runner.buckets, vocab_size
@@ -130,7 +130,7 @@ class DraftModel(Drafter):
         return self._kv_cache.advance(own) if own.pages else self._kv_cache.open(own, own.length - 1, spare=0)
 
     def _catch_up(self, sequences: list[Sequence]) -> list[Sequence]:
-        """Those whose remaining tokens fit into one decode step.
+        """Prefill the draft model, and return the sequences whose remaining tokens fit into one decode step.
 
         The others get one prefill step between them, so a long text holds up no stream for longer.
         """

@@ -1,4 +1,4 @@
-"""What the speculator asks of whatever makes the guesses."""
+"""`Drafter`: the source of draft tokens."""
 
 import abc
 from collections.abc import Mapping
@@ -9,24 +9,24 @@ from infire_jax.scheduler.sequence import Sequence
 
 
 class Drafter(abc.ABC):
-    """A draft only ever changes how soon a token comes, so a drafter may be wrong in any way."""
+    """A source of draft tokens. They only change how soon a token comes, so it may be wrong in any way."""
 
     @abc.abstractmethod
     def chances(self, sequence: Sequence, most: int) -> list[float]:
-        """For each draft that could follow the tokens read so far: its chance, if those before it hold."""
+        """The chance of each draft token that could follow those read so far, if the ones before it hold."""
 
     @abc.abstractmethod
     def draft(
         self, counts: Mapping[Sequence, int], penalties: Penalties, masks: Masks
     ) -> dict[Sequence, tuple[int, ...]]:
-        """At most so many for each sequence, and only such that `masks.goes_on`."""
+        """Draft at most so many tokens for each sequence, and only such that `masks.goes_on`."""
 
     def seconds(self, counts: Mapping[Sequence, int]) -> float:
         """What `draft` would cost."""
         return 0.0
 
     def learn(self, verdicts: Mapping[Sequence, tuple[int, int]]) -> None:  # noqa: B027
-        """After each decode step, with how many drafts each sequence had, if any, and how many were right."""
+        """Learn from a decode step how many drafts each sequence had, if any, and how many were right."""
 
     def sweep(self) -> None:  # noqa: B027
         """Let go of the sequences that no longer run."""

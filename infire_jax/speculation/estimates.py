@@ -25,7 +25,7 @@ class HitRate:
         self.hits, self.trials, self.then = kept * self.hits + hits, kept * self.trials + trials, now
 
     def estimate(self, prior: float, weight: float, now: int) -> float:
-        """The prior counts as `weight` trials."""
+        """The hit rate, with the prior counted as `weight` trials."""
         kept = self._kept(now)
         return (kept * self.hits + prior * weight) / (kept * self.trials + weight)
 
@@ -61,7 +61,7 @@ class Costs:
             self._known[size] = statistics.median_low(timings)
 
     def estimate(self, tokens: int) -> float:
-        """Hopeful for a size that has not been timed lately, so that it gets tried; 0 if none has been."""
+        """A step's seconds: hopeful for a size not timed lately, so that it gets tried, and 0 if none was."""
         size, known = size_of(tokens), self._known
         if size in known:
             return min(seconds for other, seconds in known.items() if other >= size)

@@ -59,7 +59,7 @@ class Match:
         return [rates[CLASSES[min(self.length + ahead, LONGEST)]] for ahead in range(most)]
 
     def _search(self) -> None:
-        """Of equally long matches it takes one that resumes a copy, or else the latest."""
+        """Find the longest match. Of equal ones it takes one that resumes a copy, or else the latest."""
         text, end = self._text, len(self._text) - 1
         self.length = 0
         while self.length < LONGEST and (start := text.rfind(text[-1 - self.length :], 0, end)) >= 0:

@@ -9,7 +9,7 @@ from infire_jax.errors import ConfigError, InfireError
 
 @contextlib.contextmanager
 def naming_the_draft(name: str) -> Iterator[None]:
-    """There are two models now, so an error has to say which is meant."""
+    """Name the draft model in an error, since there are two models."""
     try:
         yield
     except InfireError as error:
@@ -18,7 +18,7 @@ def naming_the_draft(name: str) -> Iterator[None]:
 
 
 def check_vocabulary(model: str, folder: Path, size: int, draft_folder: Path, draft_size: int) -> None:
-    """Each id must spell the same. The sizes may differ, since families pad their embeddings differently."""
+    """Refuse a draft model whose ids spell differently. Sizes may differ, since families pad differently."""
     from infire_jax.text.tokenizer import Tokenizer  # an engine that takes only ids needs no tokenizers
 
     ours, theirs = Tokenizer(folder), Tokenizer(draft_folder)

@@ -18,7 +18,7 @@ ALERT_STEPS = 3  # after an accepted draft, in which tokens are read first in an
 
 
 class Speculator:
-    """A step holds up to `most` drafts for a sequence, and `rows` tokens in all. `always` fills it."""
+    """Plans drafts: up to `most` for a sequence, and `rows` tokens in a step. `always` fills the step."""
 
     def __init__(self, scheduler: Scheduler, drafter: Drafter, most: int, rows: int, always: bool) -> None:
         self._scheduler, self._drafter = scheduler, drafter
@@ -28,7 +28,7 @@ class Speculator:
         self._accepted = [0] * most
 
     def plan(self, in_flight: abc.Sequence[Step], penalties: Penalties, masks: Masks) -> Step | None:
-        """As `Scheduler.plan`. While drafts do not pay, steps are launched ahead as they are without them."""
+        """The next step, with drafts. While they do not pay, steps are launched ahead as without them."""
         self._drafter.sweep()
         step = self._scheduler.plan(in_flight, lambda due: self._must_read(due, in_flight))
         if step is None or not step.decode:
@@ -46,7 +46,7 @@ class Speculator:
         return dataclasses.replace(step, chunks=tuple(chunks))
 
     def learn(self, step: Step, accepted: abc.Sequence[int], seconds: float) -> None:
-        """From a decode step, and the number of accepted drafts in each of its chunks."""
+        """Learn from a decode step, and the number of accepted drafts in each of its chunks."""
         self._costs.tick()
         self._costs.add(sum(len(chunk.positions) for chunk in step.chunks), seconds)
         self._alert = ALERT_STEPS if any(accepted) else max(self._alert - 1, 0)
@@ -63,7 +63,7 @@ class Speculator:
                 self._accepted[position] += 1
 
     def counted(self, stats: EngineStats) -> EngineStats:
-        """Safe from any thread."""
+        """The stats with the speculation counts added. Safe from any thread."""
         return dataclasses.replace(
             stats,
             accepted_by_position=tuple(self._accepted),
@@ -72,7 +72,7 @@ class Speculator:
         )
 
     def _must_read(self, due: list[Sequence], in_flight: abc.Sequence[Step]) -> bool:
-        """A draft needs the whole text, and the step after one needs to know where the text has got to."""
+        """Whether to read tokens first: a draft needs the whole text, and the step after one its length."""
         if not (unread := {sequence for sequence in due if sequence.unread}):
             return False
         if any(chunk.drafts and chunk.sequence in unread for step in in_flight for chunk in step.chunks):

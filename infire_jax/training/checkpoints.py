@@ -22,7 +22,7 @@ AFRESH = "--overwrite (overwrite=True) starts anew"
 
 @dataclasses.dataclass(frozen=True)
 class State:
-    """After `len(losses)` steps. The vectors are laid out as `Objective` says."""
+    """A run's state after `len(losses)` steps. The vectors are laid out as `Objective` says."""
 
     factors: np.ndarray
     first_moment: np.ndarray
@@ -44,7 +44,10 @@ class Checkpoints:
         self._saved = None if overwrite else manager.latest_step()
 
     def restore(self, run: dict[str, Any]) -> State | None:
-        """`run` is all that decides the result. A checkpoint of another run is refused."""
+        """Restore the latest state.
+
+        `run` is all that decides the result; another run's checkpoint is refused.
+        """
         if self._saved is None:
             return None
         record = self._read("run", ocp.args.JsonRestore())
@@ -93,7 +96,7 @@ class Checkpoints:
 
 @contextlib.contextmanager
 def checkpoints_in(folder: Path, overwrite: bool) -> Iterator[Checkpoints]:
-    """Claims the output for this process. Orbax starts JAX, so the devices must have been set up."""
+    """Open the output's checkpoints, and lock it. Orbax starts JAX, so the devices must have been set up."""
     with contextlib.ExitStack() as stack:
         try:
             for path in (folder, folder / FOLDER):
@@ -117,7 +120,7 @@ def checkpoints_in(folder: Path, overwrite: bool) -> Iterator[Checkpoints]:
 
 
 def output_folder(output: str | os.PathLike[str], overwrite: bool) -> Path:
-    """Refuses one in which a run would harm something."""
+    """The output's folder, unless a run would harm something in it."""
     if not os.fspath(output):
         raise ConfigError("the name of the output folder is empty")
     try:
@@ -145,5 +148,5 @@ def _remove_if_empty(folder: Path) -> None:
 
 
 def _drop(record: logging.LogRecord) -> bool:
-    """Orbax narrates each step, and logs each error that it then raises."""
+    # Orbax narrates each step, and logs each error that it then raises.
     return False

@@ -44,7 +44,7 @@ class Data:
 
     @classmethod
     def _split(cls, rows: list[Row], share: float | None, seed: int) -> "Data":
-        """A row that is held out takes its copies with it."""
+        """Split off the held-out rows. Each takes its copies with it."""
         distinct = list(dict.fromkeys(rows))
         if share is None:
             count = min(int(HELD_OUT_SHARE * len(distinct)), MOST_HELD_OUT)
@@ -58,7 +58,7 @@ class Data:
         return cls([row for row in rows if row not in apart], held)
 
     def batch(self, step: int, size: int, seed: int) -> list[Row]:
-        """It follows from the step's number alone, so a checkpoint needs no place in the data."""
+        """A step's examples. They follow from its number, so a checkpoint needs no place in the data."""
         epoch, place = divmod(step, math.ceil(len(self.trained) / size))
         return [self.trained[at] for at in shuffled(len(self.trained), seed, epoch)[place * size :][:size]]
 
@@ -70,12 +70,12 @@ class Data:
 
 
 def shuffled(count: int, *seeds: int) -> np.ndarray:
-    """From raw bits, since NumPy may change its `permutation`, and a resumed run must keep its order."""
+    """A permutation from raw bits: NumPy may change its own, and a resumed run must keep its order."""
     return np.argsort(np.random.PCG64([len(seeds), *seeds]).random_raw(count), kind="stable")
 
 
 def read_rows(source: Source, name: str, encoder: ChatEncoder, options: TrainingOptions) -> list[Row]:
-    """`name` is what errors call a source that is no file."""
+    """Read a source's rows. `name` is what errors call a source that is no file."""
     rows, problems = [], []
     records: Iterable[tuple[int, Any]]
     if isinstance(source, str | os.PathLike):

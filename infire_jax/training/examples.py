@@ -1,4 +1,4 @@
-"""From a chat to the token ids to train on. The loss counts what the assistant writes, and nothing else."""
+"""Turns a chat into token ids to train on. The loss counts what the assistant writes, and nothing else."""
 
 import dataclasses
 import itertools
@@ -34,7 +34,7 @@ class ChatEncoder:
     longest: int
 
     def encode(self, record: Mapping[str, Any]) -> Row:
-        """Each reply follows the very prompt that an engine would build for it.
+        """A chat's examples, in which each reply follows the very prompt that an engine would build for it.
 
         Mostly a chat is then one example. It is several if the template rewrites earlier turns.
         """
@@ -87,7 +87,7 @@ class ChatEncoder:
 
 
 def _agreed(one: Sequence[Any], other: Sequence[Any]) -> int:
-    """The length of their common start."""
+    """The length of two sequences' common start."""
     return sum(1 for _ in itertools.takewhile(bool, map(operator.eq, one, other)))
 
 

@@ -27,7 +27,7 @@ MOST_NORM = 1.0  # of a step's gradient
 def train(
     objective: Objective, data: Data, options: TrainingOptions, state: State, save: Callable[[State], None]
 ) -> State:
-    """From `state` to the last step. Ctrl-C saves the steps that are done."""
+    """Train from `state` to the last step. Ctrl-C saves the steps that are done."""
     steps = options.steps_for(len(data.trained))
 
     def measured(state: State) -> State:
@@ -60,7 +60,7 @@ def train(
 
 
 def share_of_rate(step: int, steps: int) -> float:
-    """Linear both ways. Neither the first step nor the last has a rate of zero."""
+    """A step's share of the learning rate: linear both ways, and zero at neither the first nor the last."""
     rising = math.ceil(WARM_UP_SHARE * steps)
     return min((step + 1) / rising, (steps - step) / (steps - rising + 1))
 

@@ -70,7 +70,7 @@ def _joined(matrices: list[Array]) -> np.ndarray:
 
 
 def _summed(model: Model, pack: Pack) -> Any:
-    """Only the tokens that are scored meet the head."""
+    # Only the tokens that are scored meet the head.
     head = functools.partial(
         _cross_entropy, model.origin.mesh, model.decoder.logits_gain, model.decoder.output
     )
@@ -83,7 +83,7 @@ def _summed(model: Model, pack: Pack) -> Any:
 def _cross_entropy(
     mesh: Mesh, gain: float, head: Vocabulary, hidden: Array, ids: Array, places: Int[Array, " tokens"]
 ) -> Float[Array, ""]:
-    """Of the tokens at `places`, where 0 is padding."""
+    """The cross-entropy of the tokens at `places`, where 0 is padding."""
 
     @jax.checkpoint
     def losses(head: Vocabulary, before: Array) -> Array:

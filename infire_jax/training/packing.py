@@ -21,7 +21,7 @@ class Pack:
 
 
 def packs_of(rows: Iterable[Row]) -> Iterator[Pack]:
-    """Widths and numbers of lines are powers of two, since each new shape is compiled."""
+    """Pack examples. Widths and numbers of lines are powers of two, since each new shape is compiled."""
     waiting = sorted((example for row in rows for example in row), key=lambda each: -len(each.ids))
     while waiting:
         width = max(1 << (len(waiting[0].ids) - 1).bit_length(), LEAST_WIDTH)
@@ -36,7 +36,7 @@ def packs_of(rows: Iterable[Row]) -> Iterator[Pack]:
 
 
 def _fill(examples: list[Example], room: int) -> tuple[list[Example], list[Example]]:
-    """The first that fit, and the others."""
+    """The first examples that fit, and the others."""
     taken, left = [], []
     for example in examples:
         if len(example.ids) <= room:

@@ -50,7 +50,7 @@ class Program:
         return next(results(self._compiled(self._xs, next(self._turns))[0]))[1]
 
     def timer(self) -> Callable[[], float]:
-        """Measures the seconds of one matmul."""
+        """A timer of one matmul, in seconds."""
         measure = timer(lambda: self._compiled(self._xs, next(self._turns)))
         return lambda: measure() / len(self._xs)
 

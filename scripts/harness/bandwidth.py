@@ -10,7 +10,7 @@ PASSES = 8
 
 
 def read_bandwidth(threads: int) -> float:
-    """In bytes a second, at the best of a few passes. NumPy's maximum is a vector loop, free of the GIL."""
+    """Read bandwidth in bytes a second, at best. NumPy's maximum is a vector loop, free of the GIL."""
     parts, seconds = np.array_split(np.ones(BYTES // 4, np.uint32), threads), []
     with ThreadPoolExecutor(threads) as readers:
         for _ in range(PASSES):

@@ -20,7 +20,7 @@ class Launched:
         return self._log.read_text(errors="replace")
 
     def address(self) -> str:
-        """That of gRPC, once the server is ready."""
+        """The gRPC address, once the server is ready."""
         while not (ready := re.search(r"ready: serving.* (\S+)\n", self.log())):
             if self.process.poll() is not None:
                 raise Unavailable(f"the server ended before it was ready:\n{self.log()}")
@@ -28,14 +28,14 @@ class Launched:
         return ready[1]
 
     def stop(self) -> int:
-        """Gives its exit status."""
+        """Stop the server, and return its exit status."""
         self.process.terminate()
         return self.process.wait()
 
 
 @contextlib.contextmanager
 def launch(*arguments: object, cores: Sequence[int] = ()) -> Iterator[Launched]:
-    """Returns at once, so that several can start together. Pinning to `cores` needs Linux."""
+    """Start a server without waiting, so that several can start together. Pinning to `cores` needs Linux."""
     command = ["taskset", "--cpu-list", ",".join(map(str, cores))] if cores else []
     command += [sys.executable, "-m", "infire_serve.cli", str(arguments[0]), "--grpc-port=0", "--http-port=0"]
     with tempfile.NamedTemporaryFile() as log:

@@ -1,1 +1,1 @@
-"""The front doors: the `infire` command, gRPC, HTTP, the router and batch jobs. This package is internal."""
+"""The entry points: the `infire` command, gRPC, HTTP, the router and batch jobs. This package is internal."""

@@ -20,7 +20,7 @@ async def complete(text_engine: TextEngine, job: Job) -> Result:
 
 
 async def stream(text_engine: TextEngine, job: Job) -> AsyncGenerator[Result, None]:
-    """Raises `Overloaded` if its reader falls `LAG_SECONDS` behind."""
+    """Yield a request's deltas. Raises `Overloaded` if the reader falls `LAG_SECONDS` behind."""
     with contextlib.closing(_Backlog(text_engine, job, stream=True)) as backlog:
         while True:
             delta = await backlog.take()
@@ -30,7 +30,7 @@ async def stream(text_engine: TextEngine, job: Job) -> AsyncGenerator[Result, No
 
 
 class _Backlog:
-    """The engine never waits for a reader, so what one has not taken lies here, though not for long.
+    """The deltas that a reader has not taken yet, kept for a short while since the engine never waits.
 
     All readers together thus cost no more memory than the engine fills in `LAG_SECONDS`.
     """

@@ -33,7 +33,7 @@ def build_parser() -> "argparse.ArgumentParser":
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Without `argv` this is the whole program, and takes over the process's Ctrl-C."""
+    """Run a command. Without `argv` this is the whole program, and takes over the process's Ctrl-C."""
     try:
         if argv is not None:
             return _run(argv)

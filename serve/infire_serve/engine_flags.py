@@ -9,7 +9,7 @@ from infire_jax.engine.config import EngineConfig
 
 
 class _OneAdapter(argparse.Action):
-    """To argparse the last of a repeated flag wins, but a user who names two adapters expects both."""
+    """Refuses a repeated flag. To argparse the last wins, but a user who names two adapters expects both."""
 
     def __call__(
         self, parser: argparse.ArgumentParser, arguments: argparse.Namespace, value: Any, _: str | None = None
@@ -33,7 +33,7 @@ def add_engine_flags(parser: argparse.ArgumentParser, only: Collection[str] | No
 
 
 def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Those that the user gave, as keywords of `EngineConfig`."""
+    """The options that the user gave, as keywords of `EngineConfig`."""
     names = (field.name for field in dataclasses.fields(EngineConfig))
     return {name: getattr(arguments, name) for name in names if name in arguments}
 

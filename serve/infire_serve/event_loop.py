@@ -7,6 +7,6 @@ from typing import Any
 
 
 def call_on(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *arguments: Any) -> None:
-    """Safe from any thread. Once the loop has closed nobody is waiting, so nothing is called."""
+    """Call a function on a loop, from any thread. Once the loop has closed, nothing is called."""
     with contextlib.suppress(RuntimeError):
         loop.call_soon_threadsafe(function, *arguments)

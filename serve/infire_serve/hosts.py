@@ -31,7 +31,10 @@ def add_host_flags(parser: argparse.ArgumentParser) -> None:
 
 @contextlib.contextmanager
 def among_hosts(arguments: argparse.Namespace, config: EngineConfig, key: str | None) -> Iterator["Hosts"]:
-    """With several hosts the process ends with the block: JAX's own shutdown would wait for them all."""
+    """Join the other hosts, if any.
+
+    The process then ends with the block: JAX's shutdown would wait for all.
+    """
     from infire_jax.distributed.group import Hosts
 
     given = (arguments.coordinator, arguments.num_hosts, arguments.host_rank)
@@ -50,7 +53,7 @@ def among_hosts(arguments: argparse.Namespace, config: EngineConfig, key: str | 
     started = False
 
     def lost(error: Exception) -> None:
-        """On a link's thread, since the main one may be inside JAX. Rank 0 stays, to report its health."""
+        # On a link's thread, since the main one may be inside JAX. Rank 0 stays, to report its health.
         if hosts.rank or not started:
             _exit(hosts, error)
 

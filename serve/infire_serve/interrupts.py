@@ -65,7 +65,7 @@ class Interrupts:
 
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
-    """For the whole of a program. After Ctrl-C the block raises `KeyboardInterrupt`, however it ends."""
+    """Handle Ctrl-C for a whole program: after it the block raises `KeyboardInterrupt`, however it ends."""
     interrupts = Interrupts()
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a background job ignores it
         signal.signal(signal.SIGINT, interrupts.handle)
@@ -81,7 +81,7 @@ def interruptible() -> Iterator[None]:
 
 @contextlib.contextmanager
 def left_to_asyncio() -> Iterator[None]:
-    """`asyncio.run` answers Ctrl-C by cancelling its task, but only in place of Python's own handler."""
+    """Put Python's own handler back, without which `asyncio.run` does not cancel its task at Ctrl-C."""
     handler = signal.getsignal(signal.SIGINT)
     if not isinstance(getattr(handler, "__self__", None), Interrupts):
         yield

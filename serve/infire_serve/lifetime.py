@@ -17,7 +17,7 @@ CLOSING_SECONDS = 20.0
 
 
 class StopSignals(Interrupts):
-    """SIGINT and SIGTERM unwind the main thread, whether it is loading, compiling or waiting.
+    """Makes SIGINT and SIGTERM unwind the main thread, whether it is loading, compiling or waiting.
 
     To exit on the spot would leave partial downloads and cache entries behind.
     """
@@ -58,7 +58,7 @@ def until_stopped() -> Iterator[StopSignals]:
 
 
 def close_or_exit(close: Callable[[], None]) -> None:
-    """An engine that is stuck cannot be closed, nor could the interpreter end in good order."""
+    """Close an engine, or exit if it is stuck, since the interpreter could not end in good order either."""
 
     def give_up() -> None:
         logger.error("the engine did not stop within %g s; exiting without it", CLOSING_SECONDS)

@@ -111,7 +111,7 @@ def server_options(arguments: argparse.Namespace) -> ServerOptions:
 
 
 def key_from(argument: str | None, variable: str) -> str | None:
-    """An empty variable is refused: it is likelier a secret that went missing than a wish for no key."""
+    """Read a key. An empty variable is refused: it is likelier a lost secret than a wish for no key."""
     if argument is None and variable in os.environ:
         return check_key(os.environ[variable], f"${variable}")
     return argument

@@ -12,7 +12,7 @@ class Parser(argparse.ArgumentParser):
 
 
 class ShowVersion(argparse.Action):
-    """argparse's own would need the version looked up for every command."""
+    """Prints the version. argparse's own action would need it looked up for every command."""
 
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
         from importlib import metadata

@@ -1,4 +1,4 @@
-"""The server: a gRPC and an HTTP door in front of one engine, worker or router.
+"""The server: gRPC and HTTP in front of one engine, worker or router.
 
 Its event loop has a thread of its own. The caller's thread stays free to load the model, during which the
 ports are already held and health says that it is not ready.
@@ -43,7 +43,7 @@ _WATCH_SECONDS = 0.1
 
 
 class Server:
-    """A context manager: it listens from entry to exit, and is ready from `serve` on."""
+    """The server as a context manager: it listens from entry to exit, and is ready from `serve` on."""
 
     address: str  # of gRPC, as HOST:PORT, with the port that was really bound
     url: str | None  # of HTTP; None if no port was asked for and the default one is taken

@@ -21,7 +21,7 @@ NAMES = (
 
 
 def read(folder: Path, chat_template: str | None = None) -> dict[str, bytes]:
-    """`chat_template` is the source of a template that replaces the model's own."""
+    """Read the files. `chat_template` is the source of a template that replaces the model's own."""
     files = {name: read_file(folder / name) for name in NAMES if (folder / name).is_file()}
     if chat_template is None:
         return files
@@ -38,7 +38,7 @@ def write(folder: Path, files: Mapping[str, bytes]) -> None:
 
 
 def digest(files: Mapping[str, bytes]) -> str:
-    """Without config.json, which the model's fingerprint covers."""
+    """A hash of the files but config.json, which the model's fingerprint covers."""
     hashed = hashlib.blake2b(digest_size=8)
     for name in sorted(files.keys() - {"config.json"}):
         hashed.update(f"{name} {len(files[name])} ".encode() + files[name])

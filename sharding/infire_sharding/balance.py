@@ -10,7 +10,7 @@ from infire_sharding.spec import ShardingError
 
 @dataclasses.dataclass(frozen=True)
 class Cost:
-    """Of a layer, on one device: time in any unit, and bytes."""
+    """A layer's cost on one device: time in any unit, and bytes."""
 
     time: float = 0
     memory: float = 0

@@ -1,4 +1,4 @@
-"""The sharding file."""
+"""Reads the sharding file."""
 
 import dataclasses
 import os

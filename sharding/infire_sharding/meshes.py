@@ -1,4 +1,4 @@
-"""From a spec and the devices at hand to one mesh for each pipeline stage."""
+"""Builds one mesh for each pipeline stage, from a spec and the devices at hand."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ MESH_AXES = ("expert", "tensor")
 
 
 def stage_meshes(spec: MeshSpec, available: Sequence[jax.Device]) -> list[Mesh]:
-    """Tensor parallelism talks the most, so it gets neighbouring devices."""
+    """One mesh for each stage. Tensor parallelism talks the most, so it gets neighbouring devices."""
     chosen = spec.devices or range(spec.size)
     if max(chosen) >= len(available):
         needs = f"names device {max(chosen)}" if spec.devices else f"needs {spec.size} devices"

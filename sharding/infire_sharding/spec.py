@@ -68,7 +68,7 @@ class MeshSpec:
         return self.expert * self.tensor
 
     def avoiding(self, taken: Sequence[int]) -> "MeshSpec":
-        """With the first devices that are not taken, unless it names its own."""
+        """This mesh with the first devices that are not taken, unless it names its own."""
         free = (device for device in itertools.count() if device not in taken)
         return (
             self if self.devices else dataclasses.replace(self, devices=[*itertools.islice(free, self.size)])

@@ -26,7 +26,7 @@ CHUNK_STEPS = 96  # as in matmul.cc
 
 @dataclasses.dataclass(frozen=True)
 class Cpu(Backend):
-    """Each output is one running float32 sum over the columns.
+    """The CPU back end, in which each output is one running float32 sum over the columns.
 
     So on one path a row of results has the same bits in any batch, with any tuning and number of threads,
     from compressed and from dense weights.

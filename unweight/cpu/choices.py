@@ -22,7 +22,7 @@ class Loops:
 
 
 def candidates(tokens: int) -> tuple[Loops, ...]:
-    """The default first."""
+    """The choices worth timing, the default first."""
     found = [Loops()]
     if tokens <= MOST_STREAMED:
         found += [Loops(prefetch_bytes=distance) for distance in (1024, 2048, 8192)]

@@ -27,7 +27,10 @@ PARTIAL_BYTES = 16 << 20  # the most that a stack's partial sums take, so that t
 
 @dataclasses.dataclass(frozen=True)
 class SmallBatch:
-    """One warpgroup a block: `tiles` a copy, `stages` copies in flight, and `splits` blocks to a strip."""
+    """Tiles for few tokens.
+
+    A block is one warpgroup, with `tiles` a copy and `stages` copies in flight. A strip has `splits` blocks.
+    """
 
     tiles: int
     stages: int
@@ -55,7 +58,7 @@ class SmallBatch:
 
 @dataclasses.dataclass(frozen=True)
 class LargeBatch:
-    """A block multiplies `strips` strips with up to `tokens` tokens; the rest is as in `SmallBatch`."""
+    """Tiles for many tokens: a block takes `strips` strips and up to `tokens` tokens. See `SmallBatch`."""
 
     strips: int
     tokens: int
@@ -63,7 +66,7 @@ class LargeBatch:
     splits: int
 
     def padded(self, tokens: int) -> int:
-        """Equal batches, of which each warpgroup fetches whole groups of 8 tokens."""
+        """The tokens, padded to equal batches of which each warpgroup fetches whole groups of 8."""
         return _round_up(tokens, _divide_up(tokens, self.tokens) * self.strips * 8)
 
     def tiles_per_warpgroup(self, strip_tiles: int) -> float:
@@ -93,7 +96,7 @@ class Expand:
 
     @staticmethod
     def tiles_per_warpgroup(strip_tiles: int) -> int:
-        """Few, since a block has no pipeline: a multiprocessor hides the waits by holding many."""
+        # Few, since a block has no pipeline: a multiprocessor hides the waits by holding many.
         return max(size for size in (1, 2, 3, 4) if strip_tiles % size == 0)
 
     def suits(self, shape: Shape, tokens: int) -> bool:
@@ -105,7 +108,10 @@ Choice: TypeAlias = SmallBatch | LargeBatch | Expand
 
 @dataclasses.dataclass(frozen=True)
 class Grouped:
-    """For a stack: a block takes `strips` strips and `tokens` rows, in up to `splits` shares of columns."""
+    """Tiles for a stack.
+
+    A block takes `strips` strips and `tokens` rows, in up to `splits` shares of columns.
+    """
 
     strips: int
     tokens: int
@@ -115,13 +121,13 @@ class Grouped:
     blocks: int = MULTIPROCESSORS
 
     def most_batches(self, rows: int, count: int) -> int:
-        """A member has another batch only after a full one, of which up to seven rows are not its own."""
+        # A member has another batch only after a full one, of which up to seven rows are not its own.
         further = (rows - 1) // max(self.tokens - OCTET + 1, OCTET)
         return min(count + further, rows)
 
 
 def grouped(stack: Stack, rows: int) -> Grouped:
-    """A batch holds nearly every group if rows choose members at random, so each is rebuilt only once."""
+    """A stack's default. A batch holds nearly any group of randomly routed rows, so each is rebuilt once."""
     mean = rows / stack.count
     wanted = min(mean + 2 * math.sqrt(mean) + (OCTET - 1) / 2, rows)
     tokens = min(bucket(math.ceil(wanted)), 64 if stack.quantized else 128)
@@ -199,7 +205,7 @@ def _large_batch(shape: Shape, tokens: int, strips: int, batch: int) -> LargeBat
 
 
 def transposed(shape: Shape) -> Expand:
-    """For gradients, which have no fused kernel."""
+    """The choice for gradients, which have no fused kernel."""
     return _expand(shape, SCRATCH_WEIGHTS)
 
 
@@ -218,7 +224,7 @@ def _stages(stage_bytes: int, blocks: int) -> int:
 
 
 def _bytes(strips: int, tokens: int) -> int:
-    """Of one tile of each strip, and of the tokens' columns that meet them."""
+    """The bytes of one tile of each strip, and of the tokens' columns that meet them."""
     return strips * TILE_LINES * LINE_WORDS * 4 + tokens * TILE * 2
 
 

@@ -1,4 +1,4 @@
-"""Rebuilding weights into device memory, for batches so large that XLA's own matmul repays the detour."""
+"""Rebuilds weights into device memory, for batches so large that XLA's own matmul repays the detour."""
 
 import functools
 from typing import Any

@@ -57,7 +57,7 @@ class Source(abc.ABC):
 
 
 class Dense(Source):
-    """`Plain` bfloat16. It goes through registers too, at four loads a tile, so that all take one path."""
+    """Reads `Plain` bfloat16, through registers too, at four loads a tile, so that all take one path."""
 
     suffix = "_dense"
 
@@ -76,7 +76,7 @@ class Dense(Source):
 
 
 class Coded(Source):
-    """`Fragments`."""
+    """Reads `Fragments`."""
 
     def __init__(self, stack: Refs, member: Index, strip: Index, step: Index, *rest: Any) -> None:
         super().__init__(stack, member, strip, step, *rest)
@@ -94,7 +94,7 @@ class Coded(Source):
 
 
 class Int4(Source):
-    """`Int4Fragments` with dense scales. A step is a span."""
+    """Reads `Int4Fragments` with dense scales. A step is a span."""
 
     suffix = "_int4"
 
@@ -116,7 +116,7 @@ class Int4(Source):
             yield self._dequantize(words, pair)
 
     def _dequantize(self, words: Chunk, pair: UInt32[Array, " 64"]) -> BFloat16[Array, "64 64"]:
-        """The difference is exact, so the product is rounded once, as the format says."""
+        # The difference is exact, so the product is rounded once, as the format says.
         biased = [(words >> 4 * chunk) & _NIBBLES | self._biases for chunk in range(CHUNKS)]
         levels = tiles.join(biased, jnp.bfloat16, self._interpret) - (128 + 8)
         scales = (as_floats(half.astype(jnp.uint16), jnp.bfloat16) for half in (pair, pair >> 16))
@@ -124,7 +124,7 @@ class Int4(Source):
 
 
 class CodedInt4(Int4):
-    """`Int4Fragments` with coded scales."""
+    """Reads `Int4Fragments` with coded scales."""
 
     def __init__(self, stack: Refs, member: Index, strip: Index, step: Index, *rest: Any) -> None:
         super().__init__(stack, member, strip, step, *rest)

@@ -1,4 +1,4 @@
-"""Reading a kernel's disassembly, to count the instructions that it executes."""
+"""Reads a kernel's disassembly, to count the instructions that it executes."""
 
 import dataclasses
 import re

@@ -54,11 +54,11 @@ def plan(
 def collect(
     sums: Float32[Array, "splits sums out"], schedule: Schedule, places: Int[Array, " rows"]
 ) -> Float32[Array, "rows out"]:
-    """What no task wrote may hold anything, so it is selected away and not multiplied by zero."""
+    """Gather each row's sums. What no task wrote may hold anything, so it is selected away, not zeroed."""
     written = (jnp.arange(len(sums)) < schedule.totals[1])[:, None] & (places >= 0)
     return jnp.where(written[..., None], jnp.take(sums, places, axis=1, mode="clip"), 0).sum(axis=0)
 
 
 def _find(ends: Int[Array, " count"], indices: Int[Array, " indices"]) -> Int[Array, " indices"]:
-    """In one fused comparison: a binary search would be a loop of launches."""
+    # One fused comparison: a binary search would be a loop of launches.
     return jnp.searchsorted(ends[:-1], indices, side="right", method="compare_all")

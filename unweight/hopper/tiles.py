@@ -1,4 +1,4 @@
-"""Rebuilding one tile in a warpgroup's registers: the part that all the kernels share."""
+"""Rebuilds one tile in a warpgroup's registers: the part that all the kernels share."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -86,7 +86,7 @@ class StripReader:
 
 
 def load_chunks(lines: Ref, interpret: bool) -> list[Chunk]:
-    """A warp reads 256 adjacent bytes at a time."""
+    # A warp reads 256 adjacent bytes at a time.
     count = math.prod(lines.shape) // CHUNK_PAIRS
     if interpret:  # the interpreter cannot reshape a ref
         return list(lines[...].reshape(count, *CHUNK_SHAPE))
@@ -116,8 +116,7 @@ def rename_registers(chunks: Sequence[np.ndarray], word_of: Callable[[Any, int],
 
 
 def _join(chunks: Sequence[Chunk], dtype: Any) -> Shaped[Array, "64 64"]:
-    """Pallas cannot bitcast across widths. This only renames registers, and costs no instruction."""
-
+    # Pallas cannot bitcast across widths. This only renames registers, and costs no instruction.
     @plgpu.inline_mgpu(
         arg_types=(plgpu.Layout.WGMMA,) * CHUNKS,
         return_type=plgpu.ShapeDtypeStruct((TILE, TILE), dtype, layout=plgpu.Layout.WGMMA),
@@ -135,5 +134,5 @@ def _join(chunks: Sequence[Chunk], dtype: Any) -> Shaped[Array, "64 64"]:
 
 
 def load(ref: Ref, layout: Any) -> Array:
-    """Plain loads: a warp's words are adjacent already, and need no swizzle to avoid bank conflicts."""
+    # Plain loads: a warp's words are adjacent already, and need no swizzle to avoid bank conflicts.
     return plgpu.load(ref, layout=layout, optimized=False)  # type: ignore[call-arg]  # older in JAX 0.10

@@ -129,7 +129,7 @@ def unpack(planes: Sequence[UInt32[Array, "*pairs"]], offsets: UInt32[Array, "*p
 
 
 def from_chunks(pairs: UInt32[Array, "strips tiles 4 rows 8"]) -> UInt16[Array, "strips*rows tiles*64"]:
-    """Of a chunk's row, each of four threads holds two adjacent words: two columns from either half."""
+    # Of a chunk's row, each of four threads holds two adjacent words: two columns from either half.
     weights = jnp.stack([pairs & 0xFFFF, pairs >> 16], axis=-1).astype(jnp.uint16)
     pattern = "strip tile chunk row (thread half) pair -> (strip row) (tile chunk half thread pair)"
     return einops.rearrange(weights, pattern, half=2)

@@ -118,7 +118,7 @@ def count_spans(shape: Sequence[int]) -> tuple[int, int]:
 
 
 def span_bytes(coded: bool) -> int:
-    """Of the codes and the scales."""
+    """The bytes of a span's codes and scales."""
     return SPAN_LINES * LINE_WORDS * 4 + 2 * SPAN_PAIRS * (10 if coded else 16) // 8
 
 

@@ -39,7 +39,7 @@ def pad(bits: Array, value: Array | int) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class DensePanels(Layout):
-    """Whole weights. In BF16 a row's two columns are adjacent, as the dot-product instruction wants them."""
+    """Panels of whole weights. In BF16 a row's two columns are adjacent, as the dot product wants them."""
 
     @staticmethod
     def line(dtype: np.dtype) -> str:
@@ -66,7 +66,7 @@ class DensePanels(Layout):
 
 @dataclasses.dataclass(frozen=True)
 class CodedPanels(CodedLayout):
-    """Each weight keeps its low byte. Its high byte is a 4-bit index into a table of the 16 commonest.
+    """Panels in which a weight is its low byte and a 4-bit index into a table of the 16 commonest high bytes.
 
     lines    a line's 128 low bytes, then its indices in 64 bytes: rows 0 to 31 in the low nibbles. Within
              each 32 rows the bytes are ordered so that interleaving them in 16-byte lanes sorts the rows.

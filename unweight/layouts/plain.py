@@ -27,7 +27,7 @@ class Plain(Layout):
 
 
 def as_bits(w: Array) -> Array:
-    """Weights move as integers: XLA's CPU back end moves bfloat16 through float32, which rewrites NaNs."""
+    """Weights as integers: XLA's CPU back end moves bfloat16 through float32, which rewrites NaNs."""
     return jax.lax.bitcast_convert_type(w, np.dtype(f"uint{8 * w.dtype.itemsize}"))
 
 

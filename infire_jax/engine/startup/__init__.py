@@ -1,1 +1,1 @@
-"""From the engine's options to its runners: devices, placement, weights and the KV cache's size."""
+"""The engine's start-up: devices, placement, weights and the KV cache's size."""

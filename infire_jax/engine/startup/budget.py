@@ -16,11 +16,11 @@ def reserve_of(card: int) -> int:
 
 
 def staged_pages(role: Role, sequences: int, groups: CacheGroups) -> int:
-    """Of every layer, that a hand-over keeps beside the pool. They lie whole on each device of a stage."""
+    """The pages that a KV transfer stages beside the pool. They lie whole on each device of a stage."""
     blocks = {"both": 0, "prefill": BLOCKS_AHEAD_IN_ALL + sequences, "decode": STAGED_BLOCKS}[role]
     return blocks * BLOCK_TOKENS // groups.page_size * len(groups.specs)
 
 
 def pages_in(room: float, page_bytes: int) -> int:
-    """Beside the null page."""
+    """The pages that fit in `room`, besides the null page."""
     return int(room // page_bytes) - 1

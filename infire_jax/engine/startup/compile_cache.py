@@ -24,7 +24,7 @@ def use_compile_cache() -> None:
 
 
 def _read_or_remove(cache_key: str, *arguments: Any, **keywords: Any) -> tuple[Any, int | None]:
-    """JAX writes an entry in place and never over another, so a truncated one would stay for ever."""
+    """Read a cache entry, or remove a damaged one: JAX never overwrites it, so it would stay for ever."""
     try:
         return _read_entry(cache_key, *arguments, **keywords)
     except Exception as error:
@@ -37,7 +37,9 @@ def _read_or_remove(cache_key: str, *arguments: Any, **keywords: Any) -> tuple[A
 
 
 def shun_compile_cache() -> None:
-    """For hosts that share a stage. Only rank 0 would write the cache, and to gloo a program that was read
-    from it is another than the same one freshly compiled."""
+    """Turn the compile cache off, for hosts that share a stage.
+
+    Only rank 0 would write it, and gloo tells a cached program from the same one freshly compiled.
+    """
     jax.config.update("jax_enable_compilation_cache", False)
     compilation_cache.reset_cache()

@@ -50,12 +50,12 @@ def card_sizes() -> list[tuple[int, int]]:
 
 
 def xla_share() -> float:
-    """The card less `OUTSIDE_XLA`, where JAX would take 75%. One share holds for all cards."""
+    """XLA's share of a card: all but `OUTSIDE_XLA`, where JAX would take 75%. It holds for all cards."""
     return min(((total - OUTSIDE_XLA) / seen for total, seen in card_sizes()), default=BLIND_SHARE)
 
 
 def report_share(device: jax.Device) -> None:
-    """Say so if a card holds less than `infire plan` counts on."""
+    """Warn if a card holds less than `infire plan` counts on."""
     if not (stats := device.memory_stats()) or device.platform == "cpu":
         return
     limit, smallest = stats["bytes_limit"], min(card_sizes(), default=None)
@@ -69,7 +69,7 @@ def report_share(device: jax.Device) -> None:
 
 
 def room_on(device: jax.Device) -> int:
-    """For further weights and the KV cache."""
+    """The bytes that a device has left for further weights and the KV cache."""
     if device.platform == "cpu" or not (stats := device.memory_stats()):
         return free_memory(device)
     card = stats["bytes_limit"] + OUTSIDE_XLA
@@ -77,7 +77,7 @@ def room_on(device: jax.Device) -> int:
 
 
 def free_memory(device: jax.Device) -> int:
-    """CPU devices all report the same memory, which they share."""
+    """A device's free bytes. CPU devices all report the same memory, which they share."""
     if stats := device.memory_stats():
         return stats["bytes_limit"] - stats["bytes_in_use"]
     free, left = psutil.virtual_memory().available, memory_left(psutil.Process().memory_info().rss)

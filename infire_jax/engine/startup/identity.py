@@ -29,7 +29,7 @@ PROVENANCE = ("_name_or_path", "transformers_version")
 
 
 def fingerprint(settings: Mapping[str, Any], model: Decoder, tensors: loading.TextTensors) -> str:
-    """Of config.json and the start of every parameter. That tells fine-tunes apart, but finds no damage."""
+    """A hash of config.json and of each parameter's start. It tells fine-tunes apart, but finds no damage."""
     kept = {name: value for name, value in settings.items() if name not in PROVENANCE}
     digest = hashlib.blake2b(json.dumps(kept, sort_keys=True).encode(), digest_size=8)
     for stored in loading.declared(model):
@@ -55,7 +55,7 @@ def shared_options(config: EngineConfig, spec: ShardingSpec) -> dict[str, str]:
 
 
 def with_equal_threads(matmul: Backend, hosts: Hosts) -> Backend:
-    """Hosts that share a stage must compile the very same programs, of which the number of threads is a part.
+    """The back end with the hosts' least number of threads, since they must compile the very same programs.
 
     From JAX 0.12 on, gloo pairs messages by the program that sent them, and else waits for ever.
     """
@@ -64,7 +64,7 @@ def with_equal_threads(matmul: Backend, hosts: Hosts) -> Backend:
 
 
 def kernels_of(matmul: Backend, attention: PagedAttention) -> dict[str, str]:
-    """The rest of what a program depends on."""
+    """The kernel choices that a program depends on, for hosts to compare."""
     tuning = hashlib.blake2b(repr(sorted(map(repr, matmul.tuned))).encode(), digest_size=4).hexdigest()
     return {
         "--kernels": matmul.name,

@@ -1,4 +1,4 @@
-"""Where each layer lies."""
+"""Places a model's layers on meshes and pipeline stages."""
 
 import contextlib
 import dataclasses
@@ -38,7 +38,7 @@ HEAD_SHARE: dict[Role, float] = {"decode": 1.0, "both": 0.5, "prefill": 0.0}
 
 @contextlib.contextmanager
 def as_config_error() -> Iterator[None]:
-    """`infire_sharding` stands alone, so its error is not one that the front doors know."""
+    """Raise a `ShardingError` as a `ConfigError`, which the entry points know."""
     try:
         yield
     except ShardingError as error:
@@ -74,7 +74,7 @@ def check_hosts(meshes: Mapping[str, Sequence[Mesh]], hosts: int) -> None:
 
 
 def check_model(config: EngineConfig, specs: Iterable[MeshSpec], model: ModelConfig) -> None:
-    """What config.json alone shows, before any weight is downloaded."""
+    """Refuse options that config.json alone rules out, before any weight is downloaded."""
     if (config.max_model_len or 0) > model.context:
         raise ConfigError(
             f"max_model_len is {config.max_model_len}, but the model has only {model.context} positions"
@@ -118,7 +118,7 @@ class Footprint:
 
     @classmethod
     def of(cls, whole: Decoder, devices: int) -> "Footprint":
-        """`whole` has the shapes of all the weights, joined over `devices`."""
+        """The footprint of `whole`, which has the shapes of all the weights, joined over `devices`."""
         parts = (whole.embedding, (whole.norm, whole.head or whole.embedding), *whole.blocks)
         embedding, head, *blocks = (bytes_of(part) // devices for part in parts)
         return cls(embedding, tuple(blocks), head, whole.head is None, joined_layers(whole.cache_specs))
@@ -139,7 +139,7 @@ def cut_stages(
 
 
 def cut_layers(role: Role, spec: MeshSpec, sizes: Footprint, limits: Sequence[float]) -> Sequence[int]:
-    """A step's time follows the bytes that it reads, so the embedding takes memory but no time."""
+    """The number of layers in each stage. Time follows the bytes read, so the embedding takes only memory."""
     first = Cost(0, 0 if spec.pipeline == 1 and sizes.tied else sizes.embedding)
     last = Cost(HEAD_SHARE[role] * sizes.head, sizes.head)
     if spec.stage_layers:
@@ -152,7 +152,7 @@ def cut_layers(role: Role, spec: MeshSpec, sizes: Footprint, limits: Sequence[fl
 
 
 def device_names(mesh: Mesh, hosts: int) -> tuple[str, ...]:
-    """By their place in `jax.devices()`, as a sharding file names them."""
+    """The devices' names, by their place in `jax.devices()`, as in a sharding file."""
     places = jax.devices(mesh.devices.flat[0].platform)
     return tuple(
         f"{device.platform}:{places.index(device)}" + (f"@host{device.process_index}" if hosts > 1 else "")

@@ -62,7 +62,7 @@ def size_cache(
 
 
 def steady(pages: int, longest: int) -> int:
-    """Rounded down to three leading bits, though never to less than the `longest` sequence if that fitted.
+    """Round pages down to three leading bits, but not below the `longest` sequence if that fitted.
 
     Programs are compiled for the pool's size. If it followed free memory closely, no start would find its
     programs in the compile cache.

@@ -10,7 +10,7 @@ from infire_jax.errors import ConfigError
 
 
 def pinned(config: EngineConfig, hosts: Hosts) -> EngineConfig:
-    """The model and the adapter, which every one of the `hosts` loads. Each of them makes this call."""
+    """The config with the model and the adapter tied to commits. Every one of the `hosts` makes this call."""
     return dataclasses.replace(
         config,
         revision=_agreed(config.model, config.revision, hosts),
@@ -19,7 +19,7 @@ def pinned(config: EngineConfig, hosts: Hosts) -> EngineConfig:
 
 
 def _agreed(model: str | os.PathLike[str], revision: str | None, hosts: Hosts) -> str | None:
-    """A host that names the same repository as rank 0 takes rank 0's commit."""
+    """The revision to load. A host that names the same repository as rank 0 takes rank 0's commit."""
     name = os.fspath(model)
     own = None if hosts.rank else resolve(name, revision)
     first_name, first_revision, commit = hosts.gather([name, own, commit_of(own)])[0]

@@ -1,4 +1,4 @@
-"""From loaded weights to a `ModelRunner`: its KV cache and its programs."""
+"""Builds a `ModelRunner` from loaded weights: its KV cache and its programs."""
 
 import dataclasses
 import logging

@@ -1,4 +1,4 @@
-"""From options to loaded stages. Every mistake that can be found before a weight is read, is."""
+"""Loads an engine's stages from its options. Mistakes are found before any weight is read, if they can be."""
 
 import logging
 import os

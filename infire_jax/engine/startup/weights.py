@@ -24,8 +24,6 @@ from unweight.backend import Backend
 
 @dataclasses.dataclass
 class MeshPlan:
-    """How one mesh is to hold the model."""
-
     role: Duty
     model: ModelConfig
     meshes: list[Mesh]

@@ -45,7 +45,7 @@ class Batch:
 
 @dataclasses.dataclass(frozen=True)
 class PagedAttention:
-    """Runs anywhere. It gathers the pages that it reads, which is slow.
+    """The reference paged attention, which runs anywhere. It gathers the pages that it reads, which is slow.
 
     A page may hold stale keys and values, even NaNs, beyond a sequence's end: they never reach a result.
 

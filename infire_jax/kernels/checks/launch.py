@@ -1,4 +1,4 @@
-"""Running a kernel that is not trusted yet: it may not compile, or may crash or hang its device."""
+"""Runs a kernel that is not trusted yet: it may not compile, or may crash or hang its device."""
 
 import contextlib
 import time
@@ -55,7 +55,7 @@ def results(array: jax.Array, patience: float = PATIENCE) -> Iterator[tuple[jax.
 
 @contextlib.contextmanager
 def blaming(kernel: str, devices: Sequence[jax.Device]) -> Iterator[None]:
-    """Whatever tracing, compiling or running raises becomes a `KernelFault`."""
+    """Raise any failure of tracing, compiling or running as a `KernelFault`."""
     try:
         yield
     except InfireError:

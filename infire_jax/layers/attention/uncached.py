@@ -13,14 +13,14 @@ QUERIES_AT_ONCE = 512  # so that the scores in memory grow with the length, and 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Uncached:
-    """Stands where a layer expects its `Cache`. The layer sees the rows of the batch end to end."""
+    """A stand-in for a layer's `Cache`. The layer sees the rows of the batch end to end."""
 
     sequences: Int[Array, "batch tokens"]  # numbered from 1 within each row; padding is 0
     positions: Int[Array, "batch tokens"]
 
     @classmethod
     def of(cls, mask: Int[Array, "batch tokens"]) -> "Uncached":
-        """0 marks padding, wherever it stands. A new sequence begins where any other value changes."""
+        """Build one from a mask: 0 is padding, and a new sequence begins where any other value changes."""
         live, places = mask != 0, jnp.arange(mask.shape[1])
         latest = jnp.take_along_axis(mask, jax.lax.cummax(jnp.where(live, places, 0), axis=1), axis=1)
         begins = live & (mask != jnp.pad(latest[:, :-1], ((0, 0), (1, 0))))
@@ -40,7 +40,7 @@ class Uncached:
         scale: float,
         behind: Int[Array, " tokens"] | int | None = None,
     ) -> tuple[Float[Array, "tokens heads dim"], "Uncached"]:
-        """As `Cache.attend`."""
+        """Attend as `Cache.attend` does."""
         rows, length = self.positions.shape
         precision = None if k.dtype == jnp.bfloat16 else "highest"
         q = rearrange(q * scale, "(b t) (kv group) d -> t b kv group d", b=rows, kv=k.shape[1])

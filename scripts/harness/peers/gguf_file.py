@@ -12,7 +12,7 @@ from infire_jax.errors import ConfigError
 
 
 def write_gguf(folder: Path, path: Path) -> None:
-    """A Llama checkpoint with plain RoPE. The matrices keep their bits; there is no vocabulary."""
+    """Write a Llama checkpoint with plain RoPE. The matrices keep their bits; there is no vocabulary."""
     gguf, config = library("gguf"), read_json(folder / "config.json")
     if config["model_type"] != "llama" or config.get("rope_scaling") or "rope_theta" not in config:
         raise ConfigError("the conversion for llama.cpp takes only Llama checkpoints with a plain rope_theta")

@@ -20,7 +20,7 @@ class LlamaCpp:
     name = "llama.cpp"
 
     def __init__(self, folder: Path, scratch: Path, threads: int) -> None:
-        """The converted model is left in `scratch`, and one that is there already is used."""
+        # The converted model is left in `scratch`, and one that is there already is used.
         self._api, self._threads, path = library("llama_cpp"), threads, scratch / "model.gguf"
         if not path.exists():
             write_gguf(folder, draft := path.with_suffix(".draft"))
@@ -87,7 +87,7 @@ class Context:
         self._length = length
 
     def imitate(self, passage: list[int], copies: int) -> None:
-        """Each copy is restored as a sequence of its own, moved to its place and given to the first."""
+        # Each copy is restored as a sequence of its own, moved to its place and given to the first.
         api = self._api
         self.feed([passage])
         size = api.llama_state_seq_get_size(self._context, 0)

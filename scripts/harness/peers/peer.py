@@ -32,11 +32,11 @@ class Peer(Protocol):
         """Independent lists of settings. The first of each is the likeliest to win."""
 
     def open(self, workload: Workload, settings: Settings, copies: int = 1) -> Session:
-        """`copies` is what `imitate` will be given."""
+        """Open a session. `copies` is what `imitate` will be given."""
 
 
 class Lockstep:
-    """A `Runner`. For the prompts of the last call it rewinds the cache, and computes only their ends."""
+    """A peer as a `Runner`. For the last call's prompts it rewinds the cache, and computes their ends."""
 
     def __init__(self, session: Session) -> None:
         self._session = session

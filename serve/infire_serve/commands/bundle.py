@@ -107,7 +107,7 @@ def _row(tensor: TensorReport) -> dict[str, Any]:
 
 
 def _natural_order(tensor: TensorReport) -> str:
-    """Layer 2 before layer 10."""
+    """A sort key that puts layer 2 before layer 10."""
     return re.sub(r"\d+", lambda number: number[0].zfill(12), tensor.name)
 
 

@@ -113,7 +113,7 @@ def _open(arguments: argparse.Namespace) -> "infire_jax.LLM | infire_jax.Client"
 
 
 def _print_text(deltas: Iterable[Result]) -> Result:
-    """Returns the last delta. Thinking goes to standard error, so that a pipe gets the answer alone."""
+    """Print a reply, and return its last delta. Thinking goes to standard error, to keep a pipe clean."""
     printed = thinking = False
     try:
         for delta in deltas:

@@ -74,7 +74,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _follow(config: EngineConfig, hosts: "Hosts", signals: StopSignals) -> None:
-    """Once rank 0 serves, a signal asks it to drain, since its open requests need every host."""
+    """Follow rank 0. Once it serves, a signal asks it to drain, since its open requests need every host."""
     from infire_jax.engine.engine import follow
 
     def on_serving(_: None) -> None:

@@ -30,7 +30,7 @@ def error_response(error: Exception) -> web.Response:
 
 @web.middleware
 async def log_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """With the status alone, since a message may quote the request."""
+    """Log a failed request by its status alone, since a message may quote the request."""
     response = await handler(request)
     if response.status >= 400 and request.path not in OPEN_PATHS:
         response.headers[REQUEST_ID] = name = request.get(ACCEPTED_AS) or _id_of_refused(request)

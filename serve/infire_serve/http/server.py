@@ -1,4 +1,4 @@
-"""The HTTP door: health and metrics for anyone, and the API behind the key."""
+"""The HTTP server: health and metrics for anyone, and the API behind the key."""
 
 import logging
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -23,7 +23,7 @@ BACKLOG = 2048
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
-    """aiohttp takes bytes that are not HTTP, such as gRPC's, for an error with a traceback."""
+    # aiohttp takes bytes that are not HTTP, such as gRPC's, for an error with a traceback.
     if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError):
         logger.info("a caller of the HTTP port sent something that is not HTTP/1")
         return False
@@ -35,7 +35,7 @@ _aiohttp_logger.addFilter(_is_our_fault)
 
 
 class HttpDoor:
-    """Lives on the server's loop. `check_health` raises `Unavailable`."""
+    """The HTTP server, used only on the server's event loop. `check_health` raises `Unavailable`."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class HttpDoor:
     async def start(
         self, host: str, port: int | None, certificate: Certificate | None, grace_seconds: float
     ) -> str | None:
-        """Returns its URL. With no `port` it takes the default one, or else stays shut."""
+        """Start to listen, and return the URL. With no `port` it takes the default one, or else stays off."""
         try:
             sockets = addresses.listen(host, options.DEFAULT_HTTP_PORT if port is None else port)
         except ConfigError as error:
@@ -82,7 +82,7 @@ class HttpDoor:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Both refusals come before the body is read."""
+        # Both refusals come before the body is read.
         if request.path not in OPEN_PATHS:
             request[CALLER] = identify(request.headers.get(KEY_HEADER), self._keys)
             if (size := request.content_length or 0) > MAX_REQUEST_BYTES:

@@ -1,1 +1,1 @@
-"""What an operator relies on, whatever the door: the key, admission, the watchdog, metrics and logs."""
+"""What an operator relies on, over gRPC and HTTP: the key, admission, the watchdog, metrics and logs."""

@@ -1,4 +1,4 @@
-"""The API keys and the certificate, as both doors use them."""
+"""The API keys and the certificate, as the gRPC and HTTP servers use them."""
 
 import dataclasses
 import hmac

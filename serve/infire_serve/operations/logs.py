@@ -16,7 +16,7 @@ _LIBRARIES = ("aiohttp", "asyncio", "grpc")
 
 
 class _Discreet(logging.Formatter):
-    """Gives a traceback without the exceptions' messages, which may quote a request."""
+    """Formats a traceback without the exceptions' messages, which may quote a request."""
 
     def formatException(self, info: Any) -> str:
         parts, error, seen = [], info[1], set()
@@ -35,7 +35,7 @@ class _Discreet(logging.Formatter):
 
 
 class _Background(logging.Handler):
-    """The engine's thread logs too, and must not wait for a pipe that nobody reads."""
+    """Writes the log on a thread, since the engine's thread must not wait for a pipe that nobody reads."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""One open request, between a door and the engine: it feeds the metrics, and ends in one line of the log."""
+"""Tracks one open request: it feeds the metrics, and ends in one line of the log."""
 
 import logging
 import threading
@@ -12,8 +12,11 @@ logger = logging.getLogger("infire_jax")
 
 
 class Record:
-    """The engine's `Sink` and the door's `RequestHandle`. It counts before it passes an event on, so a caller
-    that has its answer finds it in the metrics, and its place in the queue free."""
+    """The engine's `Sink` and the entry point's `RequestHandle` for one request.
+
+    It counts before it passes an event on, so a caller that has its answer finds it in the metrics, and its
+    place in the queue free.
+    """
 
     def __init__(
         self, request: Request, sink: Sink, metrics: Metrics, on_end: Callable[["Record"], None]
@@ -43,7 +46,7 @@ class Record:
             self._sink(event)
 
     def cancel(self, index: int | None = None) -> None:
-        """A door cancels a single sample only when that has met a stop string."""
+        # A single sample is cancelled only when it has met a stop string.
         if index is None:
             self.end("abort")
         else:
@@ -59,7 +62,7 @@ class Record:
             self._sink(error)
 
     def end(self, ending: str, cause: str = "") -> bool:
-        """Returns whether it was still open."""
+        """End the request, and return whether it was still open."""
         with self._lock:
             if self._ending:
                 return False

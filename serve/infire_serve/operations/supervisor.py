@@ -1,4 +1,4 @@
-"""Stands between every door and the engine: bounds the queue, drains it, and notices a stuck engine."""
+"""Guards the engine for all entry points: bounds the queue, drains it, and notices a stuck engine."""
 
 import logging
 import threading
@@ -41,7 +41,7 @@ class Supervisor:
         return self.admit(request, sink, lambda take: self._engine.submit(request, take))
 
     def admit(self, request: Request, sink: Sink, start: Callable[[Sink], RequestHandle]) -> Record:
-        """`start` hands the request to the engine, with the sink that it is given."""
+        """Admit a request, which `start` submits to the engine with the sink that it is given."""
         record = Record(request, sink, self._metrics, self._forget)
         try:
             with self._lock:
@@ -55,7 +55,7 @@ class Supervisor:
         return record
 
     def watch(self) -> None:
-        """Call it often, from one thread. Requests of a stuck engine fail; if it moves again, it serves."""
+        """Fail a stuck engine's requests; if it moves again, it serves. Call it often, from one thread."""
         if self._engine.stats().stalled_seconds <= self._stall_seconds:
             self._stall = None
         else:

@@ -1,4 +1,4 @@
-"""One call to a decode worker, and the prefill workers that it is sent to. Lives on the router's loop."""
+"""One call to a decode worker, and the prefill workers that it uses. It runs on the router's event loop."""
 
 import asyncio
 import dataclasses
@@ -39,7 +39,7 @@ class _Fetch:
 
 
 class DecodeAttempt:
-    """Carries `samples` of a request. They count towards the worker's load from now until `close`."""
+    """Runs `samples` of a request on a decode worker. They count towards its load from now until `close`."""
 
     def __init__(
         self, registry: WorkerRegistry, worker: Member, request: Request, samples: range, work: Work
@@ -55,7 +55,7 @@ class DecodeAttempt:
         self._orders.put_nowait(pb.DecodeOrder(request=worker_wire.pack_request(request, registry.identity)))
 
     async def run(self, on_event: Callable[[TokenEvent], None]) -> None:
-        """Until its samples have ended. Raises `Lost`, or an `InfireError` that ends the request."""
+        """Run until the samples have ended. Raises `Lost`, or an `InfireError` that ends the request."""
         self._task, metadata = asyncio.current_task(), self._registry.credentials.metadata
         call = self._registry.stub(self.worker).Decode(self._each_order(), metadata=metadata)
         try:
@@ -137,7 +137,7 @@ class DecodeAttempt:
 
 
 def _meaning(error: grpc.aio.AioRpcError) -> Exception:
-    """What is not `Lost`, another worker would answer too."""
+    """The error that a failed call stands for. Any but `Lost`, another worker would answer too."""
     code, details = error.code(), error.details() or error.code().name
     if code == grpc.StatusCode.INVALID_ARGUMENT:
         return links.refusal_of(error)

@@ -15,7 +15,7 @@ _SERVICE = pb.DESCRIPTOR.services_by_name["Worker"].full_name
 
 
 class KVProxy:
-    """Holds one message at a time, and never parses it. Lives on the router's loop.
+    """Forwards one transfer on the router's event loop, a message at a time and without parsing it.
 
     If the source fails, the supply just ends, and the decode worker asks again. If the supply itself fails,
     that worker might wait for ever, which is what `on_lost` is for.

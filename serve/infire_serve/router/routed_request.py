@@ -17,7 +17,7 @@ logger = logging.getLogger("infire_jax")
 
 
 class RoutedRequest:
-    """A `RequestHandle`. All but `cancel` runs on `loop`. `on_end` is called once, however it ends."""
+    """A routed request's handle. All but `cancel` runs on `loop`; `on_end` is called exactly once."""
 
     def __init__(
         self,
@@ -114,7 +114,7 @@ class RoutedRequest:
             self.fail(error)
 
     def _resume(self, attempt: DecodeAttempt, failed: list[Member], error: Lost) -> None:
-        """Each sample by itself, since their tokens differ by now."""
+        """Resume each sample on its own, since their tokens differ by now."""
         samples, pool = [index for index in attempt.samples if index in self.tokens], self._registry.decode
         if not samples:
             return

@@ -1,4 +1,4 @@
-"""The router as a `TokenEngine`, so that every front door serves it as it does a single engine."""
+"""The router as a `TokenEngine`, so that every entry point serves it as it does a single engine."""
 
 import asyncio
 import dataclasses
@@ -19,7 +19,7 @@ from infire_serve.router.worker_registry import WorkerRegistry
 
 
 class Router:
-    """It works while `run` does, and takes requests once `registry.assembled` is done.
+    """Routes requests to workers while `run` runs, from when `registry.assembled` is done.
 
     A worker whose engine is stuck ends its calls itself. One that is too stuck for that, but whose gRPC still
     answers pings, loses its requests after `patience` seconds of silence.
@@ -72,7 +72,7 @@ class Router:
         return routed
 
     def stats(self) -> EngineStats:
-        """A sample waits until its first token. The pages are the workers', and show in their status."""
+        """The router's stats. A sample waits until its first token, and pages show in the workers' status."""
         with self._lock:
             begun = [bool(tokens) for routed in self._open for tokens in list(routed.tokens.values())]
             return EngineStats(
@@ -86,7 +86,7 @@ class Router:
             )
 
     async def readings(self) -> Readings:
-        """With what only the workers know, summed. KV counts once, where it arrives."""
+        """The metrics, with what only the workers know summed. KV counts once, where it arrives."""
         statuses = await self.registry.statuses()
         stats = dataclasses.replace(
             self.stats(),
@@ -101,7 +101,7 @@ class Router:
         return Readings(stats, self.info.memory.weight_bytes, compilations, moved)
 
     def warm_up(self) -> None:
-        """Waits for workers, which compile before they report that they serve."""
+        """Wait for workers, which compile before they report that they serve."""
         self.registry.assembled.result()
 
     def close(self) -> None:

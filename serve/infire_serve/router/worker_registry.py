@@ -1,4 +1,4 @@
-"""Follows the workers' health, and lets only those serve that belong together. Lives on the router's loop."""
+"""Follows the workers' health on the router's event loop, and lets only those serve that belong together."""
 
 import asyncio
 import concurrent.futures
@@ -30,7 +30,10 @@ STATUS_SECONDS = 2.0
 
 
 class WorkerRegistry:
-    """`assembled` is done once each pool has a worker. Until then, a worker that does not belong fails it."""
+    """The workers.
+
+    `assembled` is done once each pool has one; until then, one that does not belong fails it.
+    """
 
     identity: pb.Identity  # these two come with the first worker
     info: EngineInfo
@@ -57,7 +60,7 @@ class WorkerRegistry:
         return worker_pb2_grpc.WorkerStub(self.channels[member])
 
     async def follow(self, folder: Path, on_silence: Callable[[Member, float], None]) -> None:
-        """Until it is cancelled. The model's text files are put into `folder`.
+        """Poll the workers until cancelled. The model's text files are put into `folder`.
 
         `on_silence` learns, again and again, for how many seconds a worker has not answered.
         """
@@ -69,7 +72,7 @@ class WorkerRegistry:
         await asyncio.gather(*(self._follow(member, role) for member, role in members))
 
     async def statuses(self) -> list[tuple[Member, pb.StatusResponse, bool]]:
-        """The latest of every process so far, so that sums of counts never fall, and whether it is fresh."""
+        """The latest status of every process so far, so that sums never fall, and whether it is fresh."""
 
         async def ask(member: Member) -> str | None:
             with contextlib.suppress(grpc.aio.AioRpcError):
@@ -112,7 +115,7 @@ class WorkerRegistry:
             await asyncio.sleep(POLL_SECONDS)
 
     async def _examine(self, member: Member, role: str) -> None:
-        """Asks who it is every time, since another process may have taken the port between two polls."""
+        """Check a worker's health and identity: another process may have taken its port between polls."""
         health: Any = health_pb2_grpc.HealthStub(self.channels[member])
         metadata = self.credentials.metadata
         try:
@@ -160,7 +163,7 @@ class WorkerRegistry:
             )
 
     def _sum_up(self) -> None:
-        """While a pool is empty, the last figures stand."""
+        """Sum the workers' figures into `info`. While a pool is empty, the last ones stand."""
         if self.failure:
             return
         prefill, decode = (
@@ -190,5 +193,5 @@ class WorkerRegistry:
 
 
 def _gist(problem: str | None) -> str | None:
-    """Without gRPC's details, which change from poll to poll."""
+    """A problem without gRPC's details, which change from poll to poll."""
     return problem and problem.partition(": ")[0]

@@ -1,4 +1,4 @@
-"""The gRPC door: our services, with standard health and reflection, behind the API key."""
+"""The gRPC server: our services, with standard health and reflection, behind the API key."""
 
 import logging
 from collections.abc import Awaitable, Callable, Sequence
@@ -19,7 +19,7 @@ logger = logging.getLogger("infire_jax")
 
 
 class GrpcDoor:
-    """Lives on the server's loop. Services are added to `server` before `start`."""
+    """The gRPC server, used only on its event loop. Services are added to `server` before `start`."""
 
     def __init__(self, keys: Sequence[str], is_worker: bool) -> None:
         options = links.WORKER_OPTIONS if is_worker else links.SERVER_OPTIONS
@@ -28,7 +28,7 @@ class GrpcDoor:
         logging.getLogger("grpc._cython.cygrpc").addFilter(_is_a_fault)
 
     async def start(self, names: list[str], host: str, port: int, certificate: Certificate | None) -> int:
-        """Returns the port that was really bound."""
+        """Start to listen, and return the port that was really bound."""
         self._names, address = names, addresses.join(host, port)
         for probe in addresses.listen(host, port):  # gRPC does not say why a bind failed
             probe.close()
@@ -55,7 +55,7 @@ class GrpcDoor:
 
 
 def _is_a_fault(record: logging.LogRecord) -> bool:
-    """A send to a caller that has left can fail before gRPC learns why, and gRPC then logs a traceback.
+    """Whether a record is worth logging. gRPC logs a traceback for a failed send to a caller that has left.
 
     A handler cannot catch them all, since the last send comes after it has returned.
     """

@@ -1,4 +1,4 @@
-"""The RPCs of `infire.v1.Inference`: a skin over one `TextEngine`."""
+"""The RPCs of `infire.v1.Inference`: a thin layer over one `TextEngine`."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ def model_info(text_engine: TextEngine) -> pb.ModelInfoResponse:
 
 
 class InferenceService(inference_pb2_grpc.InferenceServicer):
-    """gRPC cancels a handler's task when its call is cancelled or expires, which ends the generation."""
+    """Serves `Inference`. gRPC cancels the task of a cancelled or expired call, which ends the generation."""
 
     def __init__(self, keys: Sequence[str] = ()) -> None:
         self._keys = keys

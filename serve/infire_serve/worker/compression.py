@@ -35,7 +35,7 @@ class Links:
         self._by_host: dict[str, Link] = {}
 
     def to(self, peer: str) -> Link:
-        """`peer` is as gRPC names it, such as "ipv6:%5B::1%5D:4711"."""
+        """The link to a `peer`, which is named as by gRPC, such as "ipv6:%5B::1%5D:4711"."""
         host = urllib.parse.unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
         # Within one machine, a write waits only for a busy processor, which coding would load further.
         local = self._mode == "auto" and ipaddress.ip_address(host).is_loopback

@@ -1,4 +1,4 @@
-"""A decode worker's side of one request: the router's orders come in, and reports go out."""
+"""One request on a decode worker: the router's commands come in, and reports go out."""
 
 import asyncio
 import itertools
@@ -39,7 +39,7 @@ class Decoding:
             listening.cancel()
 
     async def _write_reports(self) -> bool:
-        """All that are waiting, as one message. Returns whether the call goes on."""
+        """Write all waiting reports as one message, and return whether the call goes on."""
         items = [await self._outbox.get(), *(self._outbox.get_nowait() for _ in range(self._outbox.qsize()))]
         merged = pb.DecodeReport()
         for item in items:

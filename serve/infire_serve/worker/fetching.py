@@ -1,4 +1,4 @@
-"""A decode worker's side of one transfer: asks the router for the KV, and again if that fails.
+"""One KV transfer on a decode worker: asks the router for the KV, and again if that fails.
 
 The router either passes the KV on itself, or names one of this worker's own `Sources`.
 """
@@ -70,7 +70,7 @@ class Supply:
 
 
 class RemoteTransfer:
-    """A `Transfer`. It tries for as long as the router offers sources; the router knows when to give up."""
+    """A `Transfer` from a prefill worker. It tries for as long as the router offers sources."""
 
     def __init__(
         self, job: PrefillJob, number: int, intake: Intake, report: Callable[[pb.DecodeReport], None]
@@ -126,7 +126,7 @@ class RemoteTransfer:
         return self._intake.sources.prefill(source, worker_wire.pack_job(self._job, self._intake.identity))
 
     def _blocks(self, call: Any) -> Generator[KVBlock, None, Prefilled]:
-        """Moves the job's start on with each sound block, so that another source sends only the rest."""
+        """Yield a call's blocks. Each moves the job's start, so another source sends only the rest."""
         layout, length = self._intake.layout, len(self._job.token_ids)
         packer, self._call = BlockPacker(layout), call
         most_bytes = 2 * block_bytes(layout) + SCORE_BYTES * length

@@ -1,4 +1,4 @@
-"""A block of a large model exceeds what a server takes in one message, so it travels in parts."""
+"""Splits messages into parts, since a large model's block exceeds what a server takes in one."""
 
 from collections.abc import Iterable, Iterator
 

@@ -1,4 +1,4 @@
-"""A prefill worker's side of one transfer."""
+"""One KV transfer on a prefill worker."""
 
 import asyncio
 import time
@@ -20,7 +20,7 @@ from infire_serve.worker.traffic import Traffic
 
 
 class Sending:
-    """To the supervisor it is a request that wants no token, and ends when its last block is on its way."""
+    """Sends a job's KV. To the supervisor it is a request for no token, which ends with its last block."""
 
     def __init__(self, engine: Engine, job: PrefillJob, link: Link, traffic: Traffic) -> None:
         self._engine, self._job, self._link, self._traffic = engine, job, link, traffic
@@ -55,7 +55,7 @@ class Sending:
             call_on(self._loop, self._failure.set_result, event)
 
     async def _write_all(self, thread: ThreadPoolExecutor, context: Context) -> None:
-        """Packs a block while the one before is written. A slow reader holds up the write, and the engine."""
+        """Write each block while the next is packed. A slow reader holds up the write, and the engine."""
         ahead = asyncio.wrap_future(thread.submit(self._pack_next))
         try:
             while True:

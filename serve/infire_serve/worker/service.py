@@ -46,7 +46,7 @@ class _Loaded:
 
 
 class WorkerService(worker_pb2_grpc.WorkerServicer):
-    """gRPC cancels a handler's task when its caller cancels or is lost, which frees the pages."""
+    """Serves `Worker`. gRPC cancels the task of a caller that cancels or is lost, which frees the pages."""
 
     def __init__(self, kv_compression: str = "auto", sources: Sources | None = None) -> None:
         self._links, self._sources = Links(kv_compression), sources or Sources()

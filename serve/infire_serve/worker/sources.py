@@ -22,7 +22,7 @@ class _Connection:
 
 
 class Sources:
-    """Safe from any thread."""
+    """The connections to the allowed prefill workers. Safe from any thread."""
 
     def __init__(self, allowed: Sequence[str] = (), credentials: Credentials | None = None) -> None:
         self.allowed = [addresses.check(address) for address in allowed]
@@ -37,7 +37,7 @@ class Sources:
 
     @contextlib.contextmanager
     def prefill(self, address: str, job: pb.PrefillRequest) -> Iterator[Any]:
-        """Gives the call. A channel that failed is dropped: its backoff would refuse a restarted worker."""
+        """Open a call. A channel that failed is dropped: its backoff would refuse a restarted worker."""
         self.check(address)
         with self._lock:
             if address not in self._current:
@@ -61,7 +61,7 @@ class Sources:
                 connection.channel.close()
 
     def close(self) -> None:
-        """Those in use close when their transfers end."""
+        """Close the idle channels. Those in use close when their transfers end."""
         with self._lock:
             idle = [connection for connection in self._current.values() if not connection.users]
             self._current.clear()

@@ -13,7 +13,7 @@ class Traffic:
         self._layout, self._lock = layout, threading.Lock()
 
     def count(self, block: pb.KVBlock) -> int:
-        """Returns its size on the wire."""
+        """Count a block, and return its size on the wire."""
         size = sum(map(len, block.pieces))
         with self._lock:
             self.kv_bytes += plain_bytes(self._layout, block)

@@ -30,7 +30,7 @@ def unsupported() -> str | None:
 
 @dataclasses.dataclass(frozen=True)
 class CpuAttention(PagedAttention):
-    """On one path, a token's result has the same bits in any batch, in prefill and in decode."""
+    """Paged attention in C++. On one path, a token has the same bits in any batch, prefill or decode."""
 
     page_size: int = dataclasses.field(default=16, init=False)  # as in attention.h
     path: str = "portable"

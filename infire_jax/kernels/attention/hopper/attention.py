@@ -17,7 +17,10 @@ OLDEST_JAX = (0, 11, 2)  # that compiles the kernels; interpreting them takes 0.
 
 @dataclasses.dataclass(frozen=True)
 class HopperAttention(PagedAttention):
-    """Queries and softmax weights are rounded to the pool's dtype for the tensor cores. Sums are float32."""
+    """Paged attention in Pallas.
+
+    Queries and softmax weights are rounded to the pool's dtype; sums are float32.
+    """
 
     page_size: int = PAGE_SIZE
     interpret: bool = False  # in Pallas's interpreter, on any device, with race detection
@@ -50,7 +53,7 @@ class HopperAttention(PagedAttention):
         return None
 
     def pool(self, pages: int, kv_heads: int, head_dim: int, dtype: np.dtype) -> jax.ShapeDtypeStruct:
-        """Held in its own dtype: a bitcast in front of a kernel may copy the pool."""
+        """One layer's pool, in its own dtype: a bitcast in front of a kernel may copy it."""
         return jax.ShapeDtypeStruct((pages, kv_heads, self.parts, self.page_size, head_dim), dtype)
 
     def store(self, k: Array, v: Array, pool: Array, batch: Batch) -> Array:

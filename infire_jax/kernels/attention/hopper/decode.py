@@ -30,7 +30,7 @@ SMALLEST_SHARE = 2  # pages; below this a block only adds to the merge
 
 
 class DecodePlan(NamedTuple):
-    """A place is an index into the line of live pages."""
+    """Each block's share of the live pages. A place is an index into their line."""
 
     block_places: Int[Array, " blocks+1"]  # where each block's share starts
     block_first_seqs: Int[Array, " blocks"]

@@ -104,7 +104,7 @@ def plan_decode(
 def merge_splits(
     partials: Float[Array, "splits *rows dim"], log_totals: Float[Array, "splits *rows"]
 ) -> Float[Array, "*rows dim"]:
-    """Where a row saw no key in a split, `log_totals` is -inf and the partial result may be anything."""
+    """Merge each row's splits. Where it saw no key, `log_totals` is -inf and the partial may be anything."""
     weights = jnp.exp2(log_totals - log_totals.max(0, initial=LOWEST))[..., None]
     total = weights.sum(0)
     return jnp.where(weights == 0, 0, weights * partials).sum(0) / jnp.where(total == 0, 1, total)

@@ -33,7 +33,7 @@ class Ring(NamedTuple):
 
 
 class Relay(NamedTuple):
-    """One step of the softmax, on its way from the leader to the follower."""
+    """One step of the softmax, in shared memory on its way from the leader to the follower."""
 
     weights: Ref
     peak: Ref

@@ -44,7 +44,7 @@ def load(source: Ref, layout: Any, *, optimized: bool = True) -> Array:
 
 
 def load_queries(queries: Ref, row: Int[Array, ""]) -> Float[Array, "rows dim"]:
-    """Ordinary loads, since a swizzled copy could only start at every eighth row."""
+    """Load queries with ordinary loads, since a swizzled copy could only start at every eighth row."""
     return load(queries.at[pl.ds(row, ROWS)], TILE, optimized=False)
 
 
@@ -108,7 +108,7 @@ class Softmax(NamedTuple):
         return Softmax(peak, total, self.out * _across(jnp.exp2(self.peak - peak), self.out))
 
     def mix(self, weights: Float[Array, "rows keys"] | Ref, values: Ref) -> "Softmax":
-        """Both are free on return: `run_state` waits for the wgmma."""
+        """Add the weighted values. Both are free on return: `run_state` waits for the wgmma."""
         rounded = weights if weights.dtype == values.dtype else weights.astype(values.dtype)
         out = pl.run_state(lambda out: plgpu.wgmma(out, rounded, values))(plgpu.ACC.init(self.out))
         return self._replace(out=out)
