@@ -1,1 +1,1 @@
-"""Everything between a caller and the token engine, shared by every front door. Importing it needs no JAX."""
+"""Everything between a caller and the token engine, shared by all entry points. It needs no JAX."""

@@ -20,7 +20,7 @@ _Prepared = TypeVar("_Prepared")
 
 
 class ChatOptions(TypedDict, total=False):
-    """As in a request to OpenAI's chat completions."""
+    """The options of a chat, as in a request to OpenAI's chat completions."""
 
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
@@ -146,7 +146,7 @@ class BlockingApi(abc.ABC, Generic[_Prepared]):
 
     @abc.abstractmethod
     def _start(self, prepared: _Prepared, deliver: Callable[[Result | Exception], None]) -> Running:
-        """Return at once, and deliver the whole result or an error later, from any thread."""
+        """Start a request without waiting. Its result or an error is delivered later, from any thread."""
 
     @abc.abstractmethod
     def _stream(self, prepared: _Prepared) -> Generator[Result, None, None]: ...

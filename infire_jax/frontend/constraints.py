@@ -1,4 +1,4 @@
-"""What a request asks of the form of its reply: a structure, calls, or either."""
+"""What a request asks of the form of its reply: a constraint, calls, or either."""
 
 import contextlib
 import dataclasses
@@ -58,7 +58,7 @@ class Calling:
         )
 
     def grammar(self, structure: str | None, compile_: Callable[[str], _Compiled]) -> _Compiled | None:
-        """None where nothing is promised of the calls, so that the model writes as it would.
+        """The grammar of a reply with calls, or None where nothing is promised of them and the model is free.
 
         A function that is not strict is offered under any schema, so a call of it that is required follows
         as much of that schema as can be enforced.

@@ -18,7 +18,7 @@ Deliver: TypeAlias = Callable[[Result | Exception], None]
 
 
 class Generation:
-    """Starts at once, and delivers a delta for each token or else one whole result.
+    """A running request, which starts at once and delivers a delta for each token or else one whole result.
 
     The text is made on the engine's thread. That takes microseconds, and lets a stop string free its
     sample at once, however slowly the caller reads.
@@ -136,7 +136,7 @@ class _Sample:
         )
 
     def _read(self, event: TokenEvent) -> tuple[Piece, Ending | None]:
-        """Stop strings see only the text of the answer, so none ends the thinking or cuts a call in two."""
+        # Stop strings see only the text of the answer, so none ends the thinking or cuts a call in two.
         token, reason = event.token_id, event.finish_reason
         pieces = [] if token is None or token in self._sampling.stop_ids else [self.reader.push(token)]
         if reason:
@@ -152,6 +152,6 @@ class _Sample:
         return whole, "tool_calls" if calls and reason == "stop" else reason
 
     def _call_id(self, sample: int, index: int) -> str:
-        """A seed repeats it with the reply. The prompt tells the turns of a seeded conversation apart."""
+        """A call's id. A seed repeats it, and the prompt tells a seeded conversation's turns apart."""
         facts = (self._sampling.seed, self._request.prompt_ids, sample, index)
         return f"call_{hashlib.blake2b(repr(facts).encode(), digest_size=12).hexdigest()}"

@@ -97,7 +97,7 @@ def given(params: SamplingParams) -> dict[str, Any]:
 
 
 def structures(params: SamplingParams) -> list[str]:
-    """The fields that ask for a structure."""
+    """The names of the constraint fields that are set."""
     return [name for name in STRUCTURES if getattr(params, name) not in (None, False)]
 
 

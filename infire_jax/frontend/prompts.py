@@ -35,7 +35,7 @@ Prompt: TypeAlias = str | tuple[int, ...] | Chat
 
 
 def read_prompt(value: Any) -> Prompt:
-    """Text or token ids."""
+    """Check a prompt of text or token ids."""
     value = values.plain(value)
     with values.blaming("prompt"):
         if isinstance(value, str):
@@ -57,7 +57,7 @@ def read_chat(
     add_generation_prompt: Any = None,
     continue_final_message: Any = None,
 ) -> Chat:
-    """Each argument as in a request to OpenAI's chat completions."""
+    """Check a chat. Each argument is as in a request to OpenAI's chat completions."""
     with values.blaming("messages"):
         if not values.is_list(value) or not value:
             values.refuse("a chat", 'a list of messages such as {"role": "user", "content": "Hello"}', value)
@@ -149,7 +149,7 @@ def _read_content(name: str, content: Any) -> str | list[dict[str, str]]:
 
 
 def _read_call(name: str, call: Any) -> dict[str, Any]:
-    """Most templates expect the arguments as a dict, and some as the text that was written."""
+    # Most templates expect the arguments as a dict, and some as the text that was written.
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or call.get("type") not in (None, "function"):
         values.refuse(name, '{"id": ..., "function": {"name": ..., "arguments": ...}}', call)

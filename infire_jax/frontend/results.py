@@ -27,7 +27,7 @@ class ToolCall:
     arguments: str
 
     def to_dict(self) -> dict[str, Any]:
-        """As in an assistant message's `tool_calls`."""
+        """The call as an entry of an assistant message's `tool_calls`."""
         function = {"name": self.name, "arguments": self.arguments}
         return {"id": self.id, "type": "function", "function": function}
 
@@ -67,7 +67,7 @@ class Output:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Usage:
-    """The prompt counts once and the completions together.
+    """A request's token counts: the prompt once, and the completions together.
 
     Cached tokens are among the prompt's, and those of the reasoning among the completions'.
     """

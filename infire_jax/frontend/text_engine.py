@@ -1,4 +1,4 @@
-"""A token engine together with its tokenizer and validator: what every front door is a skin over."""
+"""A token engine together with its tokenizer and validator, which every entry point wraps."""
 
 import functools
 import hashlib
@@ -17,19 +17,19 @@ class TextEngine:
 
     @property
     def validator(self) -> Validator:
-        """Made anew, since a router's max_model_len follows its workers."""
+        """A validator, made anew since a router's max_model_len follows its workers."""
         info = self.engine.info
         return Validator(self._tokenizer, self._defaults, info.vocab_size, info.max_model_len)
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        """Of the weights, the adapter and the chat template: a reply's `system_fingerprint`."""
+        """A reply's `system_fingerprint`: a hash of the weights, the adapter and the chat template."""
         parts = f"{self.engine.info.fingerprint} {self._tokenizer.template_digest}"
         return f"fp_{hashlib.sha256(parts.encode()).hexdigest()[:16]}"
 
     @classmethod
     def around(cls, engine: TokenEngine, chat_template: str | None = None) -> "TextEngine":
-        """`chat_template` is the source of a template that replaces the model's own."""
+        """Wrap an engine. `chat_template` is the source of a template that replaces the model's own."""
         folder = engine.info.folder
         return cls(engine, Tokenizer(folder, chat_template), read_model_defaults(folder))
 

@@ -1,4 +1,4 @@
-"""From a prompt to its token ids, and the refusal of one that is far too long before that work is done."""
+"""Tokenizes a prompt, and refuses one that is far too long before that work is done."""
 
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ class Tokenized(NamedTuple):
 
 
 def tokenize(tokenizer: Tokenizer, prompt: Prompt, add_special_tokens: bool | None = None) -> Tokenized:
-    """By default a text gets the tokenizer's BOS, and a chat only what its template writes."""
+    """A prompt's ids. By default a text gets the tokenizer's BOS, and a chat what its template writes."""
     if isinstance(prompt, tuple):
         return Tokenized(prompt)
     if isinstance(prompt, str):
@@ -31,7 +31,7 @@ def tokenize(tokenizer: Tokenizer, prompt: Prompt, add_special_tokens: bool | No
 
 
 def conversation(chat: Chat) -> Conversation:
-    """Under the tool_choice "none" the model is not told of the tools, so that it tries no call."""
+    """The chat for the template. Under the tool_choice "none" it has no tools, so the model tries no call."""
     tools = chat.tools.offered if chat.tools and chat.tools.callable else ()
     return Conversation(
         chat.messages, tools, chat.variables, chat.add_generation_prompt, chat.continue_final_message
@@ -39,7 +39,7 @@ def conversation(chat: Chat) -> Conversation:
 
 
 def refuse_hopeless(tokenizer: Tokenizer, prompt: Prompt, max_model_len: int) -> None:
-    """Tokenizing megabytes only to count them would take seconds. This takes about twice the context."""
+    """Refuse a prompt that is far too long, after about twice the context: megabytes would take seconds."""
     if isinstance(prompt, tuple):
         return
     size = len(prompt) if isinstance(prompt, str) else sum(map(_characters, prompt.messages))
@@ -60,7 +60,7 @@ def _characters(message: Message) -> int:
 
 
 def _overflows(tokenizer: Tokenizer, prompt: str | Chat, max_model_len: int) -> bool:
-    """A cut changes the count by a few tokens, which the factor of two more than allows for."""
+    # A cut changes the count by a few tokens, which the factor of two more than allows for.
     if isinstance(prompt, Chat):
         text, stand_ins = tokenizer.render(conversation(prompt))
         prompt = stand_ins.restore(text)

@@ -16,7 +16,7 @@ _NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 
 @dataclasses.dataclass(frozen=True)
 class Tools:
-    """`offered` goes to the chat template as the caller wrote it."""
+    """A chat's tools. `offered` goes to the chat template as the caller wrote it."""
 
     offered: tuple[dict[str, Any], ...]
     choice: Literal["none", "auto", "required"] = "auto"

@@ -31,7 +31,7 @@ _LEAST_TOP_P = 1e-30  # keeps only the likeliest token, as any smaller value wou
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """A valid request. Its stop strings stay on this side, since the engine knows no text."""
+    """A valid request. Its stop strings stay in the front end, since the engine knows no text."""
 
     request: Request
     stop: tuple[str, ...]
@@ -57,9 +57,10 @@ class Validator:
         session: str = "",
         caller: str = "",
     ) -> Job:
-        """Raises `InvalidRequest`. Tokenizing and compiling take a while, so keep this off an event loop.
+        """Check a prompt and its parameters, or raise `InvalidRequest`.
 
-        `caller` is the API key that the request came with, if the server has keys.
+        It is slow, so keep it off an event loop. `caller` is the API key that the request came with, if the
+        server has keys.
         """
         with values.blaming("request_id"):
             request_id = values.label("request_id", request_id) or secrets.token_hex(8)
@@ -94,7 +95,7 @@ class Validator:
         return tokenizing.tokenize(self.tokenizer, prompt, add_special_tokens).ids
 
     def compile(self, source: str, sampling: Sampling) -> Grammar:
-        """From the `source` of a grammar that another process has made."""
+        """Compile a grammar from the `source` of a grammar that another process has made."""
         source, thinking = read_source(source)
         answer = self._compile(sampling, source)
         return AfterThinking(answer, thinking, self.tokenizer, self.vocab_size) if thinking else answer
@@ -190,5 +191,8 @@ class Validator:
 
 
 def _cache_scope(caller: str, salt: str) -> bytes:
-    """It cannot be worked out without the key, so not even a worker's other callers can name it."""
+    """A request's prefix-cache scope.
+
+    It takes the key to compute, so a worker's other callers cannot name it.
+    """
     return hashlib.sha256(json.dumps([caller, salt]).encode()).digest() if caller or salt else b""

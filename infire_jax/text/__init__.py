@@ -1,1 +1,1 @@
-"""Between text and token ids: tokenizers, chat templates, detokenizing and stop strings."""
+"""Converts between text and token ids: tokenizers, chat templates, detokenizing and stop strings."""

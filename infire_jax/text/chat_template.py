@@ -20,7 +20,7 @@ from infire_jax.errors import ConfigError, InvalidRequest
 
 
 class ChatTemplate:
-    """Compiled on first use, so that a model with a broken template still serves plain prompts."""
+    """A chat template, compiled on first use so that a model with a broken one still serves plain prompts."""
 
     def __init__(self, source: str | None, named_tokens: Mapping[str, str]) -> None:
         self.source = source
@@ -76,7 +76,7 @@ class _Refusal(Exception):
 
 
 class _DictFactory:
-    """Stands for `dict`. Through the type itself, `dict.update(message, ...)` would change any dict."""
+    """A stand-in for `dict`. Through the type itself, `dict.update(message, ...)` would change any dict."""
 
     def __call__(self, /, *arguments: Any, **items: Any) -> dict[Any, Any]:
         return dict(*arguments, **items)
@@ -86,7 +86,7 @@ class _DictFactory:
 
 
 class _Namespace(jinja2.utils.Namespace):
-    """Holds no name that begins with an underscore, since Python and Jinja would call such attributes."""
+    """A namespace without names that begin with an underscore, which Python and Jinja would call."""
 
     def __init__(self, /, *arguments: Any, **items: Any) -> None:
         super().__init__()
@@ -121,7 +121,7 @@ def _to_json(
     separators: Any = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    """The `tojson` filter. Jinja's own sorts keys and escapes HTML, which no model was trained on."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

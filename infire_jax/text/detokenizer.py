@@ -7,10 +7,10 @@ from infire_jax.text.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    """Gives whole characters only. Bytes that can never form one become U+FFFD."""
+    """Turns tokens into whole characters. Bytes that can never form one become U+FFFD."""
 
     def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int] = (), verbatim: bool = False) -> None:
-        """`verbatim` keeps a first space whatever the prompt, as a grammar has counted on it."""
+        # `verbatim` keeps a first space whatever the prompt, as a grammar has counted on it.
         self._tokenizer = tokenizer
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         # After a prompt with any text, a leading space is a real one: "is" + " Paris".

@@ -26,7 +26,7 @@ class Marks(NamedTuple):
 
 
 def find_marks(shape: Shape, added_tokens: Collection[str], response_template: Any) -> Marks | None:
-    """`response_template` is transformers' description of a reply, where tokenizer_config.json has one."""
+    """The marks around thinking. `response_template` is tokenizer_config.json's description of a reply."""
     question = said("user", "probe_question")
 
     def turn(*messages: dict[str, Any]) -> str:

@@ -19,7 +19,7 @@ class Piece(NamedTuple):
 
 
 class ReplyReader:
-    """Calls are read only from the answer, so one that is drafted while thinking stays thinking."""
+    """Splits a reply into thinking, text and calls. A call that is written while thinking stays thinking."""
 
     def __init__(
         self,

@@ -77,7 +77,7 @@ def _code(config: dict[str, Any]) -> str | None:
 
 
 def _chat_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
-    """Files of their own replace all that the configuration has."""
+    """The chat templates. Files of their own replace all that the configuration has."""
     files = {
         name: folder / file for file, name in reversed(TEMPLATE_FILES.items()) if (folder / file).is_file()
     }

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 
 class StopStrings:
-    """The first match to be complete wins, so the cut does not depend on how the text was split."""
+    """Finds stop strings. The first complete match wins, so the cut does not depend on how text was split."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops

@@ -36,7 +36,7 @@ class Thinking:
 
 
 def thinking_after(tokenizer: Tokenizer, chat: Conversation, prompt: str) -> Thinking | None:
-    """For the reply to a chat, whose rendered text is `prompt`. None if all of that reply is answer."""
+    """The form of the thinking in the reply to a rendered chat, or None if all of that reply is answer."""
     if (marks := tokenizer.thinking_marks) is None:
         return None
     begun = text_of(chat.messages[-1]).strip() if chat.continue_final_message else ""

@@ -31,7 +31,7 @@ class Rendered(NamedTuple):
 
 
 class Tokenizer:
-    """`chat_template` is the source of a template that replaces the model's own."""
+    """A model's tokenizer. `chat_template` is the source of a template that replaces the model's own."""
 
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
         self._settings = settings = read_settings(folder)
@@ -64,7 +64,7 @@ class Tokenizer:
         return self.encode_rendered(self.render(Conversation([dict(message) for message in messages])))
 
     def render(self, chat: Conversation, stand_ins: StandIns | None = None) -> Rendered:
-        """Texts that are to be compared or joined need the same `stand_ins`."""
+        """Render a chat. Texts that are to be compared or joined need the same `stand_ins`."""
         template = self.tool_template if chat.tools else self.chat_template
         stand_ins = stand_ins or StandIns([chat.data, template.source])
         writer = Writer(shape_of(template), detect(self.tool_template), self._control)
@@ -75,12 +75,12 @@ class Tokenizer:
         return str(self._control.escape_fragments(self._control.escape_names(text, stand_ins), stand_ins))
 
     def encode_rendered(self, rendered: Rendered) -> list[int]:
-        """The template writes every special token, so the tokenizer adds none."""
+        """A rendered chat's ids. The template writes every special token, so the tokenizer adds none."""
         return self._control.encode(*rendered)
 
     @functools.cached_property
     def thinking_marks(self) -> Marks | None:
-        """None if the model does not think."""
+        """The marks around the model's thinking, or None if it does not think."""
         declared = self._settings.config.get("response_template")
         return find_marks(shape_of(self.chat_template), self.added_ids, declared)
 
@@ -100,7 +100,7 @@ class Tokenizer:
 
     @functools.cached_property
     def longest_token(self) -> int:
-        """In characters."""
+        """The length of the longest token, in characters."""
         return max(map(len, self._inner.get_vocab()))
 
     @functools.cached_property
@@ -160,7 +160,7 @@ def _read(path: Path) -> tokenizers.Tokenizer:
 
 
 def _add_tokens(tokenizer: tokenizers.Tokenizer, settings: TokenizerSettings, source: str) -> None:
-    """Fine-tunes often declare their new tokens only in `tokenizer_config.json`."""
+    """Add the tokens of `tokenizer_config.json`, where fine-tunes often declare their new ones alone."""
     declared = dict(sorted(settings.added_tokens.items()))
     known = tokenizer.get_added_tokens_decoder()
     tokenizer.add_tokens([token for token_id, token in declared.items() if known.get(token_id) != token])

@@ -25,7 +25,7 @@ _SMALLEST_TEKKEN = 100_001  # tokens; Mistral's smaller vocabularies are Sentenc
 def apply_class(
     tokenizer: tokenizers.Tokenizer, settings: Mapping[str, Any], model: Mapping[str, Any]
 ) -> None:
-    """`settings` are those of tokenizer_config.json, and `model` those of config.json."""
+    """Change a tokenizer as its class does. `settings` is tokenizer_config.json, and `model` config.json."""
     kind = model.get("model_type")
     name = str(settings.get("tokenizer_class") or model.get("tokenizer_class") or "").removesuffix("Fast")
     if kind == "qwen2" or (not name and kind in ("qwen3", "qwen3_moe")):
@@ -45,7 +45,7 @@ def apply_class(
 
 
 def _as_llama(tokenizer: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
-    """Older files put a space after every special token too, which is right only under `legacy`."""
+    # Older files put a space after every special token too, which is right only under `legacy`.
     prefix = settings.get("add_prefix_space") in (None, True)
     scheme = "never" if not prefix else "always" if settings.get("legacy") else "first"
     tokenizer.normalizer = None

@@ -72,7 +72,10 @@ def detect(template: ChatTemplate) -> Dialect | None:
 
 @functools.lru_cache(maxsize=16)
 def _writes_calls(shape: Shape, call_format: CallFormat) -> bool:
-    """Granite 3's template passes over `tool_calls`, and DeepSeek-V3's opens only those of the first turn."""
+    """Whether a template shows calls.
+
+    Granite 3's skips them, and DeepSeek-V3's opens only the first turn's.
+    """
     exchange = _exchange(call_format)
     if shown := shape.shown(exchange * 2):
         return _count_calls(shown, call_format) >= 2

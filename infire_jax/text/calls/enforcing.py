@@ -22,14 +22,14 @@ def calls_grammar(
     required: bool,
     structure: str | None,
 ) -> str:
-    """`special` has the markers that are special tokens, and `schemas` each function's arguments.
+    """The grammar of a reply with calls. `special` has the special tokens, and `schemas` the arguments.
 
-    Unless a call is `required`, the reply may be the `structure` in its place. Where there is none it may be
+    Unless a call is `required`, the reply may be the `constraint` in its place. Where there is none it may be
     any text, also before the calls.
     """
 
     def text(whole: str) -> str:
-        """The lexer never goes back, so a call that begins as a reply in JSON may is cut where JSON is."""
+        # The lexer never goes back, so a call that begins as a reply in JSON may is cut where JSON is.
         pieces = [whole] if call_format.trigger else _JSON_TOKEN.findall(whole)
         return " ".join(map(rules.literal, pieces))
 

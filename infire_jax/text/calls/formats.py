@@ -17,7 +17,7 @@ def parts(pattern: str) -> list[str]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CallFormat:
-    """A reply's calls are `opening`, then each `call` with `separator` between them, then `closing`.
+    """How a family writes calls: `opening`, then each `call` with `separator` between them, then `closing`.
 
     The fields of `call` are `{name}`, `{arguments}`, `{id}`, `{number}` (the call's place), and `{object}`:
     a JSON object with the name, and with the arguments under `key`.
@@ -52,7 +52,7 @@ class CallFormat:
         return parts(self.call.replace("{object}", f'{{"name": "{{name}}", "{self.key}": {{arguments}}}}'))
 
     def call_id(self, given: str, name: str, number: int) -> str:
-        """An id that already has the template's form is kept."""
+        """A call's id in the template's form. One that already has that form is kept."""
         forms = {"given": ".*", "digest": "[A-Za-z0-9]{9}", "name": re.escape(name), "number": "[0-9]+"}
         if re.fullmatch(self.ids.format(**forms), given):
             return given

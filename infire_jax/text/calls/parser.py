@@ -14,7 +14,7 @@ _FIELDS = {"{name}": r"[\w.-]+", "{id}": r"\w+", "{number}": r"\d+"}
 
 
 class CallParser:
-    """Text flows until calls begin. From there on it is held, and read when the reply ends.
+    """Splits calls from a reply. Text flows until they begin; the rest is held, and read when the reply ends.
 
     Whatever is not plainly a call of one of the `names` stays text.
 
@@ -90,13 +90,13 @@ class CallParser:
         return "".join(texts).translate(self._no_signs), calls
 
     def _unfinished_trigger(self, text: str) -> int:
-        """Where one may be beginning; the text's end if none is."""
+        """Where a trigger may be beginning, or else the text's end."""
         tails = range(max(0, len(text) - max(map(len, self._triggers), default=0)), len(text))
         begun = (tail for tail in tails if any(each.startswith(text[tail:]) for each in self._triggers))
         return next(begun, len(text))
 
     def _read_wrapped(self, text: str, start: int) -> tuple[str, list[Call], int]:
-        """The wrapper holds the calls, or else holds text and has them after it. Gives that text too."""
+        """The calls in a wrapper, or after one that holds text, and that text too."""
         said, closed, _ = text[start:].partition(self._wrapper[1])
         calls, end = self._read_calls(text, start)
         if calls or not closed:
@@ -170,7 +170,10 @@ def _not_json(constant: str) -> NoReturn:
 
 
 class _Cursor:
-    """Each step passes over whitespace first, and raises `ValueError` where the text does not fit."""
+    """A place in a text.
+
+    Each step skips whitespace first, and raises `ValueError` where the text does not fit.
+    """
 
     _decoder = json.JSONDecoder(parse_int=str, parse_constant=_not_json)  # `int` refuses very many digits
 
@@ -185,7 +188,10 @@ class _Cursor:
         return found[1]
 
     def skip(self, literal: str) -> None:
-        """The text may end within it: a call whose last marker is cut short is still a call."""
+        """Pass over a marker.
+
+        The text may end within it: a call whose last marker is cut short is still a call.
+        """
         for character in "".join(literal.split()):
             self.match(rf"{re.escape(character)}|\Z")
 

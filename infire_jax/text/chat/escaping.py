@@ -41,7 +41,7 @@ class StandIns:
         return self.of(f"<{name}>")
 
     def undo_json_escapes(self, text: str) -> str:
-        """A template that writes JSON in ASCII escapes a stand-in, where it would not escape the original."""
+        """Undo a template's ASCII JSON escapes of stand-ins, where it would not escape the original."""
         for original, stand_in in self._by_original.items():
             escaped = stand_in if original.isascii() else json.dumps(original)[1:-1]
             text = text.replace(json.dumps(stand_in)[1:-1], escaped)
@@ -71,11 +71,11 @@ class ControlTokens:
         return self._name.findall(text)
 
     def escape_names(self, data: Any, stand_ins: StandIns) -> Any:
-        """Changes nothing else, so a template reads all other text as it was sent."""
+        """Escape control tokens' names and nothing else, so a template reads other text as it was sent."""
         return _map_strings(data, lambda text, _: self._name_start.sub(lambda m: stand_ins.of(m[0]), text))
 
     def escape_fragments(self, data: Any, stand_ins: StandIns) -> Any:
-        """Also whatever a template could make a name from, by joining texts or cutting words out of one."""
+        """Escape names, and whatever a template could make one from by joining texts or cutting words out."""
 
         def escape(text: str, key: str | None) -> str:
             if key == "name" and text and text in self._insides:  # for a template that adds the brackets

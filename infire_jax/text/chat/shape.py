@@ -128,7 +128,7 @@ class Shape:
         self._needs_content = "probe_value" not in self.shown([chat[0], chat[1] | {"content": None}])
 
     def _probe_tool_role(self, before: list[Message]) -> None:
-        """Granite 3.0 has another word for it, and passes over a role that it does not know."""
+        # Granite 3.0 has another word for it, and passes over a role that it does not know.
         for role in _TOOL_ROLES:
             for content in ("probe_result", [{"type": "text", "text": "probe_result"}]):
                 result = said(role, content, tool_call_id=_PROBE_ID)

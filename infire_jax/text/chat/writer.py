@@ -35,7 +35,7 @@ class Conversation:
 
 @dataclasses.dataclass(frozen=True)
 class Writer:
-    """Writes with one template. `dialect` is None if the model has no known form for calls."""
+    """Writes chats with one template. `dialect` is None if the model has no known form for calls."""
 
     shape: Shape
     dialect: Dialect | None
@@ -138,7 +138,7 @@ class Writer:
         return list(kept.values())
 
     def _with_text_before_calls(self, rendered: str, mark: str, texts: list[str]) -> str:
-        """Llama 3's and Mistral's templates show only the calls of a turn that also has text."""
+        # Llama 3's and Mistral's templates show only the calls of a turn that also has text.
         assert self.dialect
         *pieces, rest = rendered.split(mark)
         starts = [piece.rfind(self.dialect.format.trigger or "{") for piece in pieces]
@@ -173,7 +173,7 @@ def _renamed(call_or_tool: Mapping[str, Any], suffix: str) -> dict[str, Any]:
 
 
 def _up_to(text: str, mark: str) -> str:
-    """The mark has a space after it, which tells whether the template trims the end of a message."""
+    # The mark has a space after it, which tells whether the template trims the end of a message.
     before, found, after = text.rpartition(mark)
     if not found:
         raise InvalidRequest(

@@ -30,13 +30,13 @@ class _Tokens:
         return np.packbits(list(map(holds, self.symbols)), bitorder="little")
 
     def _spelling(self, rest: str) -> np.ndarray:
-        """Those that go on with the rest of a mark. One that a single token spells is not taken apart."""
+        """The tokens that go on with a mark. One that a single token spells is not taken apart."""
         if (whole := rest.lstrip(BLANK)) in self._known and len(whole) > 2:
             return self._where(lambda token: token == whole or (rest.startswith(token) and token.isspace()))
         return self._where(lambda token: rest.startswith(token) or token.startswith(rest))
 
     def _within_thinking(self, begun: str, closing: str, gap: bool) -> np.ndarray:
-        """All but those that would close it and begin the answer at once, out of the grammar's sight."""
+        """All tokens but those that close the thinking and also begin the answer, unseen by the grammar."""
         return self._where(lambda token: not (begun + token).partition(closing)[2].strip(BLANK * gap))
 
 
@@ -81,7 +81,7 @@ def read_source(source: str) -> tuple[str, Thinking | None]:
 
 
 class _Matcher:
-    """At the start both ways are open. `answer` is None once the reply can only be opening its thinking."""
+    """A place in thinking or answer. `answer` is None once the reply can only be opening its thinking."""
 
     def __init__(
         self, grammar: AfterThinking, splitter: Splitter, answer: GrammarMatcher | None, gap: int

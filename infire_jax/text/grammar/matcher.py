@@ -23,7 +23,10 @@ _stack_lock = threading.Lock()
 
 
 class CompiledGrammar:
-    """Compiling finds the first mask too, so that a grammar with no way to begin is refused here."""
+    """An llguidance grammar.
+
+    Compiling finds the first mask too, and refuses a grammar with no way to begin.
+    """
 
     def __init__(self, source: str, tokenizer: Tokenizer, vocab_size: int, stop_ids: Collection[int]) -> None:
         self.source, self._tokenizer = source, tokenizer  # the vocabulary calls back into it
@@ -82,7 +85,7 @@ def _compile(tokens: llguidance.LLTokenizer, source: str) -> llguidance.LLMatche
 
 
 def _refusal(error: str) -> InvalidRequest:
-    """Without the places and lines of a grammar that the caller never saw, and without advice on options."""
+    """llguidance's error as a refusal, without advice on options or lines that the caller never saw."""
     reason = re.split(r"\n\s*\d+ \| |<non-verbose/>|\. Enable '", error)[0]
     reason = re.sub(r"at \d+\(\d+\): |failed to compile JSON schema: ", "", reason)
     reason = reason.replace("NoExtensionBias", "no text fits it").replace(

@@ -1,4 +1,4 @@
-"""Each kind of structure as an expression in llguidance's dialect of Lark."""
+"""Each kind of constraint as an expression in llguidance's dialect of Lark."""
 
 import json
 from collections.abc import Iterable, Mapping

@@ -30,12 +30,12 @@ _LACKING = (
 
 
 def simplified(schema: Schema) -> Schema:
-    """Allows exactly the same values."""
+    """A simpler schema that allows exactly the same values."""
     return _rewrite(schema, _simplify)
 
 
 def loosened(schema: Schema, keep_patterns: bool) -> Schema:
-    """Allows more values, by leaving out what cannot be enforced."""
+    """A schema that allows more values, by leaving out what cannot be enforced."""
 
     def loosen(part: Schema) -> Schema:
         left_out = {*_LACKING, *(() if keep_patterns else ("pattern", "patternProperties", "multipleOf"))}

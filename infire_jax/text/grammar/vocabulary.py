@@ -14,7 +14,7 @@ _built: weakref.WeakKeyDictionary[Tokenizer, dict[int, llguidance.LLTokenizer]] 
 
 
 def vocabulary(tokenizer: Tokenizer, size: int) -> llguidance.LLTokenizer:
-    """Built on first use. It has an end token of its own, with the id `size`: stop ids differ by request."""
+    """llguidance's vocabulary, built once. Its end token has the id `size`: stop ids differ by request."""
     with _lock:
         by_size = _built.setdefault(tokenizer, {})
         if size not in by_size:

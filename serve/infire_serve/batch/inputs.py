@@ -45,7 +45,7 @@ def read_rows(path: str, kind: str | None, encoding: str, maker: RowMaker) -> It
 
 
 def _by_content(head: Sequence[str], prompt_name: str) -> str:
-    """A pipe has no suffix, and Excel calls its tab-separated UTF-16 files .txt."""
+    """Tell a file's kind by its content: a pipe has no suffix, and Excel calls its UTF-16 tables .txt."""
     filled = {number: line.strip() for number, line in enumerate(head, 1) if line.strip()}
     keyed = re.compile(rf'(?:\[?\s*\{{.*)?"(?:{re.escape(prompt_name)}|messages|body)"\s*:')
     if any(map(keyed.match, filled.values())) or all(line.startswith('{"') for line in filled.values()):

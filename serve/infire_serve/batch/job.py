@@ -28,7 +28,7 @@ class BatchJob:
         self._fingerprint: str | None = None  # of the answers so far
 
     def resume(self, retry_errors: bool) -> None:
-        """The output is changed only once all of it has proved to be this job's."""
+        """Take up an earlier run's output. It is changed only once all of it has proved to be this job's."""
 
         def standing_row(entry: Entry) -> Row | None:
             row = self._ledger.find(entry.custom_id)
@@ -55,7 +55,7 @@ class BatchJob:
             logger.info("%s already has %d of %d rows%s", self._output.name, self.done, self.rows, by)
 
     def record_bad_rows(self) -> None:
-        """First of all, so that a fault in the file shows before the model has loaded."""
+        """Record the invalid rows first, so that a fault in the file shows before the model has loaded."""
         for row in self._ledger.to_do(bad=True):
             self._record(row, 400, error_body(400, "invalid_row", str(row.problem)))
 
@@ -102,7 +102,7 @@ class BatchJob:
         self._model = None
 
     def _refuse_to_mix(self, fingerprint: str | None) -> None:
-        """Checked for every answer, since a server may be restarted with another model while a job waits."""
+        # Checked for every answer, since a server may be restarted with another model while a job waits.
         if self._fingerprint not in (None, fingerprint):
             raise ConfigError(
                 f"{self._output.name} has answers with the system_fingerprint {self._fingerprint}, but the "

@@ -36,7 +36,7 @@ class Ledger:
         return Row(*found) if found else None
 
     def mark_done(self, row: Row) -> bool:
-        """Whether it was still to do."""
+        """Mark a row as done, and return whether it was still to do."""
         return bool(self._execute("INSERT OR IGNORE INTO done VALUES (?)", (row.line,)).rowcount)
 
     def to_do(self, *, bad: bool) -> Iterator[Row]:

@@ -32,7 +32,7 @@ class Entry(NamedTuple):
 
 
 class OutputFile:
-    """A context manager, which keeps other jobs out of the file."""
+    """The open output, as a context manager that keeps other jobs out of the file."""
 
     def __init__(self, path: str) -> None:
         self.name = path
@@ -53,7 +53,7 @@ class OutputFile:
             os.fsync(self._file.fileno())
 
     def entries(self) -> Iterator[Entry]:
-        """Changes nothing. A last line that a kill has torn is left out."""
+        """Read the entries, and change nothing. A last line that a kill has torn is left out."""
         self._whole_bytes = 0
         with self._reporting():
             self._file.seek(0)
@@ -70,7 +70,7 @@ class OutputFile:
                 self._whole_bytes += len(text)
 
     def mend_end(self) -> None:
-        """Call it after all `entries` have been read."""
+        """Mend the file's last line. Call it after all `entries` have been read."""
         with self._reporting():
             if self._file.seek(0, os.SEEK_END) > self._whole_bytes:
                 logger.info("the last line of %s was cut short; its row will run again", self.name)
@@ -80,7 +80,7 @@ class OutputFile:
                 self._file.flush()
 
     def keep_only(self, keep: Callable[[Entry], bool]) -> None:
-        """By way of a copy, so that a kill leaves the old file or the new one."""
+        """Drop the other lines by way of a copy, so that a kill leaves the old file or the new one."""
         copy = self._path.with_name(f".{self._path.name}.infire-copy")
         with self._reporting(), contextlib.ExitStack() as on_failure:
             file = on_failure.enter_context(self._open_locked(copy))
@@ -143,7 +143,7 @@ def _read_entry(text: bytes) -> Entry | None:
 
 
 def _is_torn(text: bytes, first: bool) -> bool:
-    """After a power cut, some file systems have zeros where the last write should be."""
+    # After a power cut, some file systems have zeros where the last write should be.
     written = text.rstrip(b"\0")
     if first:
         return bool(written) and _OPENING.startswith(written[: len(_OPENING)])

@@ -32,7 +32,7 @@ class Row:
 
     @functools.cached_property
     def id(self) -> str:
-        """Tells a later run whether an answer belongs to this row. Outputs store it, so it cannot change."""
+        """The id that matches an answer to this row in a later run. Outputs store it, so it cannot change."""
         asked = {name: value for name, value in json.loads(self.body).items() if value is not None}
         canonical = json.dumps([self.custom_id, self.url, asked, self.problem], sort_keys=True)
         return ID_PREFIX + hashlib.sha256(canonical.encode()).hexdigest()[:24]
@@ -87,7 +87,7 @@ class RowMaker:
         return url, body
 
     def _plain(self, record: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-        """Such a record often comes from a data set, with a label or the like beside its prompt."""
+        # Such a record often comes from a data set, with a label or the like beside its prompt.
         prompt, body = record.pop(self.prompt_name, None), {}
         for name, value in record.items():
             if name != "prompt" and any(name in fields for fields in FIELDS.values()):

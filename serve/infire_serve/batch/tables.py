@@ -43,7 +43,7 @@ def column_name(cell: str) -> str:
 
 
 def table_rows(path: str, lines: Iterator[str], header: Header, maker: RowMaker) -> Iterator[Row]:
-    """`lines` are those below the header."""
+    """The rows of `lines`, which are those below the header."""
     used = {name: name for name in ("custom_id", *_COUNTS, *_FRACTIONS)}
     used[column_name(maker.prompt_name)] = maker.prompt_name
     for name in filter(None, header.names):
@@ -86,7 +86,7 @@ def _records(path: str, lines: Iterator[str], header: Header) -> Iterator[tuple[
 
 
 def _value(name: str, cell: str) -> Any:
-    """A cell that is no number stays text, for the front end to refuse."""
+    """A cell's value. One that is no number stays text, for the front end to refuse."""
     text = cell.strip()
     if name in _COUNTS and (whole := re.fullmatch(r"([-+]?[0-9]{1,20})(?:[.,]00?)?", text)):
         return int(whole[1])

@@ -60,7 +60,7 @@ def remote(address: str, credentials: Credentials) -> Iterator[Answer]:
 
 
 async def _awaited(call: Any) -> Any:
-    """In place of grpc.aio, which does not share a process well with a server's event loop."""
+    """Await a gRPC future, since grpc.aio does not share a process well with a server's event loop."""
     loop, done = asyncio.get_running_loop(), asyncio.Event()
     call.add_done_callback(lambda _: call_on(loop, done.set))
     try:

@@ -1,4 +1,4 @@
-"""The endpoints: from a body's bytes to the bytes of its answer."""
+"""The OpenAI endpoints, from a body's bytes to the bytes of its answer."""
 
 import asyncio
 import contextlib

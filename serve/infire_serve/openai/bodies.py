@@ -1,4 +1,4 @@
-"""Between a body and its bytes."""
+"""Converts a body to and from its bytes."""
 
 import json
 from typing import Any, TypeAlias
@@ -22,5 +22,5 @@ def parse(data: bytes) -> Body:
 
 
 def encode(body: Body) -> bytes:
-    """In ASCII, since some readers of a stream or a file also end a line at U+2028 or U+0085."""
+    """A body as ASCII, since some readers of a stream or a file also end a line at U+2028 or U+0085."""
     return json.dumps(body, separators=(",", ":")).encode()

@@ -41,7 +41,7 @@ _KINDS = {  # each before its base
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    """What is no `InfireError` is a fault of ours: it is logged, and the caller learns no more."""
+    """An error's status and body. Any but an `InfireError` is our fault: it is logged, and kept vague."""
     for kind, (status, code) in _KINDS.items():
         if isinstance(error, kind):
             return status, error_body(status, code, str(error), getattr(error, "param", None))

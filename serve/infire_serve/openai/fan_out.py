@@ -1,4 +1,4 @@
-"""The jobs of one request, which has one for each of its prompts, run side by side."""
+"""Runs the jobs of one request at once, one for each of its prompts."""
 
 import asyncio
 import collections

@@ -52,7 +52,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Fields:
-    """Those of one endpoint."""
+    """The fields of one endpoint."""
 
     passing: tuple[str, ...]
     neutral: Mapping[str, tuple[Any, ...]]

@@ -70,7 +70,10 @@ class Shapes:
         return named
 
     def _name(self, token_id: int) -> str:
-        """Part of a character is written as OpenAI does: U+FFFD would give many tokens one name."""
+        """A token's name.
+
+        Part of a character is written as at OpenAI: U+FFFD would give many tokens one name.
+        """
         data = self._tokenizer.token_bytes(token_id)
         if self._tokens_as_ids or not (data or (special := self._tokenizer.special_name(token_id))):
             return f"token_id:{token_id}"
@@ -97,7 +100,7 @@ class Offsets:
             return start
 
     def within(self, text: str, ids: Sequence[int]) -> Iterator[int]:
-        """For a prompt, whose text may spell out some of its special tokens."""
+        """The offsets in a prompt, whose text may spell out some of its special tokens."""
         for token_id in ids:
             yield min(self.push(token_id), len(text))
             if (name := self._tokenizer.special_name(token_id)) and text.startswith(name, self._end):

@@ -85,7 +85,7 @@ def spelling(param: str | None, body: Mapping[str, Any]) -> str | None:
 
 
 def _whole_if_so(value: Any) -> Any:
-    """To JSON, 16.0 is 16, and pandas writes it so where a column has gaps."""
+    """A whole float as an int. To JSON, 16.0 is 16, and pandas writes it so where a column has gaps."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
@@ -116,7 +116,7 @@ def _params(body: Mapping[str, Any], logprobs: int | None) -> SamplingParams:
 
 
 def _cache_salt(body: Mapping[str, Any]) -> Any:
-    """An application that names its users keeps them apart, with no salt of its own."""
+    # An application that names its users keeps them apart, with no salt of its own.
     if body.get("cache_salt", "") != "":
         return body["cache_salt"]
     names = [name for name in ("safety_identifier", "user") if body.get(name, "") != ""]
@@ -124,14 +124,14 @@ def _cache_salt(body: Mapping[str, Any]) -> Any:
 
 
 def _seed(seed: Any) -> Any:
-    """OpenAI's seeds have a sign, and to vLLM -1 means none."""
+    # OpenAI's seeds have a sign, and to vLLM -1 means none.
     if values.is_whole_number(seed) and -(2**63) <= seed < 0:
         return None if seed == -1 else seed % 2**64
     return seed
 
 
 def _logit_bias(biases: Any) -> Any:
-    """JSON's keys are strings. Those that are no number stay, for the front end to refuse by name."""
+    # JSON's keys are strings. Those that are no number stay, for the front end to refuse by name.
     if not isinstance(biases, Mapping):
         return biases
     return {int(key) if key.isdecimal() and len(key) < 20 else key: bias for key, bias in biases.items()}
