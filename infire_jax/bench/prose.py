@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pydoc_data.topics import topics
 
 CHARACTERS = 100_000
-STRAY_TOKENS = 3
+RANDOM_TOKENS = 3
 
 
 class Prose:
@@ -18,5 +18,5 @@ class Prose:
 
     def take(self, tokens: int) -> list[int]:
         passage = itertools.islice(itertools.cycle(self._ids), self._chance.randrange(len(self._ids)), None)
-        stray = self._chance.choices(self._ids, k=STRAY_TOKENS)
-        return list(itertools.islice(itertools.chain(stray, passage), tokens))
+        lead = self._chance.choices(self._ids, k=RANDOM_TOKENS)
+        return list(itertools.islice(itertools.chain(lead, passage), tokens))

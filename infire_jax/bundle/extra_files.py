@@ -16,10 +16,10 @@ def warn_of_extra_files(source: Checkpoint, fate: str) -> None:
     known = {path.partition("/")[0] for path in source.model_files}
     known |= {MANIFEST, WEIGHTS} if holds_bundle(source.folder) else {shard.name for shard in source.shards}
     names = (path.name for path in source.folder.iterdir())
-    strays = sorted(name for name in names if name not in known and name[0] != "." and name != "README.md")
-    if strays:
-        more = f" and {len(strays) - NAMED} more" * (len(strays) > NAMED)
-        listed = ", ".join(strays[:NAMED]) + more
+    extra = sorted(name for name in names if name not in known and name[0] != "." and name != "README.md")
+    if extra:
+        more = f" and {len(extra) - NAMED} more" * (len(extra) > NAMED)
+        listed = ", ".join(extra[:NAMED]) + more
         logger.warning("In %s, these are no part of the model and were %s: %s", source.folder, fate, listed)
 
 

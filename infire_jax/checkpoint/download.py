@@ -30,7 +30,7 @@ def snapshot_download(
     stopped, counting = threading.Event(), threading.Lock()
     downloaders: set[int] = set()
 
-    class Relay(tqdm):
+    class ProgressHook(tqdm):
         monitor_interval = 0  # tqdm would start a thread for each such class
         _instances: ClassVar[set[tqdm]] = set()  # apart from the bars that show, which have another lock
 
@@ -53,7 +53,7 @@ def snapshot_download(
                     on_bytes(int(n or 0))
 
     def run() -> None:
-        options: dict[str, Any] = {"allow_patterns": patterns, "tqdm_class": Relay, "dry_run": dry_run}
+        options: dict[str, Any] = {"allow_patterns": patterns, "tqdm_class": ProgressHook, "dry_run": dry_run}
         try:
             outcome.set_result(huggingface_hub.snapshot_download(repo, revision=revision, **options))
         except BaseException as error:

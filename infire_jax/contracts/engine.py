@@ -163,7 +163,7 @@ class EngineStats:
     stalled_seconds: float = 0.0  # since the turn now under way began; 0 while the loop waits for work
     prefix_cache_queries: int = 0  # prompt tokens looked up, once for each sample
     prefix_cache_hits: int = 0
-    drafts: int = 0  # runs of guessed tokens that were verified
+    drafts: int = 0  # runs of draft tokens that were verified
     draft_tokens: int = 0
     accepted_by_position: tuple[int, ...] = ()  # in a draft; empty without speculation
 

@@ -39,7 +39,7 @@ class KVLayout:
 class PrefillJob:
     request_id: str
     token_ids: tuple[int, ...]  # at least two
-    start: int  # the decode side holds the KV before this position, which begins a page
+    start: int  # the decode instance holds the KV before this position, which begins a page
     prompt_logprobs: int | None = None  # if set, score every token but the first
     cache_scope: bytes = b""  # that of the request
 

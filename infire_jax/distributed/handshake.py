@@ -14,11 +14,11 @@ from infire_jax.errors import ConfigError
 logger = logging.getLogger("infire_jax")
 
 HANDSHAKE_SECONDS = 5
-PATIENCE_SECONDS = 60  # for a host that greets others first
+PATIENCE_SECONDS = 60  # for a host that calls others first
 LONGEST_LINE = 1 << 16
 
 
-def greet(link: socket.socket, key: str, hello: dict[str, Any]) -> None:
+def shake_hands(link: socket.socket, key: str, hello: dict[str, Any]) -> None:
     """The caller's half of the handshake. It proves itself first, so a stranger gets nothing to crack."""
     challenge, ours = hear(link, PATIENCE_SECONDS).get("challenge"), secrets.token_hex()
     say(link, {**hello, "proof": proof(key, "caller", challenge), "challenge": ours})
@@ -26,12 +26,14 @@ def greet(link: socket.socket, key: str, hello: dict[str, Any]) -> None:
         raise ConfigError("the hosts differ in their API key; start each with the same")
 
 
-def callers(door: socket.socket, key: str, deadline: float) -> Iterator[tuple[socket.socket, dict[str, Any]]]:
+def callers(
+    server: socket.socket, key: str, deadline: float
+) -> Iterator[tuple[socket.socket, dict[str, Any]]]:
     """Accept the hosts that name a rank and have the key. Others, such as health probes, are dropped."""
     while (left := deadline - time.monotonic()) > 0:
-        door.settimeout(left)
+        server.settimeout(left)
         try:
-            link, (origin, *_) = door.accept()
+            link, (origin, *_) = server.accept()
         except OSError:
             continue
         if hello := welcome(link, key, origin):

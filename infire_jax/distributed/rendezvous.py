@@ -12,7 +12,7 @@ import time
 
 from infire_jax import addresses
 from infire_jax.distributed.group import Hosts
-from infire_jax.distributed.handshake import HANDSHAKE_SECONDS, callers, greet, hear, say
+from infire_jax.distributed.handshake import HANDSHAKE_SECONDS, callers, hear, say, shake_hands
 from infire_jax.errors import ConfigError
 
 logger = logging.getLogger("infire_jax")
@@ -52,23 +52,23 @@ def parse(coordinator: str, count: int, rank: int) -> tuple[str, int]:
 def convene(host: str, port: int, count: int, key: str, deadline: float) -> dict[int, socket.socket]:
     """Rank 0's part of the rendezvous: hear from every host, and tell them where to find each other."""
     links: dict[int, socket.socket] = {}
-    doors, refusal = {}, None
-    with listen(host, port) as door:
-        logger.info("host 0 of %d: waiting for the others on %s:%d", count, *door.getsockname()[:2])
-        for link, hello in callers(door, key, deadline):
+    peers, refusal = {}, None
+    with listen(host, port) as server:
+        logger.info("host 0 of %d: waiting for the others on %s:%d", count, *server.getsockname()[:2])
+        for link, hello in callers(server, key, deadline):
             if hello.get("count") != count:
                 refusal = (
                     f"host 0 expects {count} hosts, but host {hello['rank']} expects {hello.get('count')}"
                 )
             elif hello["rank"] in links:
                 refusal = f"two hosts have the rank {hello['rank']}"
-            links[-1 if refusal else hello["rank"]], doors[hello["rank"]] = link, hello.get("door")
+            links[-1 if refusal else hello["rank"]], peers[hello["rank"]] = link, hello.get("door")
             if refusal or len(links) == count - 1:
                 break
         else:
             missing = ", ".join(str(rank) for rank in range(1, count) if rank not in links)
             refusal = f"after {RENDEZVOUS_SECONDS} s there is still no host of rank {missing}"
-    answer = {"refusal": refusal, "meeting": secrets.token_hex(), "doors": doors}
+    answer = {"refusal": refusal, "meeting": secrets.token_hex(), "doors": peers}
     for link in links.values():
         with contextlib.suppress(OSError):  # one that has left is missed as soon as the group exists
             say(link, answer)
@@ -83,9 +83,9 @@ def attend(
     """Another rank's part of the rendezvous: call the hosts before it, and accept those after it."""
     logger.info("host %d of %d: waiting for the coordinator on %s:%d", rank, count, host, port)
     links = {0: call(host, port, deadline)}
-    with listen(links[0].getsockname()[0], 0) as door:
+    with listen(links[0].getsockname()[0], 0) as server:
         try:
-            greet(links[0], key, {"rank": rank, "count": count, "door": door.getsockname()[:2]})
+            shake_hands(links[0], key, {"rank": rank, "count": count, "door": server.getsockname()[:2]})
             answer = hear(links[0], RENDEZVOUS_SECONDS + HANDSHAKE_SECONDS)
         except ConfigError:
             raise
@@ -93,11 +93,11 @@ def attend(
             raise ConfigError(f"{host}:{port} is not, or no longer, waiting for hosts") from None
         if answer["refusal"]:
             raise ConfigError(answer["refusal"])
-        key += answer["meeting"]  # so that a host of another meeting is a stranger too
+        key += answer["meeting"]  # so that a host of another rendezvous is a stranger too
         for peer in range(1, rank):
             links[peer] = socket.create_connection(tuple(answer["doors"][str(peer)]), HANDSHAKE_SECONDS)
-            greet(links[peer], key, {"rank": rank})
-        later = callers(door, key, time.monotonic() + 2 * HANDSHAKE_SECONDS)
+            shake_hands(links[peer], key, {"rank": rank})
+        later = callers(server, key, time.monotonic() + 2 * HANDSHAKE_SECONDS)
         while len(links) < count - 1:
             link, hello = next(later, (None, {}))
             if link is None:

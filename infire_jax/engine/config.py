@@ -54,7 +54,7 @@ class EngineConfig:
         None, "the most tokens in a prompt and its reply (default: the model's)"
     )
     max_num_seqs: int = count(64, "the most sequences that run at once")
-    max_num_batched_tokens: int = count(512, "the most prompt tokens in one step")
+    max_num_batched_tokens: int = count(512, "the token budget of a step with prompt tokens")
     kv_cache_tokens: int | None = count(None, "tokens that the KV cache holds (default: by free memory)")
     cpu_threads: int | None = count(None, "threads for each CPU device (default: the cores, shared evenly)")
     cpu_devices: int | None = count(None, "virtual CPU devices, to try a sharding without GPUs")
@@ -65,7 +65,7 @@ class EngineConfig:
     )
     speculation: str | None = option(
         None,
-        "verify several guessed tokens a step: from the prompt and the reply so far, or from a draft model",
+        "verify several draft tokens a step: from the prompt and the reply so far, or from a draft model",
         choices=("ngram", "draft"),
     )
     draft_model: str | os.PathLike[str] | None = option(
@@ -73,10 +73,10 @@ class EngineConfig:
     )
     draft_revision: str | None = revision_of("the draft model")
     num_speculative_tokens: int | None = count(
-        None, f"the most tokens guessed for a sequence in one step (default: {SPECULATIVE_TOKENS})"
+        None, f"the most draft tokens for a sequence in one step (default: {SPECULATIVE_TOKENS})"
     )
     speculate: str = option(
-        "adaptive", "adaptive guesses only as far as it pays, by measurement", choices=("adaptive", "always")
+        "adaptive", "adaptive drafts only as far as it pays, by measurement", choices=("adaptive", "always")
     )
     lora: str | os.PathLike[str] | None = option(
         None, "a LoRA adapter in PEFT's format, as a folder or a Hugging Face id", metavar="ADAPTER"

@@ -42,7 +42,7 @@ class Loop:
         self._penalties, self._masks = Penalties(), Masks()
         self._in_flight: deque[PendingStep] = deque()
         self._commands: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._door = threading.Lock()  # no request slips in once the others have been turned away
+        self._open_lock = threading.Lock()  # no request slips in once the others have been failed
         self._open = True
         self._turns = 0
         self._turn_began: float | None = None
@@ -86,32 +86,32 @@ class Loop:
 
     def abort(self, error: Exception) -> None:
         """Fail open requests at once, from any thread: the engine's own may be stuck with a lost host."""
-        with self._door:
+        with self._open_lock:
             first, self._open = self._open, False
             self.failure = error if first else self.failure
         if first:
             logger.error(
                 "the engine stopped: %s", error, exc_info=None if isinstance(error, Unavailable) else error
             )
-        self._turn_away()
+        self._fail_open_requests()
         self._commands.put(lambda: None)
 
     def stop(self) -> None:
-        with self._door:
+        with self._open_lock:
             self._open = False
         self._commands.put(lambda: None)
         self._thread.join(STUCK_SECONDS if self.failure else None)
 
     def _enter(self, sequences: list[Sequence]) -> None:
-        with self._door:
+        with self._open_lock:
             if not self._open:
                 raise self._unavailable()
             self._entered.update(sequences)
             self._commands.put(lambda: self._scheduler.add(*sequences))
 
-    def _turn_away(self) -> None:
+    def _fail_open_requests(self) -> None:
         """Tell each open request, once, that the engine has stopped."""
-        with self._door:
+        with self._open_lock:
             requests = {(id(each.request), id(each.sink)): each for each in self._entered if not each.ended}
             self._entered.clear()
         for sequence in requests.values():
@@ -133,7 +133,7 @@ class Loop:
                 time.sleep(0.2)  # if a host was lost, its link tells it better than the collective did
             self.abort(error)
             self._runner.hosts.fail(error)
-        self._turn_away()
+        self._fail_open_requests()
         self._receivers.close()
         for sequence in [*self._scheduler.running, *self._scheduler.waiting]:
             self._scheduler.remove(sequence)
@@ -153,14 +153,14 @@ class Loop:
         """Launch a step before reading the oldest one, so that the devices work while the host does."""
         in_flight, most = self._in_flight, self._scheduler.limits.in_flight
         if len(in_flight) == most < len(self._runner.ranks):  # one more would not wait, but find a free stage
-            self._land(in_flight.popleft())
+            self._read_step(in_flight.popleft())
             return True
         step = self._plan()
         if step is None and not in_flight:
             return False
         pending = PendingStep(self._runner, step, in_flight[0] if in_flight else None) if step else None
         if pending is None or pending.feeds_on_oldest or len(in_flight) >= most:
-            self._land(in_flight.popleft())
+            self._read_step(in_flight.popleft())
         if pending is not None:
             pending.sample(self._penalties, self._masks)
             in_flight.append(pending)
@@ -172,7 +172,7 @@ class Loop:
             return self._speculator.plan(steps, self._penalties, self._masks)
         return self._scheduler.plan(steps)
 
-    def _land(self, pending: PendingStep) -> None:
+    def _read_step(self, pending: PendingStep) -> None:
         results = list(pending.read())
         if self._speculator and pending.step.decode:
             accepted = [len(tokens) - 1 for _, tokens in results]

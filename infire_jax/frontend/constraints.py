@@ -57,7 +57,7 @@ class Calling:
             self.format, self.special, names, enforced=enforced, skip_special_tokens=skip_special_tokens
         )
 
-    def grammar(self, structure: str | None, compile_: Callable[[str], _Compiled]) -> _Compiled | None:
+    def grammar(self, constraint: str | None, compile_: Callable[[str], _Compiled]) -> _Compiled | None:
         """The grammar of a reply with calls, or None where nothing is promised of them and the model is free.
 
         A function that is not strict is offered under any schema, so a call of it that is required follows
@@ -65,7 +65,7 @@ class Calling:
         """
         functions, required = self.tools.callable, self.tools.choice == "required"
         strict = {name for name, function in functions.items() if function.get("strict")}
-        if not (strict or required) and self.tools.parallel and structure is None:
+        if not (strict or required) and self.tools.parallel and constraint is None:
             return None
 
         def compiled(schema_of_others: Callable[[Mapping[str, Any]], Mapping[str, Any]]) -> _Compiled:
@@ -74,7 +74,9 @@ class Calling:
                 for name, function in functions.items()
             }
             options = {"parallel": self.tools.parallel, "required": required}
-            return compile_(calls_grammar(self.format, self.special, schemas, structure=structure, **options))
+            return compile_(
+                calls_grammar(self.format, self.special, schemas, constraint=constraint, **options)
+            )
 
         if not required:
             return compiled(lambda _: rules.ANY_OBJECT)

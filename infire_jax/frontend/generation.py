@@ -42,7 +42,7 @@ class Generation:
         self._over = False
         self._handle: RequestHandle | None = None
         self._handle = engine.submit(job.request, self._on_event)
-        # Events can arrive before `submit` returns, when there is no ticket to cancel with.
+        # Events can arrive before `submit` returns, when there is no handle to cancel with.
         for index, sample in enumerate(self._samples):
             if sample.finished or self._over:
                 self._handle.cancel(index)

@@ -18,7 +18,7 @@ MAX_REGEX_LENGTH = 8192
 MAX_CHOICES = 1024
 MAX_CHOICE_LENGTH = 1024
 
-STRUCTURES = ("json_schema", "json_object", "regex", "choices")
+CONSTRAINTS = ("json_schema", "json_object", "regex", "choices")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -87,7 +87,7 @@ class SamplingParams:
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             problem = f"min_tokens ({self.min_tokens}) is above max_tokens ({self.max_tokens})"
             raise InvalidRequest(problem, "min_tokens")
-        if len(asked := structures(self)) > 1:
+        if len(asked := constraint_fields(self)) > 1:
             raise InvalidRequest(f"{' and '.join(asked)} are both set; a reply has one structure", asked[1])
 
 
@@ -96,9 +96,9 @@ def given(params: SamplingParams) -> dict[str, Any]:
     return {name: value for name, value in vars(params).items() if value is not None}
 
 
-def structures(params: SamplingParams) -> list[str]:
+def constraint_fields(params: SamplingParams) -> list[str]:
     """The names of the constraint fields that are set."""
-    return [name for name in STRUCTURES if getattr(params, name) not in (None, False)]
+    return [name for name in CONSTRAINTS if getattr(params, name) not in (None, False)]
 
 
 def _whole(least: int, most: int = values.INT32_MAX) -> Callable[[str, Any], int]:

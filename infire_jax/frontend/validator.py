@@ -12,7 +12,7 @@ from infire_jax.errors import ContextLengthExceeded, InvalidRequest
 from infire_jax.frontend import tokenizing, values
 from infire_jax.frontend.constraints import Calling, constraint_rule
 from infire_jax.frontend.model_defaults import ModelDefaults
-from infire_jax.frontend.params import STRUCTURES, SamplingParams, given, structures
+from infire_jax.frontend.params import CONSTRAINTS, SamplingParams, constraint_fields, given
 from infire_jax.frontend.prompts import Chat, Prompt
 from infire_jax.text.grammar.after_thinking import AfterThinking, may_begin_blank, read_source
 from infire_jax.text.grammar.matcher import CompiledGrammar
@@ -22,7 +22,7 @@ from infire_jax.text.tokenizer import Tokenizer
 DEFAULT_MAX_TOKENS = 1024  # after a plain prompt
 _NOT_FOR_THE_SAMPLER = (
     *("stop", "stop_token_ids", "ignore_eos", "skip_special_tokens", "add_special_tokens", "cache_salt"),
-    *STRUCTURES,
+    *CONSTRAINTS,
 )
 _GREEDY_BELOW = 1e-6  # dividing logits by a far smaller temperature would overflow float32
 _HOTTEST = 1e30  # as flat as any higher temperature, whose reciprocal would be 0 in float32
@@ -38,7 +38,7 @@ class Job:
     calling: Calling | None = None
     thinking: Thinking | None = None
     new_turn: bool = False  # the reply is a text of its own, and does not go on from the prompt's
-    verbatim: bool = False  # a structure has counted on every character of the answer, a first space too
+    verbatim: bool = False  # a constraint has counted on every character of the answer, a first space too
     skip_special_tokens: bool = True
 
 
@@ -73,10 +73,10 @@ class Validator:
             prompt_ids, thinking = self._tokenized(prompt, params.add_special_tokens)
         # A chat's reply has an end of its own, which a base model's continuation may never reach.
         sampling = self._sampling(params, prompt_ids, self.max_model_len if chat else DEFAULT_MAX_TOKENS)
-        answer, verbatim = self._grammar(params, calling, sampling), bool(structures(params))
+        answer, verbatim = self._grammar(params, calling, sampling), bool(constraint_fields(params))
         grammar: Grammar | None = answer
         if answer and thinking:
-            # Where a structure may begin with whitespace, all that follows the thinking belongs to it.
+            # Where a constraint may begin with whitespace, all that follows the thinking belongs to it.
             if verbatim and may_begin_blank(answer, self.tokenizer, self.vocab_size):
                 thinking = dataclasses.replace(thinking, gap=False)
             grammar = AfterThinking(answer, thinking, self.tokenizer, self.vocab_size)
@@ -106,14 +106,17 @@ class Validator:
     def _grammar(
         self, params: SamplingParams, calling: Calling | None, sampling: Sampling
     ) -> CompiledGrammar | None:
-        structure = grammar = None
-        for name in structures(params):  # also alone where there are tools, to tell whose fault an error is
+        constraint = grammar = None
+        # Also alone where there are tools, to tell whose fault an error is.
+        for name in constraint_fields(params):
             with values.blaming(name):
-                structure = constraint_rule(params)
-                grammar = self._compile(sampling, f"start: {structure}")
+                constraint = constraint_rule(params)
+                grammar = self._compile(sampling, f"start: {constraint}")
         with values.blaming("tools"):
             return (
-                calling.grammar(structure, functools.partial(self._compile, sampling)) if calling else grammar
+                calling.grammar(constraint, functools.partial(self._compile, sampling))
+                if calling
+                else grammar
             )
 
     def _tokenized(self, prompt: Prompt, add_special_tokens: bool | None) -> tokenizing.Tokenized:

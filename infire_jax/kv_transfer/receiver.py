@@ -131,7 +131,7 @@ class KVReceivers:
         if isinstance(output, Exception):
             self._fail(sequence, output)
             return
-        if sequence.last_step < 0:  # what the prefill side found is what saved the work
+        if sequence.last_step < 0:  # what the prefill instance found is what saved the work
             sequence.cached_tokens = output.cached_tokens
         if output.prompt_scores:
             sequence.prompt_scores, sequence.scored = list(output.prompt_scores), len(output.prompt_scores)

@@ -167,9 +167,9 @@ class Model(nnx.Module):
             )
         if _are_known(ids, mask):
             used = np.where(np.asarray(mask) != 0, ids, 0)
-            if (strays := used[(used < 0) | (used >= decoder.vocab.size)]).size:
+            if (unknown := used[(used < 0) | (used >= decoder.vocab.size)]).size:
                 raise InvalidRequest(
-                    f"the token id {strays[0]} is not in the vocabulary of {decoder.vocab.size};"
+                    f"the token id {unknown[0]} is not in the vocabulary of {decoder.vocab.size};"
                     " if it is padding, give a mask"
                 )
         return forward.embed(

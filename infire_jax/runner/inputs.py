@@ -148,7 +148,7 @@ def padded(values: list[int], size: int, fill: int = 0) -> np.ndarray:
     return np.array(values + [fill] * (size - len(values)), np.int32)
 
 
-def draws_of(rows: abc.Sequence[Row], size: int) -> SamplingBatch:
+def sampling_batch_of(rows: abc.Sequence[Row], size: int) -> SamplingBatch:
     temperature, min_p, uniform = np.zeros((3, size), np.float32)
     top_k, top_p = np.zeros(size, np.int32), padded([], size, CERTAINTY)
     for at, row in enumerate(rows):

@@ -18,7 +18,7 @@ from jaxtyping import Array
 from infire_jax.contracts.engine import Span, StageReport
 from infire_jax.distributed.group import Hosts
 from infire_jax.progress import progress
-from infire_jax.runner.inputs import PADDING, Buckets, batches_of, draws_of, padded
+from infire_jax.runner.inputs import PADDING, Buckets, batches_of, padded, sampling_batch_of
 from infire_jax.runner.masks import Masks
 from infire_jax.runner.penalties import Penalties, blank_adjustments
 from infire_jax.runner.programs import Duty, Name
@@ -55,7 +55,7 @@ class ModelRunner:
         hosts.subscribe("span", self.timeline.add)
         self._last = len(ranks) - 1
         self._tokens: deque[tuple[int, Array]] = deque(maxlen=len(ranks) + 1)
-        self._unfinished: tuple[StepInput, float, Any, Array] | None = None
+        self._unsampled: tuple[StepInput, float, Any, Array] | None = None
         self._all_allowed: dict[int, Array] = {}
         no_tokens = np.zeros(buckets.sequences, np.int32)
         self._no_tokens = stages[0].receive(no_tokens) if 0 in stages else None
@@ -98,7 +98,9 @@ class ModelRunner:
         """Launch the sampler for the step that was launched last. `rows` are by their place in that step."""
         each, size = list(rows.values()), self.buckets.for_rows(len(rows))
         changes, allowed = penalties.adjustments(each), masks.allowed(each, size)
-        self.launch(SamplingInput(list(scored), list(rows), changes, draws_of(each, size), logprobs, allowed))
+        self.launch(
+            SamplingInput(list(scored), list(rows), changes, sampling_batch_of(each, size), logprobs, allowed)
+        )
 
     def launch(self, inputs: StepInput | SamplingInput) -> None:
         """Run half a step on this host's stages. It waits only where other hosts are involved."""
@@ -107,7 +109,7 @@ class ModelRunner:
         if isinstance(inputs, StepInput):
             self._forward(inputs)
         elif self._last in self.stages:
-            self._finish(inputs)
+            self._sample(inputs)
 
     def read(self) -> StepOutput:
         """Wait for the oldest step that has not been read."""
@@ -149,7 +151,7 @@ class ModelRunner:
     def close(self) -> None:
         for stage in self.stages.values():
             stage.close(STUCK_SECONDS if self.hosts.count > 1 else None)
-        self.stages, self._unfinished = {}, None
+        self.stages, self._unsampled = {}, None
 
     def _forward(self, inputs: StepInput) -> None:
         name: Name = "decode" if inputs.batches[0].decode else "prefill"
@@ -169,13 +171,13 @@ class ModelRunner:
             # The pools are donated: the old arrays are dead once this returns.
             x, stage.pools = stage.run(name, len(inputs.ids), stage.weights, stage.pools, x, batches, tokens)
             if index == self._last:
-                self._unfinished = inputs, launched, given, x
+                self._unsampled = inputs, launched, given, x
             else:
                 stage.watch(launched, given, x, functools.partial(self._done, index, inputs, x))
 
-    def _finish(self, finish: SamplingInput) -> None:
-        assert self._unfinished is not None
-        inputs, launched, given, output = self._unfinished
+    def _sample(self, sampling: SamplingInput) -> None:
+        assert self._unsampled is not None
+        inputs, launched, given, output = self._unsampled
         last = self.stages[self._last]
 
         def head(rows: list[int]) -> Array:
@@ -185,30 +187,30 @@ class ModelRunner:
         def score(logits: Array, tokens: Any) -> list[Array]:
             return list(last.run("score", len(logits), logits, tokens))
 
-        prompt_scores = [score(head(rows), targets) for rows, targets in finish.scored]
+        prompt_scores = [score(head(rows), targets) for rows, targets in sampling.scored]
         tokens = scores = None
-        if finish.rows:
-            logits = output if inputs.batches[0].decode else head(finish.rows)
-            adjusted = self._adjust(last, logits, finish)
-            if any(finish.draws.temperature.tolist()):
-                tokens = last.run("sample", len(logits), adjusted, finish.draws)
+        if sampling.rows:
+            logits = output if inputs.batches[0].decode else head(sampling.rows)
+            adjusted = self._adjust(last, logits, sampling)
+            if any(sampling.draws.temperature.tolist()):
+                tokens = last.run("sample", len(logits), adjusted, sampling.draws)
             else:
                 tokens = last.run("greedy", len(logits), adjusted)
             self._tokens.append((inputs.step, tokens))
-            scores = score(logits, tokens) if finish.logprobs else None
+            scores = score(logits, tokens) if sampling.logprobs else None
         results = tokens, scores, prompt_scores
         last.watch(
             launched, given, (output, results), functools.partial(self._done, self._last, inputs, results)
         )
 
-    def _adjust(self, last: Stage, logits: Array, finish: SamplingInput) -> Array:
+    def _adjust(self, last: Stage, logits: Array, sampling: SamplingInput) -> Array:
         rows = len(logits)
-        if finish.allowed is not None:
-            mask, width = finish.allowed, last.programs.mask_bytes
+        if sampling.allowed is not None:
+            mask, width = sampling.allowed, last.programs.mask_bytes
             if mask.shape[1] != width:  # a draft model's vocabulary may be padded differently
                 mask = np.pad(mask, ((0, 0), (0, width)))[:, :width]
-            allowed, calls = last.receive(mask), finish.adjustments or [blank_adjustments()]
-        elif calls := finish.adjustments:
+            allowed, calls = last.receive(mask), sampling.adjustments or [blank_adjustments()]
+        elif calls := sampling.adjustments:
             if rows not in self._all_allowed:  # kept, so that penalties alone send no mask
                 self._all_allowed[rows] = last.receive(last.programs.all_allowed(rows))
             allowed = self._all_allowed[rows]

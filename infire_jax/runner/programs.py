@@ -20,7 +20,7 @@ from infire_jax.contracts.kv_transfer import Role
 from infire_jax.kernels.attention.paged import Batch, PagedAttention
 from infire_jax.models import Decoder
 from infire_jax.runner import sampler
-from infire_jax.runner.inputs import Buckets, LogitAdjustments, blank_forward, draws_of
+from infire_jax.runner.inputs import Buckets, LogitAdjustments, blank_forward, sampling_batch_of
 from infire_jax.runner.layer_pages import StageCaches, array_page, pages_of
 from infire_jax.runner.penalties import blank_adjustments
 from infire_sharding import MESH_AXES
@@ -39,7 +39,9 @@ BY_HEAD = jax.P(None, MESH_AXES)
 
 
 class Programs:
-    """prefill, decode  (weights, pools, x, batches, tokens) -> (output, pools)
+    """The programs of one stage, each compiled on first use.
+
+    prefill, decode  (weights, pools, x, batches, tokens) -> (output, pools)
     pick             (hidden, rows) -> picked
     head             (weights, picked) -> logits
     extract          (pools, pages, tokens) -> blocks
@@ -125,7 +127,7 @@ class Programs:
                     name, lambda logits: self._pad(sampler.greedy(vocab, logits)), (logits,), whole
                 )
             case "sample":
-                draws = self._whole(draws_of([], size))
+                draws = self._whole(sampling_batch_of([], size))
                 return self._lower(
                     name, lambda *given: self._pad(sampler.sample(vocab, *given)), (logits, draws), whole
                 )

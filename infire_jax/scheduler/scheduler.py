@@ -30,7 +30,7 @@ class Chunk:
     positions: range
     scored: range  # the positions that score a prompt token
     final: bool  # it reaches the sequence's end, so its last position yields the next token
-    drafts: tuple[int, ...] = ()  # guesses, at its last positions; each yields a further token
+    drafts: tuple[int, ...] = ()  # draft tokens, at its last positions; each yields a further token
 
 
 @dataclasses.dataclass(frozen=True)

@@ -34,7 +34,7 @@ class Shadow:
 
     own: Sequence  # with the same list of tokens, and other pages
     rate: HitRate = dataclasses.field(default_factory=lambda: HitRate(OWN_HALF_LIFE))
-    guessed: tuple[int, ...] = ()  # drafts whose KV follows that of the computed tokens
+    computed_drafts: tuple[int, ...] = ()  # their KV follows that of the computed tokens
 
     @property
     def behind(self) -> int:
@@ -99,7 +99,7 @@ class DraftModel(Drafter):
             unread, depth = {row.sequence: at for at, row in enumerate(rows)}, depth + 1
             chunks = {each: next_after(chunk) for each, chunk in chunks.items() if depth < depths[each]}
         for sequence, own in drafts.items():
-            self._shadows[sequence].guessed = own[:-1]
+            self._shadows[sequence].computed_drafts = own[:-1]
         return drafts
 
     def learn(self, verdicts: Mapping[Sequence, tuple[int, int]]) -> None:
@@ -110,7 +110,7 @@ class DraftModel(Drafter):
             self._rate.add(right, min(right + 1, drafted), self._now)
             if shadow := self._shadows.get(sequence):
                 shadow.rate.add(right, min(right + 1, drafted), self._now)
-                shadow.own.computed += min(right, len(shadow.guessed))
+                shadow.own.computed += min(right, len(shadow.computed_drafts))
 
     def sweep(self) -> None:
         for sequence in [sequence for sequence in self._shadows if not sequence.pages]:
@@ -126,7 +126,7 @@ class DraftModel(Drafter):
     def _open(self, shadow: Shadow) -> bool:
         """Take pages for the text so far, if there are any."""
         own = shadow.own
-        own.length, shadow.guessed = len(own.tokens), ()
+        own.length, shadow.computed_drafts = len(own.tokens), ()
         return self._kv_cache.advance(own) if own.pages else self._kv_cache.open(own, own.length - 1, spare=0)
 
     def _catch_up(self, sequences: list[Sequence]) -> list[Sequence]:

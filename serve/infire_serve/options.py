@@ -34,7 +34,7 @@ class ServerOptions:
             check_key(key)
         if self.keys and self.no_api_key:
             raise ConfigError(f"--no-api-key cannot go with --api-key or ${KEY_VARIABLE}")
-        self.refuse_open_door(self.host, "--host")
+        self.refuse_unprotected(self.host, "--host")
         if (self.tls_cert is None) != (self.tls_key is None):
             raise ConfigError("TLS takes both --tls-cert and --tls-key")
         if self.max_open_requests is not None and self.max_open_requests < 1:
@@ -48,7 +48,7 @@ class ServerOptions:
     def keys(self) -> tuple[str, ...]:
         return () if self.api_key is None else (self.api_key, *self.further_api_keys)
 
-    def refuse_open_door(self, host: str, flag: str) -> None:
+    def refuse_unprotected(self, host: str, flag: str) -> None:
         if not (self.keys or self.no_api_key or addresses.is_loopback(host)):
             raise ConfigError(
                 f"{flag} {host} can be reached from other machines, so it needs a key: set ${KEY_VARIABLE} "

@@ -19,14 +19,14 @@ from infire_jax.frontend.text_engine import TextEngine
 from infire_jax.rpc import inference_pb2, inference_pb2_grpc, worker_pb2, worker_pb2_grpc
 from infire_serve.batch.service import BATCH_NAME, add_batch_service
 from infire_serve.http.routes import routes
-from infire_serve.http.server import HttpDoor
+from infire_serve.http.server import HttpServer
 from infire_serve.openai.api import OpenAiApi
 from infire_serve.operations.access import read_certificate, warn_if_exposed
 from infire_serve.operations.compilations import compilations
 from infire_serve.operations.metrics import Metrics, Readings, render_process
 from infire_serve.operations.supervisor import Supervisor
 from infire_serve.options import OPEN_REQUESTS, OPEN_REQUESTS_OF_A_WORKER, ServerOptions
-from infire_serve.rpc.server import GrpcDoor
+from infire_serve.rpc.server import GrpcServer
 from infire_serve.rpc.service import InferenceService
 from unweight.cgroups import cores
 
@@ -57,7 +57,7 @@ class Server:
         self._healthy: bool | None = None
         self._stopping = asyncio.Event()
         self._listening: concurrent.futures.Future[None] = concurrent.futures.Future()
-        self._thread = threading.Thread(target=lambda: asyncio.run(self._run()), name="doors", daemon=True)
+        self._thread = threading.Thread(target=lambda: asyncio.run(self._run()), name="server", daemon=True)
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -122,7 +122,7 @@ class Server:
         )
         async with contextlib.AsyncExitStack() as stack:
             try:
-                await self._open_doors(stack)
+                await self._listen_on_ports(stack)
             except Exception as error:
                 await stack.aclose()
                 self._listening.set_exception(error)
@@ -142,18 +142,18 @@ class Server:
         if calls := asyncio.all_tasks() - {asyncio.current_task()}:
             await asyncio.wait(calls, timeout=GRACE_SECONDS)
 
-    async def _open_doors(self, stack: contextlib.AsyncExitStack) -> None:
+    async def _listen_on_ports(self, stack: contextlib.AsyncExitStack) -> None:
         options, certificate = self._options, None
         if options.tls_cert is not None and options.tls_key is not None:
             certificate = read_certificate(options.tls_cert, options.tls_key)
         api, names = OpenAiApi(self._ready, options.served_model_name), [SERVICE_NAME, BATCH_NAME]
-        self._grpc = GrpcDoor(options.keys, is_worker=self._worker is not None)
+        self._grpc = GrpcServer(options.keys, is_worker=self._worker is not None)
         add_batch_service(self._grpc.server, api, options.keys)
         inference_pb2_grpc.add_InferenceServicer_to_server(self._service, self._grpc.server)
         if self._worker:
             worker_pb2_grpc.add_WorkerServicer_to_server(self._worker, self._grpc.server)
             names.append(WORKER_NAME)
-        self._http = http = HttpDoor(routes(api), options.keys, self._check_health, self._scrape)
+        self._http = http = HttpServer(routes(api), options.keys, self._check_health, self._scrape)
 
         async def close() -> None:
             await asyncio.gather(self._grpc.server.stop(GRACE_SECONDS), http.stop())

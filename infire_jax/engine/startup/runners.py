@@ -44,7 +44,7 @@ def allocate(
     if draft:
         reach = draft.plan.groups.longest(pages, min(length, draft.plan.model.context))
         if reach < length:
-            logger.warning("the draft model guesses only within the first %d of %d tokens", reach, length)
+            logger.warning("the draft model drafts only within the first %d of %d tokens", reach, length)
         runners.append(assemble(config, draft.plan, draft.parts, Hosts(), pages, max(reach, 1)))
     return runners
 

@@ -20,7 +20,7 @@ def calls_grammar(
     *,
     parallel: bool,
     required: bool,
-    structure: str | None,
+    constraint: str | None,
 ) -> str:
     """The grammar of a reply with calls. `special` has the special tokens, and `schemas` the arguments.
 
@@ -55,8 +55,8 @@ def calls_grammar(
     trigger, lines = call_format.trigger, []
     if required:
         lines.append(f"start: {calls()}")
-    elif structure:
-        lines += [f"start: structure | {calls()}", f"structure: {structure}"]
+    elif constraint:
+        lines += [f"start: structure | {calls()}", f"structure: {constraint}"]
     elif trigger is None:
         options = ["TEXT", calls()]
         if call_format.wrapper:

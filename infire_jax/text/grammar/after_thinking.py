@@ -51,7 +51,7 @@ def _tokens_of(tokenizer: Tokenizer, size: int) -> _Tokens:
 
 
 class AfterThinking:
-    """A `Grammar`. The model may stop while it thinks only if an empty answer would do."""
+    """A `Grammar` for the answer. The model may stop while it thinks only if an empty answer would do."""
 
     def __init__(
         self, answer: CompiledGrammar, thinking: Thinking, tokenizer: Tokenizer, vocab_size: int

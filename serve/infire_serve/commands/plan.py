@@ -16,7 +16,7 @@ from infire_serve.engine_flags import engine_options, flag
 # Larger steps and fewer sequences than the engine's defaults, as suits models that need a plan.
 SIZES = {
     "max_num_seqs": (32, "the most sequences that run at once (default: %(default)s)"),
-    "max_num_batched_tokens": (2048, "the most prompt tokens in one step (default: %(default)s)"),
+    "max_num_batched_tokens": (2048, "the token budget of a step with prompt tokens (default: %(default)s)"),
     "max_model_len": (None, "the tokens of a sequence that must fit (default: as many as there is room for)"),
     "tensor_parallel_size": (None, "plan this layout, rather than search"),
     "pipeline_parallel_size": (None, "the same"),

@@ -59,7 +59,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.tls_ca and not arguments.prefill:
         raise ConfigError("--tls-ca has no effect without --prefill, since this server connects to nobody")
     if arguments.coordinator is not None:
-        options.refuse_open_door(
+        options.refuse_unprotected(
             addresses.split(arguments.coordinator, "the coordinator")[0], "--coordinator"
         )
     with (

@@ -34,7 +34,7 @@ _aiohttp_logger = logger.getChild("http")
 _aiohttp_logger.addFilter(_is_our_fault)
 
 
-class HttpDoor:
+class HttpServer:
     """The HTTP server, used only on the server's event loop. `check_health` raises `Unavailable`."""
 
     def __init__(

@@ -8,16 +8,16 @@ from typing import Any
 
 from infire_jax.errors import InvalidRequest
 from infire_jax.frontend.blocking import ChatOptions
-from infire_jax.frontend.params import STRUCTURES, SamplingParams
+from infire_jax.frontend.params import CONSTRAINTS, SamplingParams
 
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 
-SAMPLING = tuple(field.name for field in dataclasses.fields(SamplingParams) if field.name not in STRUCTURES)
+SAMPLING = tuple(field.name for field in dataclasses.fields(SamplingParams) if field.name not in CONSTRAINTS)
 CHAT_OPTIONS = tuple(ChatOptions.__annotations__)
 _READ = (
     *SAMPLING,
-    *STRUCTURES,
+    *CONSTRAINTS,
     *("model", "max_completion_tokens", "best_of", "stream", "stream_options", "request_id", "session_id"),
     *("response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice"),
     *("return_token_ids", "return_tokens_as_token_ids", "safety_identifier", "user"),

@@ -78,9 +78,9 @@ def spelling(param: str | None, body: Mapping[str, Any]) -> str | None:
         return "max_completion_tokens"
     if param == "prompt" and "prompt" not in body and "messages" in body:
         return "messages"
-    if param in fields.STRUCTURES and param not in body:
-        structure = read_constraint({name: value for name, value in body.items() if value is not None})
-        return structure.spelling if structure else param
+    if param in fields.CONSTRAINTS and param not in body:
+        constraint = read_constraint({name: value for name, value in body.items() if value is not None})
+        return constraint.spelling if constraint else param
     return param
 
 
@@ -110,8 +110,8 @@ def _params(body: Mapping[str, Any], logprobs: int | None) -> SamplingParams:
         logprobs=logprobs,
         cache_salt=_cache_salt(body),
     )
-    if structure := read_constraint(body):
-        chosen[structure.name] = structure.value
+    if constraint := read_constraint(body):
+        chosen[constraint.name] = constraint.value
     return SamplingParams(**chosen)
 
 

@@ -77,9 +77,9 @@ class Metrics:
     def _speculation(self, stats: EngineStats) -> Iterator[Metric]:
         prefix = PREFIX + "spec_decode_num_"
         for name, meaning, value in (
-            ("drafts", "Runs of guessed tokens that were verified", stats.drafts),
-            ("draft_tokens", "Guessed tokens", stats.draft_tokens),
-            ("accepted_tokens", "Guessed tokens that were right", stats.accepted_tokens),
+            ("drafts", "Runs of draft tokens that were verified", stats.drafts),
+            ("draft_tokens", "Draft tokens", stats.draft_tokens),
+            ("accepted_tokens", "Draft tokens that were accepted", stats.accepted_tokens),
         ):
             family = CounterMetricFamily(prefix + name, meaning, labels=[LABEL])
             family.add_metric([self._model], value)

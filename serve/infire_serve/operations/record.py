@@ -33,7 +33,7 @@ class Record:
 
     def attach(self, handle: RequestHandle) -> None:
         self._handle = handle
-        if self._ending == "error":  # perhaps while there was no ticket to cancel with
+        if self._ending == "error":  # perhaps while there was no handle to cancel with
             handle.cancel()
 
     def take(self, event: TokenEvent | Exception) -> None:

@@ -51,13 +51,15 @@ class DecodeAttempt:
         self._lengths = dict.fromkeys(samples, work.tokens)  # of those that go on
         worker.load += sum(self._lengths.values())
         self._fetches: dict[int, _Fetch] = {}
-        self._orders: asyncio.Queue[pb.DecodeOrder | None] = asyncio.Queue()
-        self._orders.put_nowait(pb.DecodeOrder(request=worker_wire.pack_request(request, registry.identity)))
+        self._commands: asyncio.Queue[pb.DecodeOrder | None] = asyncio.Queue()
+        self._commands.put_nowait(
+            pb.DecodeOrder(request=worker_wire.pack_request(request, registry.identity))
+        )
 
     async def run(self, on_event: Callable[[TokenEvent], None]) -> None:
         """Run until the samples have ended. Raises `Lost`, or an `InfireError` that ends the request."""
         self._task, metadata = asyncio.current_task(), self._registry.credentials.metadata
-        call = self._registry.stub(self.worker).Decode(self._each_order(), metadata=metadata)
+        call = self._registry.stub(self.worker).Decode(self._each_command(), metadata=metadata)
         try:
             while self._lengths and isinstance(report := await call.read(), pb.DecodeReport):
                 self._take(report, on_event)
@@ -72,8 +74,8 @@ class DecodeAttempt:
     def cancel(self, index: int) -> None:
         if index in self._lengths:
             self.worker.load -= self._lengths.pop(index)
-            order = pb.DecodeOrder(cancel_sample=index - self.samples.start)
-            self._orders.put_nowait(order if self._lengths else None)
+            command = pb.DecodeOrder(cancel_sample=index - self.samples.start)
+            self._commands.put_nowait(command if self._lengths else None)
 
     def depends_on(self, member: Member) -> bool:
         return member is self.worker or any(member is fetch.source for fetch in self._fetches.values())
@@ -88,11 +90,11 @@ class DecodeAttempt:
         self._lengths.clear()
         for number in list(self._fetches):
             self._release(number)
-        self._orders.put_nowait(None)
+        self._commands.put_nowait(None)
 
-    async def _each_order(self) -> AsyncIterator[pb.DecodeOrder]:
-        while (order := await self._orders.get()) is not None:
-            yield order
+    async def _each_command(self) -> AsyncIterator[pb.DecodeOrder]:
+        while (command := await self._commands.get()) is not None:
+            yield command
 
     def _take(self, report: pb.DecodeReport, on_event: Callable[[TokenEvent], None]) -> None:
         for message in report.events:
@@ -123,8 +125,8 @@ class DecodeAttempt:
         source.load += tokens
         self._fetches[wanted.fetch] = fetch = _Fetch(source, tokens, failed)
         if source.address in self.worker.sources:
-            order = pb.DecodeOrder(source=pb.PrefillSource(fetch=wanted.fetch, address=source.address))
-            self._orders.put_nowait(order)
+            command = pb.DecodeOrder(source=pb.PrefillSource(fetch=wanted.fetch, address=source.address))
+            self._commands.put_nowait(command)
         else:
             fetch.proxy = KVProxy(self._registry, source, self.worker, wanted, self.give_up)
 

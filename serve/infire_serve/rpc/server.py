@@ -18,7 +18,7 @@ from infire_serve.rpc.statuses import Context
 logger = logging.getLogger("infire_jax")
 
 
-class GrpcDoor:
+class GrpcServer:
     """The gRPC server, used only on its event loop. Services are added to `server` before `start`."""
 
     def __init__(self, keys: Sequence[str], is_worker: bool) -> None:

@@ -53,19 +53,19 @@ class Decoding:
 
     async def _listen(self, handle: RequestHandle) -> None:
         try:
-            while (order := await self._context.read()) is not grpc.aio.EOF:  # type: ignore[attr-defined]
-                self._obey(order, handle)
+            while (command := await self._context.read()) is not grpc.aio.EOF:  # type: ignore[attr-defined]
+                self._execute(command, handle)
             self._outbox.put_nowait(None)
         except Exception as error:
             self._outbox.put_nowait(error)
 
-    def _obey(self, order: pb.DecodeOrder, handle: RequestHandle) -> None:
-        if order.HasField("source"):
-            address = self._intake.sources.check(order.source.address)
-            if transfer := self._transfers.get(order.source.fetch):
+    def _execute(self, command: pb.DecodeOrder, handle: RequestHandle) -> None:
+        if command.HasField("source"):
+            address = self._intake.sources.check(command.source.address)
+            if transfer := self._transfers.get(command.source.fetch):
                 transfer.assign(address)
-        elif order.HasField("cancel_sample") and order.cancel_sample < self._request.sampling.n:
-            handle.cancel(order.cancel_sample)
+        elif command.HasField("cancel_sample") and command.cancel_sample < self._request.sampling.n:
+            handle.cancel(command.cancel_sample)
         else:
             raise InvalidRequest("after its request, a call takes only sources and samples to cancel")
 

@@ -85,7 +85,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
                 kv_wire_bytes=loaded.traffic.wire_bytes,
             )
 
-    async def Decode(self, orders: Any, context: Context) -> None:  # type: ignore[override]
+    async def Decode(self, commands: Any, context: Context) -> None:  # type: ignore[override]
         async with statuses(context):
             loaded, first = self._ready(), await context.read()
             if not isinstance(first, pb.DecodeOrder) or not first.HasField("request"):

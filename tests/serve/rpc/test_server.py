@@ -1,4 +1,4 @@
-"""The gRPC door by itself, around a service of the test's own."""
+"""The gRPC server by itself, around a service of the test's own."""
 
 import asyncio
 import logging
@@ -7,7 +7,7 @@ import time
 import grpc
 import pytest
 
-from infire_serve.rpc.server import GrpcDoor
+from infire_serve.rpc.server import GrpcServer
 
 LEFT = "a call ended before its reply was sent"
 
@@ -21,17 +21,17 @@ async def break_down(request, context):
     raise KeyError("a bug")
 
 
-def call_a_door(caller):
+def call_a_server(caller):
     async def serve():
-        door = GrpcDoor(None, is_worker=False)
+        grpc_server = GrpcServer(None, is_worker=False)
         handlers = {each.__name__: grpc.unary_stream_rpc_method_handler(each) for each in (flood, break_down)}
-        door.server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("test", handlers)])
-        port = await door.start([], "127.0.0.1", 0, None)
+        grpc_server.server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("test", handlers)])
+        port = await grpc_server.start([], "127.0.0.1", 0, None)
         try:
             with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
                 await asyncio.to_thread(caller, lambda name: channel.unary_stream(f"/test/{name}")(b""))
         finally:
-            await door.server.stop(5)
+            await grpc_server.server.stop(5)
 
     asyncio.run(serve())
 
@@ -48,12 +48,12 @@ def test_a_caller_that_leaves_during_a_send_costs_a_line_and_no_traceback(caplog
             if caplog.records:
                 return
 
-    call_a_door(leave)
+    call_a_server(leave)
     assert {(each.levelname, each.getMessage()) for each in caplog.records} == {("INFO", LEFT)}
 
 
 def test_a_fault_in_a_handler_keeps_its_traceback(caplog):
     with pytest.raises(grpc.RpcError):
-        call_a_door(lambda call: next(call("break_down")))
+        call_a_server(lambda call: next(call("break_down")))
     assert [each.exc_info[0] for each in caplog.records] == [KeyError]
     caplog.clear()

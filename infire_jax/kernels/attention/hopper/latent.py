@@ -22,7 +22,7 @@ from infire_jax.kernels.attention.hopper.tiles import PAGE_SIZE, ROWS, Ref, Soft
 from infire_jax.kernels.attention.paged import Batch
 
 RANKS, ROTATED = (128, 256, 512), 64
-STAGES = 2  # at rank 512, these and the queries leave a multiprocessor just enough room for the relay
+STAGES = 2  # at rank 512, these and the queries leave a multiprocessor just enough room for `Shared`
 STAGED_COLUMNS = 64
 
 
@@ -32,7 +32,7 @@ class Ring(NamedTuple):
     released: Ref  # the leader is done with a stage
 
 
-class Relay(NamedTuple):
+class Shared(NamedTuple):
     """One step of the softmax, in shared memory on its way from the leader to the follower."""
 
     weights: Ref
@@ -71,7 +71,7 @@ def attend(
             scratch_types=(
                 tiles.swizzled((ROWS, dim), pool.dtype),
                 Ring(stages, plgpu.Barrier(num_barriers=STAGES), plgpu.Barrier()),
-                Relay(weights, column, column, plgpu.Barrier(), plgpu.Barrier()),
+                Shared(weights, column, column, plgpu.Barrier(), plgpu.Barrier()),
             ),
             grid=(jobs,),
             grid_names=("job",),
@@ -99,7 +99,7 @@ def _kernel(
     log_totals: Ref,
     q: Ref,
     ring: Ring,
-    relay: Relay,
+    shared: Shared,
     *,
     scale: float,
 ) -> None:
@@ -112,17 +112,17 @@ def _kernel(
             columns = pl.ds(column, STAGED_COLUMNS)
             q[:, columns] = tiles.load_queries(queries.at[:, columns], first_row)
         plgpu.commit_smem()
-        softmax = _lead(span, q, plan.firsts.at[job], plan.lasts.at[job], ring, relay, half, scale)
+        softmax = _lead(span, q, plan.firsts.at[job], plan.lasts.at[job], ring, shared, half, scale)
         partials[job, :, :half], log_totals[job] = softmax.result(), softmax.log_total()
 
     def follow() -> None:
-        partials[job, :, half:] = _follow(span, tables.at[plan.seqs[job]], pool, ring, relay, half).result()
+        partials[job, :, half:] = _follow(span, tables.at[plan.seqs[job]], pool, ring, shared, half).result()
 
     pl.when(span.steps > 0)(lambda: jax.lax.cond(jax.lax.axis_index("warpgroup") == 0, lead, follow))
 
 
 def _lead(
-    span: Span, q: Ref, firsts: Ref, lasts: Ref, ring: Ring, relay: Relay, half: int, scale: float
+    span: Span, q: Ref, firsts: Ref, lasts: Ref, ring: Ring, shared: Shared, half: int, scale: float
 ) -> Softmax:
     first, last = (tiles.load(bounds, tiles.COLUMN, optimized=False) for bounds in (firsts, lasts))
     # Neither bound falls from row to row, so every row sees what lies between these two.
@@ -137,10 +137,10 @@ def _lead(
         scores = tiles.score(q, page, partly_hidden, first - position, last - position)
         softmax, weights = softmax.weigh(scores, scale)
         weights = weights.astype(page.dtype)
-        pl.when(step > 0)(lambda: plgpu.barrier_wait(relay.taken))
-        relay.weights[...], relay.peak[...], relay.total[...] = weights, softmax.peak, softmax.total
+        pl.when(step > 0)(lambda: plgpu.barrier_wait(shared.taken))
+        shared.weights[...], shared.peak[...], shared.total[...] = weights, softmax.peak, softmax.total
         plgpu.commit_smem()
-        plgpu.barrier_arrive(relay.written)
+        plgpu.barrier_arrive(shared.written)
         softmax = softmax.mix(weights, page.at[:, :half])
         # Only a stage that will be filled again is released, so every phase of a barrier is awaited.
         pl.when(step + STAGES < span.steps)(lambda: plgpu.barrier_arrive(ring.released))
@@ -149,7 +149,7 @@ def _lead(
     return jax.lax.fori_loop(0, span.steps, add_page, Softmax.empty(half))
 
 
-def _follow(span: Span, table: Ref, pool: Ref, ring: Ring, relay: Relay, half: int) -> Softmax:
+def _follow(span: Span, table: Ref, pool: Ref, ring: Ring, shared: Shared, half: int) -> Softmax:
     def look_up(step: Array) -> Array:
         return table[jax.lax.div(span.start, PAGE_SIZE) + jnp.minimum(step, span.steps - 1)]
 
@@ -159,9 +159,9 @@ def _follow(span: Span, table: Ref, pool: Ref, ring: Ring, relay: Relay, half: i
     def add_page(step: Array, softmax: Softmax) -> Softmax:
         stage, coming = jax.lax.rem(step, STAGES), look_up(step + STAGES)  # early, so no copy waits for it
         plgpu.barrier_wait(ring.filled.at[stage])
-        plgpu.barrier_wait(relay.written)
-        peak, total = (tiles.load(ref, tiles.COLUMN, optimized=False) for ref in (relay.peak, relay.total))
-        softmax = softmax.follow(peak, total).mix(relay.weights, ring.stages.at[stage, :, half : 2 * half])
+        plgpu.barrier_wait(shared.written)
+        peak, total = (tiles.load(ref, tiles.COLUMN, optimized=False) for ref in (shared.peak, shared.total))
+        softmax = softmax.follow(peak, total).mix(shared.weights, ring.stages.at[stage, :, half : 2 * half])
 
         @pl.when(step + STAGES < span.steps)
         def _() -> None:
@@ -169,7 +169,7 @@ def _follow(span: Span, table: Ref, pool: Ref, ring: Ring, relay: Relay, half: i
             fetch(coming, stage)
 
         # This comes last, so that the leader cannot release two stages before the first is awaited.
-        pl.when(step + 1 < span.steps)(lambda: plgpu.barrier_arrive(relay.taken))
+        pl.when(step + 1 < span.steps)(lambda: plgpu.barrier_arrive(shared.taken))
         return softmax
 
     pl.loop(0, jnp.minimum(span.steps, STAGES))(lambda step: fetch(look_up(step), step))
