@@ -108,7 +108,7 @@ class KVReceivers:
                 raise Unavailable(f"prefill sent the KV of {item.start} to {item.stop}, not of {position} on")
             self._room.acquire()
             try:
-                staged = self._runner.stage(item.layers)
+                staged = self._runner.stage(item.layers, item.stop, end)
             except BaseException:
                 self._room.release()
                 raise

@@ -17,6 +17,7 @@ from jaxtyping import Array
 
 from infire_jax.contracts.engine import Span, StageReport
 from infire_jax.distributed.group import Hosts
+from infire_jax.errors import Unavailable
 from infire_jax.progress import progress
 from infire_jax.runner.inputs import PADDING, Buckets, batches_of, padded, sampling_batch_of
 from infire_jax.runner.masks import Masks
@@ -131,14 +132,17 @@ class ModelRunner:
             )
         ]
 
-    def stage(self, layers: Sequence[Any]) -> list[Array]:
+    def stage(self, layers: Sequence[Any], stop: int, position: int) -> list[Array]:
         """Bring what `extract` gave onto these devices, and wait for it. Safe from any thread."""
-        blocks = [(stage, block) for stage in self.stages.values() for _, block in stage.programs.blocks]
+        blocks = [(stage, *each) for stage in self.stages.values() for each in stage.programs.blocks]
+        for (_, spec, _), layer in zip(blocks, layers, strict=True):
+            if layer is None and spec.first_seen(position) < stop:
+                raise Unavailable(f"prefill left out a layer's KV before position {stop}")
         moved = [
             stage.blank(block)
             if layer is None
             else stage.receive(layer.view(block.dtype) if isinstance(layer, np.ndarray) else layer)
-            for (stage, block), layer in zip(blocks, layers, strict=True)
+            for (stage, _, block), layer in zip(blocks, layers, strict=True)
         ]
         return jax.block_until_ready(moved)
 

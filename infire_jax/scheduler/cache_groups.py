@@ -58,7 +58,9 @@ class CacheGroups:
             for size in sizes
         ]
         owners = {layer: spec for layer, spec in enumerate(specs) if spec.source is None}
-        kinds, tables = _deal(owners, places)
+        if _keeps_everything(owners):
+            owners = dict.fromkeys(owners, FULL)
+        kinds, tables, _ = _deal(owners, places)
         layers = tuple(
             PagedLayer(tables[layer if spec.source is None else spec.source], places[layer], spec.source)
             for layer, spec in enumerate(specs)
@@ -152,10 +154,19 @@ class CacheGroups:
         return whole
 
 
+def _keeps_everything(owners: dict[int, CacheSpec]) -> bool:
+    """Whether the full tables' unused arrays would cost more than the other tables give up.
+
+    It ignores the pages' sizes. They depend on the mesh, and both ends of a KV transfer must decide alike.
+    """
+    specs, _, arrays = _deal(owners, [1] * (max(owners) + 1))
+    return specs.count(FULL) * arrays >= len(owners) and not any(spec.state for spec in specs)
+
+
 def _deal(
     owners: dict[int, CacheSpec], places: Sequence[int]
-) -> tuple[tuple[CacheSpec, ...], dict[int, int]]:
-    """The spec of each table, with a full one first, and the table of each layer that owns a cache."""
+) -> tuple[tuple[CacheSpec, ...], dict[int, int], int]:
+    """The tables' specs with a full one first, the table of each cache's owner, and the arrays of a table."""
     kinds = {
         spec: [layer for layer, own in owners.items() if own == spec]
         for spec in sorted(owners.values(), key=lambda spec: spec != FULL)
@@ -171,7 +182,4 @@ def _deal(
         count = -(-needs[spec] // arrays)
         tables |= {layer: len(specs) + turn % count for turn, layer in enumerate(layers)}
         specs += [spec] * count
-    # Unused arrays of the full tables may cost more than the others give up.
-    if specs.count(FULL) * arrays >= sum(needs.values()) and not any(spec.state for spec in specs):
-        return (FULL,), dict.fromkeys(owners, 0)
-    return tuple(specs), tables
+    return tuple(specs), tables, arrays

@@ -10,6 +10,7 @@ from infire_jax.scheduler.pages import PageAllocator
 from infire_jax.scheduler.sequence import Sequence
 
 LEAST_PREFILL = 16  # tokens in the smallest prefill program
+CROWDED = 0.75  # of a step's budget: streams that take more would leave a prompt to crawl
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,9 +68,9 @@ class Scheduler:
     ) -> Step | None:
         """The next step, given those whose tokens have not been read, oldest first.
 
-        Running streams take their tokens from the budget first, and prompts get the rest. Only streams that
-        fill the whole budget take turns with prompts. There is no step while the streams `must_read` their
-        tokens first.
+        Running streams take their tokens from the budget first, and prompts get the rest. Only if streams
+        crowd the budget do prompts get every other step to themselves. There is no step while the streams
+        `must_read` their tokens first.
         """
         streams = self._due(in_flight)
         if self._prompts_passed_over and (step := self._fill([], in_flight)):
@@ -110,7 +111,7 @@ class Scheduler:
         """A step with the next token of each of `streams`, and as much of the prompts as fits beside them."""
         prompts = [s for s in self.running if not (s.decoding or s.connector) and s.computed < s.length]
         budget = self._token_budget(len(streams), prompts, in_flight) - len(streams)
-        self._prompts_passed_over = len(streams) >= self.limits.batched_tokens
+        self._prompts_passed_over = len(streams) > CROWDED * self.limits.batched_tokens
         # Oldest first: room is made at the cost of the youngest, so no chunk of this step loses its pages.
         wanted = {*streams, *prompts}
         queue = deque(sequence for sequence in self.running if sequence in wanted)

@@ -80,7 +80,7 @@ def check_model(config: EngineConfig, specs: Iterable[MeshSpec], model: ModelCon
             f"max_model_len is {config.max_model_len}, but the model has only {model.context} positions"
         )
     caches = Decoder(model, Partition()).cache_specs
-    outgrows_pool = any(spec.sliding for spec in caches)
+    outgrows_pool = any(spec.sliding and spec.sliding < (config.kv_cache_tokens or 0) for spec in caches)
     if config.kv_cache_tokens and config.kv_cache_tokens < (config.max_model_len or 0) and not outgrows_pool:
         raise ConfigError(
             f"max_model_len is {config.max_model_len},"

@@ -10,7 +10,7 @@ import pytest
 
 from infire_jax import LLM, MeshSpec, SamplingParams, ShardingSpec, Unavailable
 from infire_jax.contracts.engine import Request, Sampling
-from infire_jax.contracts.kv_transfer import Prefilled, PrefillJob
+from infire_jax.contracts.kv_transfer import KVBlock, Prefilled, PrefillJob
 from infire_jax.kv_transfer.sender import BLOCKS_AHEAD
 from tests.checkpoints import write_checkpoint
 from tests.entry_points import is_idle
@@ -135,6 +135,21 @@ def test_decode_never_starts_on_incomplete_kv(llm, lost):
     llm._engine._loops["decode"].submit(Request("", (lost + 20,) * 300, Sampling(4, 0)), events.put, Lossy())
     assert isinstance(events.get(timeout=60), Unavailable)
     assert falls_idle(llm._engine) and events.empty()
+
+
+def test_decode_never_starts_on_kv_that_lacks_a_layer(llm):
+    class Forgetful(list):
+        cancel = list.clear
+
+        def load(self, job):
+            self.append(KVBlock(0, len(job.token_ids) - 1, [None] * len(llm._engine.kv_layout.layers)))
+            self.append(Prefilled(0))
+            return self
+
+    events = queue.SimpleQueue()
+    llm._engine._loops["decode"].submit(Request("", (30,) * 50, Sampling(4, 0)), events.put, Forgetful())
+    assert "left out a layer" in str(events.get(timeout=60))
+    assert falls_idle(llm._engine)
 
 
 def test_a_sample_resumes_with_the_tokens_that_it_would_have_had(llm):

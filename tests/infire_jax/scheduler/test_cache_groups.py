@@ -60,3 +60,10 @@ def test_smaller_pages_lie_side_by_side_in_an_arrays_page():
     assert (groups.page_bytes, groups.specs) == (2048, (FULL, *[WINDOWED] * 4))
     assert groups.placements(range(6))[2::3] == [Placement(0, 0, 0, 2), Placement(0, 0, 1, 2)]
     assert groups.stage_page_bytes(range(6)) == 2048
+
+
+def test_what_a_layer_gives_up_does_not_depend_on_how_a_mesh_cuts_its_heads():
+    specs = [FULL] * 9 + [WINDOWED]
+    for sizes in ([512] * 9 + [1024], [512] * 10):
+        groups = CacheGroups.of(64, specs, 512, sizes)
+        assert [groups.specs[layer.table] for layer in groups.layers] == [FULL] * 10

@@ -47,7 +47,7 @@ def run(scheduler, sequences, before_step=lambda count: None, slots=None):
             steps.append(step)
             assert len(step.chunks) <= limits.sequences
             assert step.decode or sum(len(chunk.positions) for chunk in step.chunks) <= limits.batched_tokens
-            if limits.in_flight == 1 and limits.sequences < limits.batched_tokens:
+            if limits.in_flight == 1 and 4 * limits.sequences <= 3 * limits.batched_tokens:
                 served = [chunk.sequence for chunk in step.chunks]
                 assert all(each in served or each in scheduler.waiting for each in streams)
             for chunk in step.chunks:
@@ -146,6 +146,15 @@ def test_streams_that_fill_the_budget_take_turns_with_a_prompt():
     steps = run(Scheduler(Limits(4, 2), PageAllocator(64, PAGE)), sequences)
     assert [step.streams for step in steps[:8]] == [0, 2, 0, 2, 0, 2, 0, 2]
     assert [step.chunks[0].positions for step in steps[2:8:2]] == [range(2), range(2, 4), range(4, 6)]
+
+
+@pytest.mark.parametrize("streams", [8, 12, 13, 15, 16])
+def test_a_prompt_gets_a_quarter_of_the_budget_however_many_streams_run(streams):
+    prompt = sequence_of([99] * 160, 1)
+    sequences = [*(sequence_of([token], 60) for token in range(streams)), prompt]
+    steps = run(Scheduler(Limits(32, 16), PageAllocator(512, PAGE)), sequences)
+    last = max(step.number for step in steps if prompt in [chunk.sequence for chunk in step.chunks])
+    assert last <= 160 / 4
 
 
 def test_a_batch_is_split_among_stages_only_where_each_part_is_large_enough():
