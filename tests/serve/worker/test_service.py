@@ -5,6 +5,7 @@ import pytest
 
 from infire_jax import SamplingParams
 from infire_jax.kv_transfer.sender import BLOCKS_AHEAD
+from infire_jax.rpc import links
 from infire_jax.rpc import worker_pb2 as pb
 from infire_serve.worker.compression import Link
 from tests.checkpoints import write_checkpoint
@@ -104,7 +105,11 @@ def wide(tmp_path_factory):
     """Its blocks have 1 MiB, as a real model's do, so that a prompt does not fit in the sockets."""
     shape = {"num_hidden_layers": 1, "num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 128}
     model = write_checkpoint(tmp_path_factory.mktemp("wide"), max_position_embeddings=4096, **shape)
-    with Worker(model, "prefill") as worker:
+    with pytest.MonkeyPatch.context() as patch:
+        # A cable that holds keeps back pings too, and a worker would hang up before a slow prefill had ended.
+        patch.setattr(links, "WORKER_OPTIONS", links._SERVER)
+        worker = Worker(model, "prefill")
+    with worker:
         yield worker
 
 
