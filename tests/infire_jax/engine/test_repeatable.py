@@ -7,7 +7,7 @@ from infire_jax import LLM, SamplingParams
 from tests.checkpoints import write_checkpoint
 from tests.reference import SMOL, random_prompts
 
-pytestmark = pytest.mark.optimized
+pytestmark = [pytest.mark.optimized, pytest.mark.slow]
 
 PROMPTS = random_prompts(1, 2, 5, 15, 16, 17, 20, 31, 33, 40, 47, 50, 64, 65, 70, 100)
 SIZES = {"max_num_seqs": 16, "max_num_batched_tokens": 128}
@@ -32,7 +32,7 @@ def bits(results):
     return [(result.token_ids, result.logprobs, result.top_logprobs) for result in results]
 
 
-@pytest.fixture(scope="module", params=["tiny", pytest.param("real", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["tiny", "real"])
 def model(request, tmp_path_factory):
     tiny = request.param == "tiny"
     return write_checkpoint(tmp_path_factory.mktemp("tiny"), "qwen3", num_hidden_layers=3) if tiny else SMOL
