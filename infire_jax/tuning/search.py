@@ -12,6 +12,7 @@ from infire_jax.kernels.checks.launch import KernelFault, blaming
 from infire_jax.kernels.workload import MatmulShape
 from infire_jax.tuning.timing import Bench, Program, race
 from unweight.backend import Backend
+from unweight.cgroups import cores
 from unweight.cpu import Cpu
 from unweight.packed import Shape
 
@@ -48,7 +49,7 @@ def search(bench: Bench, backend: Backend, matmul: MatmulShape, tokens: int, dev
             return bench.program(backend.with_choice(matmul.shape, tokens, choice), tokens)
 
     default, *_ = candidates = backend.candidates(matmul.shape, tokens)
-    with ThreadPoolExecutor(8, "infire-compile") as compilers:
+    with ThreadPoolExecutor(min(8, cores()), "infire-compile") as compilers:
         builds = {choice: compilers.submit(build, choice) for choice in candidates}
     timers = {}
     products: dict[Any, np.ndarray] = {}
