@@ -1,13 +1,20 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 
 @pytest.mark.slow
 def test_the_benchmark_runs_on_workers(tiny_model):
-    command = [sys.executable, "-m", "scripts.bench_disaggregation", "load", "prefix", "wire"]
+    command = [
+        sys.executable,
+        Path(__file__).parents[2] / "scripts" / "bench_disaggregation.py",
+        "load",
+        "prefix",
+        "wire",
+    ]
     command += [
         "--model",
         tiny_model,

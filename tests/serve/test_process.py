@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import urllib.request
+from pathlib import Path
 
 import pytest
 
@@ -63,7 +64,14 @@ def test_nothing_is_compiled_after_ready_on_three_devices(model, tmp_path):
 
 
 def test_a_short_soak(server):
-    command = [sys.executable, "-m", "scripts.soak", "--server", server.address, "--url", server.url]
+    command = [
+        sys.executable,
+        Path(__file__).parents[2] / "scripts" / "soak.py",
+        "--server",
+        server.address,
+        "--url",
+        server.url,
+    ]
     output = subprocess.check_output([*command, "--requests=150"], text=True)
     assert "120 valid" in output and "no faults" in output
 
