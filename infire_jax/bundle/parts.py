@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import os
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -59,7 +60,8 @@ def save_parts(folder: Path, arrays: Iterator[np.ndarray], count: int) -> None:
             raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
         raise
     finally:
-        logger.removeFilter(_is_news)
+        if not isinstance(sys.exception(), KeyboardInterrupt):  # after which Orbax's threads have yet to fail
+            logger.removeFilter(_is_news)
     # Orbax only looks for this file, but puts the absolute path in it, and bundles get published.
     (folder / "commit_success.txt").write_text("Checkpoint commit was successful.\n")
 

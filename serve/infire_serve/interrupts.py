@@ -96,6 +96,9 @@ def left_to_asyncio() -> Iterator[None]:
 def hasten_exit(status: int) -> None:
     """After a signal, do not let Python wait long for a pool's threads, such as a stalled download's."""
     if Interrupts.any_received:
+        import logging
+
+        logging.disable()  # threads that were left behind, such as Orbax's, fail now and would log tracebacks
         timer = threading.Timer(EXIT_SECONDS, os._exit, [status])
         timer.daemon = True
         timer.start()

@@ -44,8 +44,8 @@ COMMANDS = {
 }
 
 
-def interrupt(modules, *arguments, folder=None, times=1, handler="default_int_handler"):
-    program = PROGRAM.format(modules=modules, times=times, handler=handler)
+def interrupt(modules, *arguments, folder=None, times=1, handler="default_int_handler", before=""):
+    program = before + PROGRAM.format(modules=modules, times=times, handler=handler)
     command = [sys.executable, "-c", program, *arguments]
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=120)
 
@@ -59,6 +59,13 @@ def test_before_the_command_line_is_parsed(module):
 def test_a_second_ctrl_c_does_not_wait_for_the_import():
     done = interrupt(["argparse"], "--help", times=2)
     assert (done.returncode, done.stdout, done.stderr) == (130, "", "")
+
+
+def test_a_librarys_thread_that_fails_as_the_program_ends_prints_nothing():
+    fail = "main_thread().join() or logging.error('cut short', exc_info=RuntimeError())"
+    before = f"import logging\nfrom threading import *\nThread(target=lambda: {fail}).start()"
+    done = interrupt(["argparse"], "--help", before=before)
+    assert (done.returncode, done.stderr) == (130, "")
 
 
 def test_a_job_that_was_started_to_ignore_ctrl_c_does():
