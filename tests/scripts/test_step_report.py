@@ -1,0 +1,30 @@
+"""What a step launches, by the plan of its programs when they are compiled for an H100."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPT = Path(__file__).parents[2] / "scripts" / "step_report.py"
+
+pytestmark = pytest.mark.h100
+
+
+@pytest.fixture(scope="module")
+def report():
+    """Three layers launch what 32 do, apart from the repeats."""
+    command = [sys.executable, SCRIPT, "--json", "--layers", "3"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return {entry["name"]: entry for entry in json.loads(done.stdout)}
+
+
+def test_decode_is_one_graph(report):
+    assert (report["decode"]["graphs"], report["decode"]["outside_graphs"]) == (1, 0)
+
+
+@pytest.mark.parametrize("name", ["decode", "decode_tensor_8"])
+def test_a_layer_takes_few_kernels(report, name):
+    assert 4 < report[name]["kernels_per_layer"] <= 16  # four are its matmuls
