@@ -12,12 +12,10 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
-# XLA writes its plan only as a dump. It is asked for here, so that the compile options stay the engine's.
-DUMPS = tempfile.TemporaryDirectory(prefix="infire-step-")
-os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_dump_to={DUMPS.name}"
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
-sys.path[:0] = [str(Path(__file__).resolve().parents[1] / folder) for folder in ("", "sharding")]
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # it needs nothing installed or built
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "sharding"))
 
 import jax.numpy as jnp
 import numpy as np
@@ -71,23 +69,23 @@ def read_plan(dump: str) -> list[Operation]:
     return operations
 
 
-def plan_of(name: Name, tensor: int, layers: int, batch: int) -> list[Operation]:
+def plan_of(name: Name, tensor: int, layers: int, batch: int, dumps: Path) -> list[Operation]:
     model, spec = read_config(LLAMA_8B | {"num_hidden_layers": layers}), MeshSpec(tensor=tensor)
     subject = Subject(model, np.dtype(jnp.bfloat16), None, SEQUENCES, BATCHED_TOKENS)
     shares, (mesh,) = shares_of(subject, tensor, 1), stage_meshes(spec, offline.devices(tensor))
     buckets = Buckets(SEQUENCES, BATCHED_TOKENS, shares.groups, subject.length)
     Programs(subject.shapes(spec, mesh=mesh), mesh, shares.attention, PAGES, buckets).compiled(name, batch)
     # Modules are numbered as they are compiled, and the graphs are formed by the last passes.
-    return read_plan(max(Path(DUMPS.name).glob("*.thunk_sequence_after_thunk_passes.txt")).read_text())
+    return read_plan(max(dumps.glob("*.thunk_sequence_after_thunk_passes.txt")).read_text())
 
 
-def report(case: str, layers: int, batch: int, listed: bool) -> dict[str, Any]:
+def report(case: str, layers: int, batch: int, listed: bool, dumps: Path) -> dict[str, Any]:
     name, tensor = CASES[case]
-    plan = plan_of(name, tensor, layers, batch)
+    plan = plan_of(name, tensor, layers, batch, dumps)
     kernels = sum(each.is_kernel for each in plan)
     per_layer = 0.0
     if name == "decode":  # a difference, in which the embedding and the head cancel
-        fewest = sum(each.is_kernel for each in plan_of(name, tensor, FEWEST_LAYERS, batch))
+        fewest = sum(each.is_kernel for each in plan_of(name, tensor, FEWEST_LAYERS, batch, dumps))
         per_layer = (kernels - fewest) / (layers - FEWEST_LAYERS)
     entry = {
         "name": case,
@@ -113,7 +111,12 @@ def main() -> None:
         parser.error(f"--layers must be over {FEWEST_LAYERS}, since a layer's kernels are a difference")
     if reason := offline.missing():
         sys.exit(f"cannot compile for an H100: {reason}; see docs/gpu.md")
-    entries = [report(case, given.layers, given.batch, given.list) for case in given.programs]
+    with tempfile.TemporaryDirectory() as dumps:
+        # XLA writes its plan only as a dump. It is asked for here, so the compile options stay the engine's.
+        os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_dump_to={dumps}"
+        entries = [
+            report(case, given.layers, given.batch, given.list, Path(dumps)) for case in given.programs
+        ]
     if given.json:
         print(json.dumps(entries, indent=2))
         return
@@ -124,5 +127,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    with DUMPS:
-        main()
+    main()
