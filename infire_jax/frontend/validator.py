@@ -15,6 +15,7 @@ from infire_jax.frontend.model_defaults import ModelDefaults
 from infire_jax.frontend.params import CONSTRAINTS, SamplingParams, constraint_fields, given
 from infire_jax.frontend.prompts import Chat, Prompt
 from infire_jax.text.grammar.after_thinking import AfterThinking, may_begin_blank, read_source
+from infire_jax.text.grammar.cache import cached_grammar
 from infire_jax.text.grammar.matcher import CompiledGrammar
 from infire_jax.text.thinking import Thinking
 from infire_jax.text.tokenizer import Tokenizer
@@ -101,7 +102,7 @@ class Validator:
         return AfterThinking(answer, thinking, self.tokenizer, self.vocab_size) if thinking else answer
 
     def _compile(self, sampling: Sampling, source: str) -> CompiledGrammar:
-        return CompiledGrammar(source, self.tokenizer, self.vocab_size, sampling.stop_ids)
+        return cached_grammar(source, self.tokenizer, self.vocab_size, sampling.stop_ids)
 
     def _grammar(
         self, params: SamplingParams, calling: Calling | None, sampling: Sampling

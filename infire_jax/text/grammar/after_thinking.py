@@ -57,7 +57,7 @@ class AfterThinking:
         self, answer: CompiledGrammar, thinking: Thinking, tokenizer: Tokenizer, vocab_size: int
     ) -> None:
         self.answer, self.tokens = answer, _tokens_of(tokenizer, vocab_size)
-        self.thinking, self.first = thinking, _bits(answer.start().allowed)
+        self.thinking, self.first = thinking, _bits(answer.first_mask)
         self.free = answer.others | self.first & answer.stops
         self.source = json.dumps({"answer": answer.source, "thinking": dataclasses.asdict(self.thinking)})
         self.start()  # works out the first mask here, and not on the engine's thread
@@ -69,7 +69,7 @@ class AfterThinking:
 def may_begin_blank(answer: CompiledGrammar, tokenizer: Tokenizer, vocab_size: int) -> bool:
     """Whether the grammar allows whitespace first."""
     blank_first = _tokens_of(tokenizer, vocab_size).blank_first
-    return bool((_bits(answer.start().allowed) & answer.others & blank_first).any())
+    return bool((_bits(answer.first_mask) & answer.others & blank_first).any())
 
 
 def read_source(source: str) -> tuple[str, Thinking | None]:
