@@ -63,6 +63,9 @@ class EngineConfig:
         "the kernels to use; auto takes the fastest that the device can run",
         choices=("auto", "reference", "cpu-portable", "cpu-avx2", "cpu-avx512", "cpu-avx512bf16", "hopper"),
     )
+    cuda_graphs: str = option(
+        "auto", "auto runs a step as one CUDA graph where the driver takes it", choices=("auto", "off")
+    )
     speculation: str | None = option(
         None,
         "verify several draft tokens a step: from the prompt and the reply so far, or from a draft model",

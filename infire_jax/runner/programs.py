@@ -20,6 +20,7 @@ from infire_jax.contracts.kv_transfer import Role
 from infire_jax.kernels.attention.paged import Batch, PagedAttention
 from infire_jax.models import Decoder
 from infire_jax.runner import sampler
+from infire_jax.runner.graphs import Graphs, compile_options
 from infire_jax.runner.inputs import Buckets, LogitAdjustments, blank_forward, sampling_batch_of
 from infire_jax.runner.layer_pages import StageCaches, array_page, pages_of
 from infire_jax.runner.penalties import blank_adjustments
@@ -53,7 +54,13 @@ class Programs:
     """
 
     def __init__(
-        self, model: Decoder, mesh: Mesh, attention: PagedAttention, pages: int, buckets: Buckets
+        self,
+        model: Decoder,
+        mesh: Mesh,
+        attention: PagedAttention,
+        pages: int,
+        buckets: Buckets,
+        graphs: Graphs = "whole",
     ) -> None:
         # Flat leaves: a call that passes a module costs more than a small model's whole step.
         leaves, self._structure = jax.tree.flatten(model)
@@ -67,6 +74,7 @@ class Programs:
         pool = jax.ShapeDtypeStruct(shape, page.dtype, sharding=NamedSharding(mesh, BY_HEAD))
         self.pools = [pool] * buckets.groups.arrays(model.layers)
         self.mesh, self.replicated = mesh, NamedSharding(mesh, jax.P())
+        self.on_cpu, self.graphs = mesh.devices.flat[0].platform == "cpu", graphs
         self._attention, self._buckets = attention, buckets
         self._vocab, self._hidden, self._first, self._last = (
             model.vocab,
@@ -129,10 +137,15 @@ class Programs:
             case "sample":
                 draws = self._whole(sampling_batch_of([], size))
                 return self._lower(
-                    name, lambda *given: self._pad(sampler.sample(vocab, *given)), (logits, draws), whole
+                    name,
+                    lambda *given: self._pad(sampler.sample(vocab, *given, self.on_cpu)),
+                    (logits, draws),
+                    whole,
                 )
             case "score":
-                return self._lower(name, lambda *given: sampler.score(vocab, *given), (logits, tokens), whole)
+                return self._lower(
+                    name, lambda *given: sampler.score(vocab, *given, self.on_cpu), (logits, tokens), whole
+                )
             case "extract":
                 given = self._whole((self._buckets.block(), np.int32(0)))
                 return self._lower(name, self._extract, (self.pools, *given), whole)
@@ -213,5 +226,7 @@ class Programs:
 
         program.__name__ = name  # for profiles and dumps
         shardings = jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), out)
+        options = None if self.on_cpu else compile_options(self.graphs)
+        jitted = jax.jit(program, out_shardings=shardings, donate_argnums=donate, compiler_options=options)
         with jax.enable_x64(False):  # whatever a notebook has set
-            return jax.jit(program, out_shardings=shardings, donate_argnums=donate).lower(*arguments)
+            return jitted.lower(*arguments)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int, UInt8
 
 from infire_jax.contracts.engine import MAX_TOP_LOGPROBS
 from infire_jax.kernels.repeatable import settled, total
+from infire_jax.runner import selection
 from infire_jax.runner.inputs import CERTAINTY, LogitAdjustments, SamplingBatch
 from infire_sharding import Axis
 
@@ -48,7 +49,9 @@ def greedy(vocab: Axis, logits: Float[Array, "rows local"]) -> Int[Array, " rows
     return jnp.where(jnp.isfinite(peaks).any(-1) & (peaks < jnp.inf).all(-1), tokens, BROKEN)
 
 
-def sample(vocab: Axis, logits: Float[Array, "rows local"], draws: SamplingBatch) -> Int[Array, " rows"]:
+def sample(
+    vocab: Axis, logits: Float[Array, "rows local"], draws: SamplingBatch, on_cpu: bool
+) -> Int[Array, " rows"]:
     """Draw tokens under temperature, then top-k, top-p and min-p. Tokens that tie at a cut are all kept."""
     best = greedy(vocab, logits)
     logits = vocab.gather(logits)
@@ -56,9 +59,10 @@ def sample(vocab: Axis, logits: Float[Array, "rows local"], draws: SamplingBatch
     rank = jax.lax.bitcast_convert_type(gap, jnp.int32)  # orders as the gap does
     temperature = jnp.maximum(draws.temperature, jnp.finfo(jnp.float32).tiny)
     weights = jnp.exp(-gap / temperature[:, None])
+    search = selection.search_by_bits if on_cpu else selection.search_by_digits
 
     def cut(values: Array, counted: Array, target: Array, active: Array) -> Array:
-        limit = jax.lax.cond(active.any(), lambda: search(rank, counted, target, 31), lambda: target)
+        limit = jax.lax.cond(active.any(), lambda: search(rank, counted, target), lambda: target)
         return jnp.where(active[:, None] & (rank > limit[:, None]), 0, values)
 
     weights = cut(weights, jnp.ones_like(rank), draws.top_k, draws.top_k > 0)
@@ -80,25 +84,13 @@ def draw(mass: Int[Array, "rows n"], uniform: Float[Array, " rows"]) -> Int[Arra
     return block * BLOCK + (blocks[jnp.arange(len(mass)), block].cumsum(-1) < target).sum(-1)
 
 
-def search(
-    keys: Int[Array, "*rows n"], values: Int[Array, "rows n"], target: Int[Array, " rows"], bits: int
-) -> Int[Array, " rows"]:
-    """The least key up to which the values sum to `target`, found bit by bit. Sorting takes far longer."""
-
-    def decide(step: Array, found: Array) -> Array:
-        trial = found | 1 << (bits - 1 - step)
-        return jnp.where(jnp.where(keys < trial[:, None], values, 0).sum(-1) < target, trial, found)
-
-    return jax.lax.fori_loop(0, bits, decide, jnp.zeros_like(target))
-
-
 def score(
-    vocab: Axis, logits: Float[Array, "rows local"], tokens: Int[Array, " _"]
+    vocab: Axis, logits: Float[Array, "rows local"], tokens: Int[Array, " _"], on_cpu: bool
 ) -> tuple[Float[Array, " rows"], Int[Array, "rows top"], Float[Array, "rows top"]]:
     """The log-probability of each row's token, and the likeliest tokens with theirs."""
     logits = vocab.gather(logits)
     peak = logits.max(-1, keepdims=True)
     normaliser = settled(jnp.log(total(jnp.exp(logits - peak))))
-    top, ids = jax.lax.top_k(logits, min(MAX_TOP_LOGPROBS, vocab.size))
+    top, ids = (jax.lax.top_k if on_cpu else selection.largest)(logits, min(MAX_TOP_LOGPROBS, vocab.size))
     chosen = jnp.take_along_axis(logits, tokens[: len(logits), None], axis=-1)
     return (chosen - peak - normaliser)[:, 0], ids, top - peak - normaliser

@@ -14,6 +14,7 @@ from infire_jax.engine.startup.weights import MeshPlan
 from infire_jax.errors import ConfigError
 from infire_jax.loading import bytes_of
 from infire_jax.models import Decoder
+from infire_jax.runner.graphs import Graphs
 from infire_jax.runner.inputs import Buckets
 from infire_jax.runner.model_runner import ModelRunner
 from infire_jax.runner.programs import Programs
@@ -57,8 +58,9 @@ def assemble(
         raise ConfigError("speculation needs to undo rejected tokens, which a recurrent layer's state cannot")
     rows = config.max_num_seqs if plan.role == "prefill" else config.decode_tokens
     buckets = Buckets(rows, config.max_num_batched_tokens, plan.groups, length)
+    graphs: Graphs = "none" if config.cuda_graphs == "off" else "whole"
     stages = {
-        index: Stage(part, Programs(part, meshes[index], attention, pages, buckets), hosts.fail)
+        index: Stage(part, Programs(part, meshes[index], attention, pages, buckets, graphs), hosts.fail)
         for index, part in parts.items()
     }
     sizes = hosts.gather(

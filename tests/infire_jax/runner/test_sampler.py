@@ -15,11 +15,14 @@ pytestmark = pytest.mark.optimized
 
 VOCAB, ROWS = 50, 4000
 LOGITS = (2 * np.random.default_rng(0).standard_normal(VOCAB)).astype(np.float32)
-sample = jax.jit(functools.partial(sampler.sample, Axis(VOCAB)))
+sample = jax.jit(functools.partial(sampler.sample, Axis(VOCAB)), static_argnames="on_cpu")
 
 
 def shares(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
-    """Evenly spaced draws, so each token's share is its probability to within one row."""
+    """Evenly spaced draws, so each token's share is its probability to within one row.
+
+    The form for a GPU must draw the very same tokens.
+    """
     settings = (
         (temperature, np.float32),
         (top_k, np.int32),
@@ -27,9 +30,9 @@ def shares(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
         (min_p, np.float32),
     )
     uniform = np.linspace(0, 1 - 2**-24, ROWS, dtype=np.float32)
-    tokens = sample(
-        np.tile(logits, (ROWS, 1)), SamplingBatch(*(np.full(ROWS, *setting) for setting in settings), uniform)
-    )
+    draws = SamplingBatch(*(np.full(ROWS, *setting) for setting in settings), uniform)
+    tokens = sample(np.tile(logits, (ROWS, 1)), draws, on_cpu=True)
+    np.testing.assert_array_equal(sample(np.tile(logits, (ROWS, 1)), draws, on_cpu=False), tokens)
     return np.bincount(tokens, minlength=VOCAB) / ROWS
 
 
