@@ -138,13 +138,16 @@ class Programs:
                 draws = self._whole(sampling_batch_of([], size))
                 return self._lower(
                     name,
-                    lambda *given: self._pad(sampler.sample(vocab, *given, self.on_cpu)),
+                    lambda *given: self._pad(sampler.sample(vocab, *given, on_cpu=self.on_cpu)),
                     (logits, draws),
                     whole,
                 )
             case "score":
                 return self._lower(
-                    name, lambda *given: sampler.score(vocab, *given, self.on_cpu), (logits, tokens), whole
+                    name,
+                    lambda *given: sampler.score(vocab, *given, on_cpu=self.on_cpu),
+                    (logits, tokens),
+                    whole,
                 )
             case "extract":
                 given = self._whole((self._buckets.block(), np.int32(0)))

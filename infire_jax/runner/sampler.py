@@ -50,7 +50,7 @@ def greedy(vocab: Axis, logits: Float[Array, "rows local"]) -> Int[Array, " rows
 
 
 def sample(
-    vocab: Axis, logits: Float[Array, "rows local"], draws: SamplingBatch, on_cpu: bool
+    vocab: Axis, logits: Float[Array, "rows local"], draws: SamplingBatch, *, on_cpu: bool
 ) -> Int[Array, " rows"]:
     """Draw tokens under temperature, then top-k, top-p and min-p. Tokens that tie at a cut are all kept."""
     best = greedy(vocab, logits)
@@ -85,7 +85,7 @@ def draw(mass: Int[Array, "rows n"], uniform: Float[Array, " rows"]) -> Int[Arra
 
 
 def score(
-    vocab: Axis, logits: Float[Array, "rows local"], tokens: Int[Array, " _"], on_cpu: bool
+    vocab: Axis, logits: Float[Array, "rows local"], tokens: Int[Array, " _"], *, on_cpu: bool
 ) -> tuple[Float[Array, " rows"], Int[Array, "rows top"], Float[Array, "rows top"]]:
     """The log-probability of each row's token, and the likeliest tokens with theirs."""
     logits = vocab.gather(logits)
