@@ -65,6 +65,9 @@ class Request:
     session: str = ""  # a router keeps the requests of one session on the same workers
     grammar: Grammar | None = None
     cache_scope: bytes = b""  # empty or a digest; requests share cached pages only if it is equal
+    # Callers take turns for free slots, and then the groups of each. A group is what a caller sent at once.
+    caller: bytes = b""  # empty or a digest of the API key
+    group: bytes = b""  # shared by the prompts of a list; empty for a request that stands alone
 
 
 @dataclasses.dataclass(frozen=True)

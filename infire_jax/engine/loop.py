@@ -1,7 +1,6 @@
 """The engine's thread. It alone touches the scheduler and the page tables; others send it commands."""
 
 import dataclasses
-import functools
 import logging
 import queue
 import threading
@@ -29,10 +28,12 @@ logger = logging.getLogger("infire_jax")
 
 class RequestHandle:
     def __init__(self, loop: "Loop", sequences: list[Sequence]) -> None:
-        self._loop, self._sequences = loop, sequences
+        # Held weakly, so that a sample's tokens are freed when it ends, and not with its last sibling.
+        self._loop, self._sequences = loop, list(map(weakref.ref, sequences))
 
     def cancel(self, index: int | None = None) -> None:
-        self._loop.cancel(self._sequences if index is None else [self._sequences[index]])
+        chosen = self._sequences if index is None else [self._sequences[index]]
+        self._loop.cancel([sequence for reference in chosen if (sequence := reference())])
 
 
 class Loop:
@@ -66,8 +67,7 @@ class Loop:
         return sender
 
     def cancel(self, sequences: list[Sequence]) -> None:
-        for sequence in sequences:
-            self._commands.put(functools.partial(self._scheduler.remove, sequence))
+        self._commands.put(lambda: self._scheduler.remove(*sequences))
 
     def stats(self) -> EngineStats:
         scheduler, allocator, began = self._scheduler, self._scheduler.allocator, self._turn_began
@@ -135,8 +135,7 @@ class Loop:
             self._runner.hosts.fail(error)
         self._fail_open_requests()
         self._receivers.close()
-        for sequence in [*self._scheduler.running, *self._scheduler.waiting]:
-            self._scheduler.remove(sequence)
+        self._scheduler.remove(*self._scheduler.running, *self._scheduler.waiting)
         self._in_flight.clear()
 
     def _run_commands(self, wait: bool) -> None:
@@ -214,7 +213,7 @@ class Loop:
 
     def _fail(self, failed: Sequence, error: Exception) -> None:
         """End all samples of its request."""
-        for sequence in [*self._scheduler.running, *self._scheduler.waiting]:
+        for sequence in [*self._scheduler.running, *self._scheduler.waiting.siblings(failed)]:
             if sequence.request is failed.request and sequence.sink is failed.sink:
                 self._scheduler.remove(sequence)
         self._deliver(failed, error)

@@ -8,6 +8,7 @@ from infire_jax.scheduler.cache_groups import CacheGroups
 from infire_jax.scheduler.kv_cache_manager import KVCacheManager
 from infire_jax.scheduler.pages import PageAllocator
 from infire_jax.scheduler.sequence import Sequence
+from infire_jax.scheduler.waiting import WaitingQueue
 
 LEAST_PREFILL = 16  # tokens in the smallest prefill program
 CROWDED = 0.75  # of a step's budget: streams that take more would leave a prompt to crawl
@@ -48,20 +49,22 @@ class Scheduler:
     def __init__(self, limits: Limits, allocator: PageAllocator, groups: CacheGroups | None = None) -> None:
         self.limits, self.allocator = limits, allocator
         self.kv_cache = KVCacheManager(allocator, groups or CacheGroups(allocator.page_size))
-        self.waiting: deque[Sequence] = deque()
+        self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = self.prefix_queries = self.prefix_hits = 0
         self._steps = 0
         self._prompts_passed_over = False
 
     def add(self, *sequences: Sequence) -> None:
-        self.waiting.extend(sequences)
+        for sequence in sequences:
+            self.waiting.add(sequence)
 
-    def remove(self, sequence: Sequence) -> None:
-        if not sequence.ended:
-            sequence.ended = True
-            (self.running if sequence.pages else self.waiting).remove(sequence)
-            self._release(sequence)
+    def remove(self, *sequences: Sequence) -> None:
+        for sequence in sequences:
+            if not sequence.ended:
+                sequence.ended = True
+                (self.running if sequence.pages else self.waiting).remove(sequence)
+                self._release(sequence)
 
     def plan(
         self, in_flight: abc.Sequence[Step], must_read: abc.Callable[[list[Sequence]], bool] | None = None
@@ -98,7 +101,7 @@ class Scheduler:
         if not self.waiting or len(self.running) == self.limits.sequences:
             return None
         coming = {self.kv_cache.first_missing(each) for each in self.running if not each.decoding} - {None}
-        for sequence in itertools.islice(self.waiting, 2 * self.limits.sequences):
+        for sequence in itertools.islice(self.waiting.in_turn(self.running), 2 * self.limits.sequences):
             if self.kv_cache.first_missing(sequence) not in coming:
                 return self._admit(sequence)
         return None
@@ -142,12 +145,13 @@ class Scheduler:
         return min(limits.batched_tokens, max(LEAST_PREFILL, 1 << (share - 1).bit_length()))
 
     def _admit_next(self) -> Sequence | None:
-        return self._admit(self.waiting[0]) if self.waiting and not self.waiting[0].connector else None
+        if not self.waiting or len(self.running) == self.limits.sequences:
+            return None
+        sequence = next(self.waiting.in_turn(self.running))
+        return None if sequence.connector else self._admit(sequence)
 
     def _admit(self, sequence: Sequence) -> Sequence | None:
         """Start a waiting sequence, if there are pages for all of it and for the others to grow."""
-        if len(self.running) == self.limits.sequences:
-            return None
         if sequence.unread:  # it was preempted while its token was in flight
             return None
         # The cache holds no logits, so the last position is always computed, as are those to be scored.
@@ -159,7 +163,7 @@ class Scheduler:
             sequence.cached_tokens = self.kv_cache.cached_tokens(sequence)
             self.prefix_queries += len(sequence.tokens)
             self.prefix_hits += sequence.cached_tokens
-        self.waiting.remove(sequence)
+        self.waiting.remove(sequence, had_turn=True)
         self.running.append(sequence)
         return sequence
 
@@ -183,8 +187,8 @@ class Scheduler:
         """Make room for a sequence's next tokens by preempting the youngest, which may include it."""
         while sequence.pages and not self.kv_cache.advance(sequence):
             self.preemptions += 1
-            self.waiting.appendleft(self.running.pop())
-            self._release(self.waiting[0])
+            self.waiting.add_preempted(youngest := self.running.pop())
+            self._release(youngest)
         return bool(sequence.pages)
 
     def _take(self, sequence: Sequence, count: int) -> Chunk:

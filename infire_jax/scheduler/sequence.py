@@ -1,6 +1,7 @@
 """One sample of a request, as the scheduler tracks it."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 from infire_jax.contracts.engine import FinishReason, Request, Sampling, Score, Sink, TokenEvent
@@ -20,7 +21,6 @@ class Sequence:
     sink: Sink
     connector: KVConnector | None = None  # its KV is computed elsewhere
     exported: bool = False  # it is decoded elsewhere, from its last token on
-    tokens: list[int] = dataclasses.field(init=False)
     length: int = dataclasses.field(init=False)
     computed: int = 0  # tokens whose keys and values are in `pages`
     decoding: bool = False  # prefill is over; a preemption starts it again
@@ -34,8 +34,12 @@ class Sequence:
     ended: bool = False
 
     def __post_init__(self) -> None:
-        self.tokens = [*self.request.prompt_ids, *self.request.resumed]
-        self.length = len(self.tokens) - self.exported
+        self.length = len(self.request.prompt_ids) + len(self.request.resumed) - self.exported
+
+    @functools.cached_property
+    def tokens(self) -> list[int]:
+        """Its own copy of the prompt, and the reply. It is made on first use, so not while it is queued."""
+        return [*self.request.prompt_ids, *self.request.resumed]
 
     @property
     def sampling(self) -> Sampling:

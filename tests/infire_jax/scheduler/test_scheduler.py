@@ -1,5 +1,6 @@
 """The scheduler, driven as the engine's loop drives it, against a model of what the pages hold."""
 
+import dataclasses
 from collections import deque
 from random import Random
 
@@ -85,7 +86,10 @@ def run(scheduler, sequences, before_step=lambda count: None, slots=None):
 
 def random_sequence(random):
     prompt = random.choices((0, 1), (9, 1), k=random.randint(1, 24))  # so that prefixes are often shared
-    return sequence_of(prompt, random.randint(0, LONGEST - len(prompt)), random.choice([None, None, 0]))
+    sequence = sequence_of(prompt, random.randint(0, LONGEST - len(prompt)), random.choice([None, None, 0]))
+    caller, group = random.choice([(b"", b""), (b"a", b""), (b"a", b"list"), (b"b", b"other")])
+    sequence.request = dataclasses.replace(sequence.request, caller=caller, group=group)
+    return sequence
 
 
 def random_scheduler(random):

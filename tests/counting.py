@@ -1,0 +1,32 @@
+"""Measures of work and memory that do not depend on the clock."""
+
+import contextlib
+import sys
+import tracemalloc
+import types
+
+
+@contextlib.contextmanager
+def lines_run():
+    """Counts the lines of Python that this thread runs, in `.count`."""
+    counter = types.SimpleNamespace(count=0)
+
+    def trace(frame, event, argument):
+        counter.count += 1
+        return trace
+
+    sys.settrace(trace)
+    try:
+        yield counter
+    finally:
+        sys.settrace(None)
+
+
+@contextlib.contextmanager
+def traced_memory():
+    """Gives a function for the bytes that Python has taken since, in all threads: now, and at the peak."""
+    tracemalloc.start()
+    try:
+        yield tracemalloc.get_traced_memory
+    finally:
+        tracemalloc.stop()
