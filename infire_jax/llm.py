@@ -25,14 +25,22 @@ if TYPE_CHECKING:
     from infire_jax.engine.engine import Engine
 
 
-def load_text_engine(config: EngineConfig, **engine_keywords: Any) -> TextEngine:
-    """Load an engine with its tokenizer. The small files come first, so that their faults show at once."""
+def load_text_engine(config: EngineConfig, keep_others: bool = False, **engine_keywords: Any) -> TextEngine:
+    """Load an engine with its tokenizer. The small files come first, so that their faults show at once.
+
+    With `keep_others`, the free cards that it does not need stay open to the rest of the process.
+    """
     chat_template = read_template_file(config.chat_template)
     config = dataclasses.replace(config, revision=resolve(config.model, config.revision))
     folder = locate(config.model, weights=False, revision=config.revision)
     tokenizer, defaults = Tokenizer(folder, chat_template), read_model_defaults(folder)
     from infire_jax.engine.engine import Engine  # JAX takes seconds to import
+    from infire_jax.engine.startup import devices, placement
 
+    if keep_others:
+        with placement.as_config_error():
+            specs = placement.sharding_of(config).meshes("both")
+        devices.find_devices(config, specs.values(), keep_others=True)
     return TextEngine(Engine(config, **engine_keywords), tokenizer, defaults)
 
 
@@ -50,9 +58,9 @@ class LLM(BlockingApi[Job]):
         if unknown := [name for name in options if name not in known]:
             raise ConfigError(f"LLM has no option {unknown[0]}; it has {', '.join(known)}")
         config = EngineConfig(model=model, **options)
-        self._text_engine = load_text_engine(config)
+        self._text_engine = load_text_engine(config, keep_others=True)
         self._engine = cast("Engine", self._text_engine.engine)
-        self._max_in_flight = max(1024, 2 * config.max_num_seqs)
+        self._max_in_flight = max(1024, 2 * self._engine.info.max_num_seqs)
 
     def memory(self) -> Memory:
         """The sizes of the real device buffers, summed over devices."""

@@ -153,6 +153,8 @@ class EngineInfo:
     memory: Memory
     fingerprint: str = ""  # of the config, a sample of the weights, and the adapter
     lora: str = ""  # the adapter as the user named it, if there is one
+    max_num_seqs: int = 0  # as given, or the device's default; a router has none
+    max_num_batched_tokens: int = 0
 
 
 @dataclasses.dataclass(frozen=True)

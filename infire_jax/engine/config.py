@@ -3,11 +3,13 @@
 import dataclasses
 import numbers
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from infire_jax.errors import ConfigError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LEAST_SEQUENCES, LEAST_BATCHED_TOKENS = 64, 512  # the defaults on a CPU; a card has larger ones
 SPECULATIVE_TOKENS = 15
 VERIFIED_TOKENS = 64  # that a decode step can hold, however few sequences may run
 # Those that hold without an engine too, for `load_model` and `infire finetune`.
@@ -19,6 +21,7 @@ STANDALONE_OPTIONS = (
     "weights",
     "sharding",
     "tensor_parallel_size",
+    "devices",
     "cpu_threads",
     "cpu_devices",
     "kernels",
@@ -39,6 +42,19 @@ def revision_of(what: str) -> Any:
     return dataclasses.field(default=None, kw_only=True, metadata=metadata)
 
 
+def device_numbers(given: Any) -> tuple[int, ...]:
+    """The numbers in a flag's text such as "2,3", in a list, or a single one."""
+    entries = (
+        given.split(",") if isinstance(given, str) else given if isinstance(given, Sequence) else [given]
+    )
+    words = [str(entry).strip() for entry in entries]
+    if not words or not all(word.isdecimal() and len(word) < 6 for word in words):
+        raise ConfigError(f"devices must be the numbers of cards, as in 2,3, not {given!r}")
+    if len(set(map(int, words))) < len(words):
+        raise ConfigError(f"devices names a card twice: {given!r}")
+    return tuple(map(int, words))
+
+
 @dataclasses.dataclass(frozen=True)
 class EngineConfig:
     model: str | os.PathLike[str] = option(
@@ -53,9 +69,19 @@ class EngineConfig:
     max_model_len: int | None = count(
         None, "the most tokens in a prompt and its reply (default: the model's)"
     )
-    max_num_seqs: int = count(64, "the most sequences that run at once")
-    max_num_batched_tokens: int = count(512, "the token budget of a step with prompt tokens")
+    max_num_seqs: int | None = count(
+        None,
+        f"the most sequences that run at once (default: {LEAST_SEQUENCES} on a CPU, up to 1024 on a GPU)",
+    )
+    max_num_batched_tokens: int | None = count(
+        None,
+        "the token budget of a step with prompt tokens"
+        f" (default: {LEAST_BATCHED_TOKENS} on a CPU, up to 8192 on a GPU)",
+    )
     kv_cache_tokens: int | None = count(None, "tokens that the KV cache holds (default: by free memory)")
+    devices: Any = option(
+        None, "the cards to use, by CUDA's numbers, as in 2,3 (default: the first free ones)", metavar="N,..."
+    )
     cpu_threads: int | None = count(None, "threads for each CPU device (default: the cores, shared evenly)")
     cpu_devices: int | None = count(None, "virtual CPU devices, to try a sharding without GPUs")
     kernels: str = option(
@@ -108,7 +134,19 @@ class EngineConfig:
                 if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
                     raise ConfigError(f"{field.name} must be a whole number of at least 1, not {value!r}")
                 object.__setattr__(self, field.name, int(value))
+        if self.devices is not None:
+            object.__setattr__(self, "devices", device_numbers(self.devices))
         self._check_speculation()
+
+    @property
+    def sequences(self) -> int:
+        """`max_num_seqs`. Start-up sets it for a card, and until then it is a CPU's."""
+        return self.max_num_seqs or LEAST_SEQUENCES
+
+    @property
+    def batched_tokens(self) -> int:
+        """`max_num_batched_tokens`. Start-up sets it for a card, and until then it is a CPU's."""
+        return self.max_num_batched_tokens or LEAST_BATCHED_TOKENS
 
     @property
     def most_drafts(self) -> int:
@@ -118,7 +156,7 @@ class EngineConfig:
     @property
     def decode_tokens(self) -> int:
         """The most tokens in one decode step: one of each sequence, and the drafts that follow them."""
-        return max(self.max_num_seqs, min(self.max_num_seqs * (1 + self.most_drafts), VERIFIED_TOKENS))
+        return max(self.sequences, min(self.sequences * (1 + self.most_drafts), VERIFIED_TOKENS))
 
     def _check_speculation(self) -> None:
         if self.draft_model is not None:

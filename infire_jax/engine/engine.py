@@ -43,11 +43,11 @@ class Engine:
         hosts: Hosts | None = None,
     ) -> None:
         self.role, self._hosts = role, hosts or Hosts()
-        runners, self.info, self.kv_layout = start(config, role, self._hosts, matmul)
+        runners, self.info, self.kv_layout, configs = start(config, role, self._hosts, matmul)
         self.runners = {runner.role: runner for runner in runners}
         draft, vocab_size = self.runners.get("draft"), self.info.vocab_size
         self._loops = {
-            runner.role: loop_for(config, runner, draft, vocab_size)
+            runner.role: loop_for(configs[runner.role], runner, draft, vocab_size)
             for runner in runners
             if runner is not draft
         }
@@ -107,7 +107,7 @@ class Engine:
 def follow(config: EngineConfig, hosts: Hosts) -> None:
     """Load this host's shards, and run rank 0's steps until it stops. Every other rank calls this."""
     with contextlib.suppress(Dismissed):
-        (runner,), _, _ = start(config, "both", hosts)
+        (runner,), *_ = start(config, "both", hosts)
         runner.warm_up()
         hosts.gather("compiled")
         logger.info("ready: host %d follows host 0", hosts.rank)
@@ -118,8 +118,8 @@ def follow(config: EngineConfig, hosts: Hosts) -> None:
 def loop_for(config: EngineConfig, runner: ModelRunner, draft: ModelRunner | None, vocab_size: int) -> Loop:
     stages = len(runner.reports)
     limits = Limits(
-        config.max_num_seqs,
-        config.max_num_batched_tokens,
+        config.sequences,
+        config.batched_tokens,
         min(config.max_micro_batches or stages, stages),
         LEAST_MICRO_BATCH.get(runner.platform, 64),
     )

@@ -3,7 +3,6 @@
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 
-from infire_jax.engine.startup import budget
 from infire_jax.errors import ConfigError
 from infire_jax.loading import bytes_of
 from infire_jax.planner.estimate import Estimate
@@ -28,7 +27,7 @@ class Analysis:
     temporaries: int  # all that it needs beside the weights and the pool
 
     def fits(self, estimate: Estimate) -> bool:
-        return budget.OUTSIDE_XLA + self.temporaries <= estimate.reserve
+        return estimate.outside_xla + self.temporaries <= estimate.reserve
 
 
 def check_compiler(card: str) -> None:
@@ -43,7 +42,7 @@ def analyse(estimate: Estimate, card: str) -> list[Analysis]:
     subject, spec, shares = estimate.subject, estimate.spec, estimate.shares
     if spec.stage_size > CARDS_A_HOST:
         raise ConfigError(f"--compile needs stages of at most {CARDS_A_HOST} cards, not {spec.stage_size}")
-    devices = offline.devices(spec.stage_size, card, estimate.card_bytes - budget.OUTSIDE_XLA)
+    devices = offline.devices(spec.stage_size, card, estimate.card_bytes - estimate.outside_xla)
     (mesh,) = stage_meshes(MeshSpec(tensor=spec.tensor, expert=spec.expert), devices)
     buckets = Buckets(subject.sequences, subject.batched_tokens, shares.groups, estimate.longest)
     jobs: list[tuple[int, Programs, Name, int]] = []

@@ -79,7 +79,7 @@ class Estimate:
         """Cut so that the tightest stage has the most pages, or else lacks the least."""
         shares, room = (
             shares_of(subject, spec.tensor, spec.expert),
-            card_bytes - budget.reserve_of(card_bytes),
+            card_bytes - budget.reserve_of(card_bytes, spec.stage_size),
         )
 
         @functools.cache
@@ -98,7 +98,7 @@ class Estimate:
         """Cut as the engine cuts a given sharding."""
         weights, room = (
             shares_of(subject, spec.tensor, spec.expert).weights,
-            card_bytes - budget.reserve_of(card_bytes),
+            card_bytes - budget.reserve_of(card_bytes, spec.stage_size),
         )
         try:
             counts = spec.stage_layers or cut_layers("both", spec, weights, [room] * spec.pipeline)
@@ -116,7 +116,11 @@ class Estimate:
 
     @property
     def reserve(self) -> int:
-        return budget.reserve_of(self.card_bytes)
+        return budget.reserve_of(self.card_bytes, self.spec.stage_size)
+
+    @property
+    def outside_xla(self) -> int:
+        return budget.outside_xla(self.spec.stage_size)
 
     def weights(self, layers: range) -> int:
         return self.shares.weights.of_stage(layers)

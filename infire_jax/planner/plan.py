@@ -4,7 +4,8 @@ from typing import Any
 
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.startup import placement
-from infire_jax.engine.startup.budget import GIB, OUTSIDE_XLA
+from infire_jax.engine.startup.budget import GIB
+from infire_jax.engine.startup.step_defaults import Gpu, with_step_defaults
 from infire_jax.errors import ConfigError
 from infire_jax.loading import ModelSource
 from infire_jax.planner import compiled, search
@@ -19,12 +20,13 @@ def plan(config: EngineConfig, hardware: Hardware, compile: bool = False) -> dic
         compiled.check_compiler(hardware.card)
     given = given_sharding(config, hardware)
     source = ModelSource(config.model, config.revision)
+    config = with_step_defaults(config, source.config, Gpu(hardware.card_bytes), "both")
     subject = Subject(
         source.config,
         source.dtype,
         max_model_len=config.max_model_len,
-        sequences=config.max_num_seqs,
-        batched_tokens=config.max_num_batched_tokens,
+        sequences=config.sequences,
+        batched_tokens=config.batched_tokens,
         rules=tuple(given.rules.items()) if given else (),
     )
     placement.check_model(config, [given.mesh] if given and given.mesh else [], subject.model)
@@ -92,6 +94,7 @@ def describe(estimate: Estimate) -> dict[str, Any]:
             "layers": [layers[0], layers[-1]],
             "weights_gib": gib(estimate.weights(layers)),
             "reserve_gib": gib(estimate.reserve),
+            "outside_xla_gib": gib(estimate.outside_xla),
             "kv_cache_gib": gib(estimate.pool(layers)),
             "unused_gib": gib(estimate.room(layers) - estimate.pool(layers)),
         }
@@ -114,7 +117,7 @@ def describe_compiled(estimate: Estimate, analyses: list[compiled.Analysis]) -> 
     ]
     return {
         "fits": all(each["fits"] for each in programs),
-        "outside_xla_gib": gib(OUTSIDE_XLA),
+        "outside_xla_gib": gib(estimate.outside_xla),
         "reserve_gib": gib(estimate.reserve),
         "programs": programs,
     }

@@ -10,7 +10,9 @@ from infire_sharding import MeshSpec
 from unweight.formats import DENSE
 
 LEAST_LENGTH = 4096  # tokens that must fit, where no length is asked for
-AS_GOOD = 0.75  # of the most tokens that any layout holds
+# Of the most tokens that any layout holds. Twice the stages take twice as long for a token, so they must
+# hold twice the tokens.
+AS_GOOD = 0.5
 
 
 def needed_length(subject: Subject) -> int:
@@ -36,7 +38,7 @@ def layouts(subject: Subject, hardware: Hardware) -> list[Estimate]:
 
 
 def best(candidates: Sequence[Estimate]) -> Estimate:
-    """The first layout with nearly the most tokens, and a whole context if any has: stages add latency."""
+    """The first layout with enough of the most tokens, and a whole context if any has: stages add latency."""
     if not (fitting := [each for each in candidates if not lacks(each)]):
         return min(candidates, key=lacks)
     enough = AS_GOOD * max(each.tokens() for each in fitting)
@@ -49,7 +51,7 @@ def would_fit(subject: Subject, hardware: Hardware) -> list[Hardware]:
     weights = shares_of(subject, 1, 1).weights.of_stage(range(subject.model.layers))
     found: list[Hardware] = []
     for card, size in ({hardware.card: hardware.card_bytes} | CARDS).items():
-        if (room := size - budget.reserve_of(size)) <= 0:
+        if (room := size - budget.reserve_of(size, 1)) <= 0:
             continue
         counts = [*range(1, CARDS_A_HOST), *range(CARDS_A_HOST, MOST_CARDS + 1, CARDS_A_HOST)]
         trials = [Hardware(count, card, size) for count in counts if count * room > weights][:CARDS_A_HOST]

@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 from infire_jax.checkpoint import commit_of
 from infire_jax.engine.config import DEFAULT_MODEL, STANDALONE_OPTIONS, EngineConfig
 from infire_jax.engine.startup import placement
-from infire_jax.engine.startup.devices import find_devices
+from infire_jax.engine.startup.devices import find_devices, meshes_on
 from infire_jax.engine.startup.weights import step_sizes
 from infire_jax.errors import ConfigError
 from infire_jax.frontend.model_defaults import read_model_defaults
@@ -21,7 +21,7 @@ from infire_jax.models import Decoder
 from infire_jax.research.model import Model, Origin
 from infire_jax.text.chat_template import read_template_file
 from infire_jax.text.tokenizer import Tokenizer
-from infire_sharding import Partition, stage_meshes
+from infire_sharding import Partition
 
 
 def load_model(model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> Model:
@@ -30,7 +30,8 @@ def load_model(model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) ->
     Args:
         model: A Hugging Face id, a local Hugging Face folder or a bundle.
         **options: As for `LLM`: `revision`, `lora`, `lora_revision`, `chat_template`, `weights`,
-            `kernels`, `tensor_parallel_size`, a `sharding` of one stage, `cpu_threads` and `cpu_devices`.
+            `kernels`, `tensor_parallel_size`, a `sharding` of one stage, `devices`, `cpu_threads` and
+            `cpu_devices`.
     """
     if unknown := [name for name in options if name not in STANDALONE_OPTIONS]:
         raise ConfigError(f"load_model has no option {unknown[0]}; it has {', '.join(STANDALONE_OPTIONS)}")
@@ -71,5 +72,6 @@ def _lay_out(config: EngineConfig) -> tuple[Mesh, Partition]:
             "a model outside the engine lies on one [mesh] with no pipeline; use tensor or expert parallelism"
         )
     with placement.as_config_error():
-        (mesh,) = stage_meshes(spec.mesh, find_devices(config.cpu_devices))
+        devices = find_devices(config, [spec.mesh], keep_others=True)
+        (mesh,) = meshes_on(devices, config, {"both": spec.mesh})["both"]
     return mesh, Partition(mesh.size, spec.rules, spec.mesh.expert)

@@ -62,6 +62,9 @@ def tune(config: EngineConfig, batches: Collection[int] = (), matmul: Backend | 
     config = revisions.pinned(config, Hosts())  # several engines follow
     with recording() as recorded, contextlib.closing(Engine(config, matmul)) as engine:
         info = engine.info
+    config = dataclasses.replace(  # the device's defaults, which decide the steps to confirm
+        config, max_num_seqs=info.max_num_seqs, max_num_batched_tokens=info.max_num_batched_tokens
+    )
     matmuls = list(dict.fromkeys(each for workload in recorded for each in workload.matmuls))
     if not matmuls or info.kernels != recorded[0].backend.name:
         raise ConfigError(

@@ -46,9 +46,10 @@ def among_hosts(arguments: argparse.Namespace, config: EngineConfig, key: str | 
     from infire_jax.distributed.rendezvous import meet
     from infire_jax.distributed.runtime import start_distributed
     from infire_jax.engine.startup.devices import find_devices
-    from infire_jax.engine.startup.placement import sharding_of
+    from infire_jax.engine.startup.placement import as_config_error, sharding_of
 
-    sharding_of(config)  # a mistake in the file need not wait for the other hosts
+    with as_config_error():  # a mistake in the file need not wait for the other hosts
+        specs = sharding_of(config).meshes("both").values()
     hosts, own = meet(*given, key)
     started = False
 
@@ -61,7 +62,7 @@ def among_hosts(arguments: argparse.Namespace, config: EngineConfig, key: str | 
     try:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python would not see it while JAX waits for the others
         start_distributed(arguments.coordinator, hosts, own)
-        find_devices(config.cpu_devices)  # waits for every host's
+        find_devices(config, specs, hosts.count)  # waits for every host's
         started = True
         yield hosts
     except InfireError as error:

@@ -85,7 +85,7 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
         type=int,
         metavar="N",
         help=f"further ones get RESOURCE_EXHAUSTED or 429 (default: {OPEN_REQUESTS}, "
-        f"or {OPEN_REQUESTS_OF_A_WORKER} on a worker)",
+        f"or {OPEN_REQUESTS_OF_A_WORKER} on a worker, and at least twice --max-num-seqs)",
     )
     add(
         "--drain-seconds",

@@ -77,7 +77,8 @@ class Server:
     def serve(self, text_engine: TextEngine) -> None:
         options, engine = self._options, text_engine.engine
         self._metrics = Metrics(next(iter(options.served_model_name), engine.info.model))
-        most = options.max_open_requests or (OPEN_REQUESTS_OF_A_WORKER if self._worker else OPEN_REQUESTS)
+        usual = OPEN_REQUESTS_OF_A_WORKER if self._worker else OPEN_REQUESTS
+        most = options.max_open_requests or max(usual, 2 * engine.info.max_num_seqs)
         supervised = copy.copy(text_engine)
         supervised.engine = supervisor = Supervisor(engine, self._metrics, most, options.stall_seconds)
         if self._worker:

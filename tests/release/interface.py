@@ -87,10 +87,12 @@ def _python(words: Collection[str]) -> Iterator[str]:
                 yield from _members(path, value, words)
     for name in ("LLM", "Client", "SamplingParams", "MeshSpec", "ShardingSpec"):  # those that users construct
         yield from _parameters(f"infire_jax.{name}", getattr(infire_jax, name))
+    unset = EngineConfig()
+    on_a_cpu = {"max_num_seqs": unset.sequences, "max_num_batched_tokens": unset.batched_tokens}
     for field in dataclasses.fields(EngineConfig):
         yield f"infire_jax.LLM takes {field.name}="
-        if type(field.default) in (int, str):
-            yield f"infire_jax.LLM has the default {field.name}={field.default!r}"
+        if type(default := on_a_cpu.get(field.name, field.default)) in (int, str):
+            yield f"infire_jax.LLM has the default {field.name}={default!r}"
 
 
 def _members(path: str, kind: type, words: Collection[str]) -> Iterator[str]:

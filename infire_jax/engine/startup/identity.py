@@ -23,7 +23,7 @@ from unweight.cpu import Cpu
 # A path may differ from host to host, with the revision that goes with it, and so may a processor.
 LOCAL_OPTIONS = (
     *("model", "revision", "lora", "lora_revision", "draft_model", "draft_revision"),
-    *("chat_template", "sharding", "cpu_threads", "cpu_devices", "kernels"),
+    *("chat_template", "sharding", "devices", "cpu_threads", "cpu_devices", "kernels"),
 )
 PROVENANCE = ("_name_or_path", "transformers_version")
 

@@ -133,7 +133,8 @@ def cut_stages(
     role: Role, spec: MeshSpec, meshes: Sequence[Mesh], whole: Decoder, hosts: Hosts
 ) -> list[range]:
     """Each stage's layers. `whole` has the shapes of all the weights, as one stage would hold them."""
-    rooms = hosts.gather([min(map(room_on, mesh.local_devices), default=math.inf) for mesh in meshes])
+    own = [[room_on(device, mesh.size) for device in mesh.local_devices] for mesh in meshes]
+    rooms = hosts.gather([min(each, default=math.inf) for each in own])
     limits = [min(by_host) for by_host in zip(*rooms, strict=True)]
     return spans_of(cut_layers(role, spec, Footprint.of(whole, spec.stage_size), limits))
 
@@ -152,11 +153,12 @@ def cut_layers(role: Role, spec: MeshSpec, sizes: Footprint, limits: Sequence[fl
 
 
 def device_names(mesh: Mesh, hosts: int) -> tuple[str, ...]:
-    """The devices' names, by their place in `jax.devices()`, as in a sharding file."""
+    """The devices' names: by their numbers, or among several hosts by their places in a sharding."""
+    if hosts == 1:
+        return tuple(f"{device.platform}:{device.local_hardware_id}" for device in mesh.devices.flat)
     places = jax.devices(mesh.devices.flat[0].platform)
     return tuple(
-        f"{device.platform}:{places.index(device)}" + (f"@host{device.process_index}" if hosts > 1 else "")
-        for device in mesh.devices.flat
+        f"{each.platform}:{places.index(each)}@host{each.process_index}" for each in mesh.devices.flat
     )
 
 

@@ -39,15 +39,15 @@ def size_cache(
         share = steady(int(most * CPU_SHARE), groups.pages_for(length))
         usual = max(share, min(most, groups.pages_for(config.max_model_len or 0)))
     else:
-        staged = budget.staged_pages(role, config.max_num_seqs, groups)
+        staged = budget.staged_pages(role, config.sequences, groups)
         most = usual = min(
-            budget.pages_in(room_on(device), size // mesh.size) - staged * mesh.size
+            budget.pages_in(room_on(device, mesh.size), size // mesh.size) - staged * mesh.size
             for mesh, size in zip(meshes, page_bytes, strict=True)
             for device in mesh.local_devices
         )
     most, usual = map(min, zip(*hosts.gather([most, usual]), strict=True))
     if config.kv_cache_tokens is None:
-        pages = min(usual, config.max_num_seqs * groups.pages_to_hold(length))
+        pages = min(usual, config.sequences * groups.pages_to_hold(length))
     elif (pages := groups.pages_to_hold(config.kv_cache_tokens)) > most:
         raise ConfigError(
             f"kv_cache_tokens is {config.kv_cache_tokens}, but free memory holds only {groups.capacity(most)}"

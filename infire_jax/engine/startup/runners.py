@@ -56,8 +56,8 @@ def assemble(
     meshes, attention = plan.meshes, plan.attention
     if config.speculation and plan.role != "prefill" and any(spec.state for spec in plan.groups.specs):
         raise ConfigError("speculation needs to undo rejected tokens, which a recurrent layer's state cannot")
-    rows = config.max_num_seqs if plan.role == "prefill" else config.decode_tokens
-    buckets = Buckets(rows, config.max_num_batched_tokens, plan.groups, length)
+    rows = config.sequences if plan.role == "prefill" else config.decode_tokens
+    buckets = Buckets(rows, config.batched_tokens, plan.groups, length)
     graphs: Graphs = "none" if config.cuda_graphs == "off" else "whole"
     stages = {
         index: Stage(part, Programs(part, meshes[index], attention, pages, buckets, graphs), hosts.fail)

@@ -13,8 +13,9 @@ from infire_jax.distributed.group import Hosts
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.startup import identity, placement, revisions
 from infire_jax.engine.startup.compile_cache import shun_compile_cache, use_compile_cache
-from infire_jax.engine.startup.devices import find_devices, report_share
+from infire_jax.engine.startup.devices import find_devices, meshes_on, report_share
 from infire_jax.engine.startup.runners import Draft, allocate
+from infire_jax.engine.startup.step_defaults import least_gpu, with_step_defaults
 from infire_jax.engine.startup.weights import load, local_devices, plan, ranks_of
 from infire_jax.errors import ConfigError
 from infire_jax.kernels.registry import choose_matmul
@@ -34,16 +35,21 @@ logger = logging.getLogger("infire_jax")
 @placement.as_config_error()
 def start(
     config: EngineConfig, role: Role, hosts: Hosts, given: Backend | None = None
-) -> tuple[list[ModelRunner], EngineInfo, KVLayout]:
-    """Load each mesh of a role, prefill before decode. Every one of the `hosts` makes this call."""
+) -> tuple[list[ModelRunner], EngineInfo, KVLayout, dict[str, EngineConfig]]:
+    """Load each mesh of a role, prefill before decode. Every one of the `hosts` makes this call.
+
+    The last result has each mesh's config, with the defaults of its devices.
+    """
     spec = placement.sharding_of(config)
-    specs, devices = spec.meshes(role), find_devices(config.cpu_devices)
+    specs = spec.meshes(role)
+    devices = find_devices(config, specs.values(), hosts.count)
     if hosts.count > 1:
         hosts.require_same(identity.shared_options(config, spec))
-    meshes = {name: stage_meshes(each, devices) for name, each in specs.items()}
+    meshes = meshes_on(devices, config, specs, hosts.count)
     placement.check_hosts(meshes, hosts.count)
     every = [mesh for each in meshes.values() for mesh in each]
-    report_share(local_devices(every)[0])
+    stage_size = max(mesh.size for mesh in every)
+    report_share(local_devices(every)[0], stage_size)
     matmul = given or choose_matmul(config, local_devices(every))
     if spanning := any(len(ranks_of(mesh)) > 1 for mesh in every):
         matmul = identity.with_equal_threads(matmul, hosts)
@@ -53,6 +59,9 @@ def start(
     config = revisions.pinned(config, hosts)
     source = ModelSource(config.model, config.revision)
     placement.check_model(config, specs.values(), source.config)
+    gpu = least_gpu(local_devices(every), stage_size, hosts)
+    configs = {name: with_step_defaults(config, source.config, gpu, cast(Role, name)) for name in specs}
+    config = [*configs.values()][-1]
     if config.speculation and role == "prefill":
         logger.warning("a prefill worker does not speculate; give those options to the decode workers")
     drafts = config.draft_model is not None and role != "prefill" and hosts.rank == 0
@@ -66,7 +75,7 @@ def start(
         draft = load_draft(config, draft_source, [*meshes.values()][-1], given) if draft_source else None
         plans = [
             plan(
-                config,
+                configs[name],
                 cast(Role, name),
                 each,
                 meshes[name],
@@ -95,7 +104,11 @@ def start(
         runner
         for each, parts in zip(plans, loaded, strict=True)
         for runner in allocate(
-            config, each, parts, hosts if each is plans[0] else Hosts(), draft if each is plans[-1] else None
+            configs[each.role],
+            each,
+            parts,
+            hosts if each is plans[0] else Hosts(),
+            draft if each is plans[-1] else None,
         )
     ]
 
@@ -115,22 +128,27 @@ def start(
         memory,
         fingerprint,
         os.fspath(config.lora or ""),
+        max_num_seqs=config.sequences,
+        max_num_batched_tokens=config.batched_tokens,
     )
     if info.lora:
         logger.info("every reply has the adapter %s", info.lora)
     if WEIGHTS[config.weights] != DENSE:
         report_dense(list(loaded[-1].values()))
     logger.info(
-        "%s: weights at %.1f%% of the checkpoint's size, %s kernels, KV cache of %d tokens\n%s",
+        "%s: weights at %.1f%% of the checkpoint's size, %s kernels, KV cache of %d tokens,"
+        " up to %d sequences and %d tokens a step\n%s",
         *(
             f"{info.model} at {commit}" if (commit := commit_of(config.revision)) else info.model,
             100 * weights / dense_bytes,
             kernels,
             memory.kv_cache_tokens,
+            config.sequences,
+            config.batched_tokens,
             placement.describe(reports),
         ),
     )
-    return runners, info, layout
+    return runners, info, layout, configs
 
 
 def find_draft(config: EngineConfig, model: ModelSource) -> ModelSource:

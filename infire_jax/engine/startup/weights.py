@@ -54,7 +54,7 @@ def local_devices(meshes: Sequence[Mesh]) -> list[jax.Device]:
 
 def step_sizes(config: EngineConfig) -> Buckets:
     """The `rows` and `tokens` of an engine's steps, which do not depend on the pages."""
-    return Buckets(config.decode_tokens, config.max_num_batched_tokens)
+    return Buckets(config.decode_tokens, config.batched_tokens)
 
 
 def plan(
@@ -73,7 +73,7 @@ def plan(
     attention = settle_attention(config, matmul, devices, shapes(matmul).kv_shapes)
     matmul = model.settle(config, whole, matmul, devices, step_sizes(config))
     cuts = placement.cut_stages("decode" if role == "draft" else role, spec, meshes, shapes(matmul), hosts)
-    groups = cache_groups_of(shapes(matmul), attention, config.max_num_batched_tokens)
+    groups = cache_groups_of(shapes(matmul), attention, config.batched_tokens)
     return MeshPlan(role, model.config, meshes, partition, cuts, matmul, attention, shapes(matmul), groups)
 
 

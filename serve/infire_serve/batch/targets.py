@@ -29,13 +29,15 @@ _LOST = (  # what gRPC makes of a connection that breaks, or of a proxy with not
 
 
 @contextlib.contextmanager
-def local(config: EngineConfig, names: Sequence[str]) -> Iterator[Answer]:
+def local(config: EngineConfig, names: Sequence[str]) -> Iterator[tuple[Answer, int]]:
+    """A model in this process, and the rows in flight that keep it busy."""
     from infire_jax.llm import load_text_engine  # a job with a server starts faster without
     from infire_serve.openai.api import OpenAiApi
 
     with contextlib.closing(load_text_engine(config)) as text_engine:
         api = OpenAiApi(lambda: text_engine, names)
-        yield lambda row: api.answer(row.url, row.body.encode(), row.id)
+        most = 2 * text_engine.engine.info.max_num_seqs
+        yield (lambda row: api.answer(row.url, row.body.encode(), row.id)), most
 
 
 @contextlib.contextmanager

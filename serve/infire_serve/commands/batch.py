@@ -113,12 +113,13 @@ def _answer(job: "BatchJob", arguments: argparse.Namespace) -> None:
     from infire_serve.batch import targets
     from infire_serve.batch.dispatch import Dispatcher
 
-    if arguments.server is None:
-        config = EngineConfig(**engine_options(arguments))
-        target = targets.local(config, arguments.served_model_name or ())
-        most, patience = 2 * config.max_num_seqs, 0  # an engine that has failed stays so
-    else:
-        target = targets.remote(arguments.server, credentials_of(arguments))
-        most, patience = SERVER_CONCURRENCY, WAIT_SECONDS if arguments.wait is None else arguments.wait
-    with target as answer, left_to_asyncio():
+    with contextlib.ExitStack() as stack:
+        if arguments.server is None:
+            config = EngineConfig(**engine_options(arguments))
+            answer, most = stack.enter_context(targets.local(config, arguments.served_model_name or ()))
+            patience = 0  # an engine that has failed stays so
+        else:
+            answer = stack.enter_context(targets.remote(arguments.server, credentials_of(arguments)))
+            most, patience = SERVER_CONCURRENCY, WAIT_SECONDS if arguments.wait is None else arguments.wait
+        stack.enter_context(left_to_asyncio())
         asyncio.run(job.run(Dispatcher(answer, arguments.concurrency or most, patience)))

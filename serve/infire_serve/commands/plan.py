@@ -13,13 +13,12 @@ from infire_jax.errors import ConfigError
 from infire_jax.planner.hardware import Hardware
 from infire_serve.engine_flags import engine_options, flag
 
-# Larger steps and fewer sequences than the engine's defaults, as suits models that need a plan.
 SIZES = {
-    "max_num_seqs": (32, "the most sequences that run at once (default: %(default)s)"),
-    "max_num_batched_tokens": (2048, "the token budget of a step with prompt tokens (default: %(default)s)"),
-    "max_model_len": (None, "the tokens of a sequence that must fit (default: as many as there is room for)"),
-    "tensor_parallel_size": (None, "plan this layout, rather than search"),
-    "pipeline_parallel_size": (None, "the same"),
+    "max_num_seqs": "the most sequences that run at once (default: the engine's on such cards)",
+    "max_num_batched_tokens": "the token budget of a step with prompt tokens (default: the same)",
+    "max_model_len": "the tokens of a sequence that must fit (default: as many as there is room for)",
+    "tensor_parallel_size": "plan this layout, rather than search",
+    "pipeline_parallel_size": "the same",
 }
 
 
@@ -32,8 +31,8 @@ def register(subparsers: Any) -> None:
     parser.add_argument("--compile", action="store_true", help="check the reserve with XLA's own analysis")
     parser.add_argument("--json", action="store_true", help="print JSON, not tables")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="write the sharding to a new file")
-    for name, (default, description) in SIZES.items():
-        parser.add_argument(flag(name), type=int, default=default, metavar="N", help=description)
+    for name, description in SIZES.items():
+        parser.add_argument(flag(name), type=int, metavar="N", help=description)
     parser.add_argument("--sharding", metavar="FILE", help="plan this file, rather than search")
     parser.set_defaults(run=run)
 
@@ -67,7 +66,8 @@ def _write(path: Path, plan: dict[str, Any]) -> None:
 def _paragraphs(plan: dict[str, Any], arguments: argparse.Namespace) -> Iterator[str]:
     dense, many = plan["uncompressed"], f"tokens in {plan['max_num_seqs']} sequences"
     yield (
-        f"{plan['model']} on {plan['hardware']}, {plan['reserved_fraction']:.0%} of each card reserved.\n"
+        f"{plan['model']} on {plan['hardware']}, {plan['reserved_fraction']:.0%} of each card reserved,"
+        f" for steps of {plan['max_num_seqs']:,} sequences and {plan['max_num_batched_tokens']:,} tokens.\n"
         "Estimated from config.json, at the usual rate of escapes. Nothing was run."
     )
     rows = [(_layout(each), *_totals(each)) for each in plan["layouts"]]
@@ -82,7 +82,8 @@ def _paragraphs(plan: dict[str, Any], arguments: argparse.Namespace) -> Iterator
     if plan["lacks_gib"]:
         yield _advice(plan)
     elif plan["fits"]:
-        given = {name: getattr(arguments, name) for name in SIZES if name.startswith("max_")}
+        given = {name: plan[name] for name in ("max_num_seqs", "max_num_batched_tokens")}
+        given["max_model_len"] = arguments.max_model_len
         sizes = [word for name, size in given.items() if size for word in (flag(name), str(size))]
         file = str(arguments.output or "FILE")
         revision = ["--revision", arguments.revision] if arguments.revision else []
@@ -127,7 +128,7 @@ def _compiled(compiled: dict[str, Any]) -> Iterator[str]:
     most = max(each["temporaries_gib"] for each in compiled["programs"])
     verdict = "fit in" if compiled["fits"] else "exceed"
     yield (
-        f"{most:.2f} GiB of temporaries and {compiled['outside_xla_gib']:g} for NCCL and the CUDA context"
+        f"{most:.2f} GiB of temporaries and {compiled['outside_xla_gib']:.2f} for NCCL and the CUDA context"
         f" {verdict} the reserve of {compiled['reserve_gib']:.2f}."
         + ("" if compiled["fits"] else " Lower --max-num-batched-tokens or --max-num-seqs.")
     )

@@ -25,8 +25,7 @@ GIB = 2**30
 def planned(tmp_path):
     def planned(config, hardware, compile=False, **options):
         write_json(tmp_path / "config.json", config)
-        engine = EngineConfig(tmp_path, max_num_seqs=32, max_num_batched_tokens=2048, **options)
-        return plan(engine, Hardware.parse(hardware), compile)
+        return plan(EngineConfig(tmp_path, **options), Hardware.parse(hardware), compile)
 
     return planned
 
@@ -44,7 +43,7 @@ def test_the_models_declare_their_published_number_of_parameters(config, paramet
 
 
 def test_scout_leaves_100_gib_and_two_million_tokens_on_two_h200s(planned):
-    result = planned(SCOUT, "2xH200")
+    result = planned(SCOUT, "2xH200", max_num_seqs=32)
     assert result["fits"] and result["reserved_fraction"] == 0.08
     assert result["kv_cache_gib"] >= 100 and result["kv_cache_tokens"] >= 2_000_000
     assert result["weights_gib"] + result["kv_cache_gib"] == pytest.approx(
@@ -58,9 +57,10 @@ def test_scout_leaves_100_gib_and_two_million_tokens_on_two_h200s(planned):
     assert parse_sharding(result["sharding_file"]) == read_sharding(EXAMPLES / "llama4-scout-2xh200.toml")
 
 
-def test_kimi_leaves_40_gib_and_a_whole_context_on_eight_h100s(planned):
+def test_kimi_leaves_over_30_gib_and_a_whole_context_on_eight_h100s(planned):
     result = planned(KIMI, "8xH100")
-    assert result["fits"] and result["kv_cache_gib"] >= 40 and result["kv_cache_tokens"] >= 300_000
+    assert result["fits"] and result["kv_cache_gib"] > 30 and result["max_model_len"] == 262_144
+    assert {stage["outside_xla_gib"] for stage in result["stages"]} == {2 + 1.5 + 2 * 288 / 1024}
     assert result["kv_cache_gib"] * GIB == pytest.approx(2 * 70_272 * result["kv_cache_tokens"], rel=1e-3)
     assert min(stage["unused_gib"] for stage in result["stages"]) == pytest.approx(0, abs=0.002)
     assert (
@@ -96,8 +96,12 @@ def test_layers_of_full_width_compile_within_the_reserve_and_as_estimated(planne
     result = planned(config, hardware, compile=True, **example)
     (stage,), programs = result["stages"], {each["program"]: each for each in result["compiled"]["programs"]}
     assert result["fits"] and result["max_model_len"] >= 260_000 + 2048
-    assert (programs["prefill"]["tokens"], programs["decode"]["tokens"]) == (2048, 32)
-    assert all(0 < each["temporaries_gib"] <= stage["reserve_gib"] - 2 for each in programs.values())
+    assert (programs["prefill"]["tokens"], programs["decode"]["tokens"]) == (
+        result["max_num_batched_tokens"],
+        result["max_num_seqs"],
+    )
+    card_gib = Hardware.parse(hardware).card_bytes / GIB
+    assert all(0 < each["temporaries_gib"] <= 0.05 * card_gib for each in programs.values())
     held = stage["weights_gib"] + stage["kv_cache_gib"]
     assert programs["decode"]["arguments_gib"] == pytest.approx(held, abs=0.03)
 
@@ -108,7 +112,7 @@ def test_the_command_prints_a_sharding_that_it_also_writes(tiny_model, tmp_path,
     assert read_sharding(file).mesh.tensor == 2 and file.read_text() in capsys.readouterr().out
     assert main([*arguments, "--json"]) == 1
     printed = capsys.readouterr()
-    assert "File exists" in printed.err and json.loads(printed.out)["kv_cache_tokens"] == 32 * 512
+    assert "File exists" in printed.err and json.loads(printed.out)["kv_cache_tokens"] == 1024 * 512
 
 
 @pytest.mark.parametrize(
