@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from infire_jax.contracts.engine import RequestHandle, TokenEngine, TokenEvent
-from infire_jax.frontend.results import Ending, Output, Result, ToolCall, Usage, join
+from infire_jax.frontend.results import Ending, Joiner, Output, Result, ToolCall, Usage
 from infire_jax.frontend.validator import Job
 from infire_jax.text.detokenizer import Detokenizer
 from infire_jax.text.reply import Piece, ReplyReader
@@ -35,16 +35,19 @@ class Generation:
         fingerprint: str = "",
     ) -> None:
         self._request, self._deliver, self._fingerprint = job.request, deliver, fingerprint
-        self._samples = [_Sample(tokenizer, job) for _ in range(job.request.sampling.n)]
-        self._unfinished = len(self._samples)
-        self._withheld: list[Result] | None = None if stream else []
+        self._tokenizer, self._job = tokenizer, job
+        self._samples: dict[int, _Sample] = {}  # each from its first token on, so a queued one costs nothing
+        self._unfinished = job.request.sampling.n
+        self._joiner = None if stream else Joiner()
         self._cached_tokens: int | None = None  # known from the first event on
         self._over = False
         self._handle: RequestHandle | None = None
         self._handle = engine.submit(job.request, self._on_event)
         # Events can arrive before `submit` returns, when there is no handle to cancel with.
-        for index, sample in enumerate(self._samples):
-            if sample.finished or self._over:
+        if self._over:
+            self._handle.cancel()
+        for index, sample in self._samples.copy().items():
+            if sample.finished:
                 self._handle.cancel(index)
 
     def cancel(self) -> None:
@@ -60,7 +63,7 @@ class Generation:
         if isinstance(event, Exception):
             self._over = True
             self._deliver(event)
-        elif not self._samples[event.index].finished:
+        else:
             try:
                 self._on_token(event)
             except Exception as error:  # must fail this request alone, and not the engine's thread
@@ -68,7 +71,11 @@ class Generation:
                 self._deliver(error)
 
     def _on_token(self, event: TokenEvent) -> None:
-        output = self._samples[event.index].advance(event)
+        if (sample := self._samples.get(event.index)) is None:
+            sample = self._samples[event.index] = _Sample(self._tokenizer, self._job)
+        if sample.finished:
+            return
+        output = sample.advance(event)
         if output.finish_reason and not event.finish_reason and self._handle:
             self._handle.cancel(event.index)
         delta = Result(
@@ -82,17 +89,17 @@ class Generation:
             self._over = True
             usage = Usage(
                 prompt_tokens=len(self._request.prompt_ids),
-                completion_tokens=sum(sample.length for sample in self._samples),
+                completion_tokens=sum(sample.length for sample in self._samples.values()),
                 cached_tokens=self._cached_tokens,
-                reasoning_tokens=sum(sample.reader.reasoning_tokens for sample in self._samples),
+                reasoning_tokens=sum(sample.reader.reasoning_tokens for sample in self._samples.values()),
             )
             delta = dataclasses.replace(delta, usage=usage)
-        if self._withheld is None:
+        if self._joiner is None:
             self._deliver(delta)
             return
-        self._withheld.append(delta)
+        self._joiner.add(delta)
         if delta.usage:
-            self._deliver(join(self._withheld))
+            self._deliver(self._joiner.result(delta.usage))
 
     def _with_prompt(self, delta: Result, event: TokenEvent) -> Result:
         wanted, scores = self._request.sampling.prompt_logprobs, event.prompt_scores or ()

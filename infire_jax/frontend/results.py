@@ -1,14 +1,14 @@
 """What a request returns. A stream's deltas have the same shape as a whole result."""
 
 import dataclasses
-import itertools
-from collections.abc import Iterable, Sequence
-from typing import Any, Literal, TypeAlias, TypeVar
+import io
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
 
 from infire_jax.contracts.engine import FinishReason
 
 Ending: TypeAlias = FinishReason | Literal["tool_calls"]
-_Item = TypeVar("_Item")
+_LISTS = ("token_ids", "logprobs", "top_logprobs", "tool_calls")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -133,26 +133,45 @@ class Result:
         return self.outputs[0].message
 
 
+class Joiner:
+    """Joins a stream's deltas into its whole result, and keeps no object for each token meanwhile."""
+
+    def __init__(self) -> None:
+        self._first: Result | None = None
+        self._samples: dict[int, tuple[Output, io.StringIO, io.StringIO]] = {}
+        self._endings: dict[int, Ending | None] = {}
+
+    def add(self, delta: Result) -> None:
+        self._first, (piece,) = self._first or delta, delta.outputs
+        if piece.index not in self._samples:
+            empty: dict[str, Any] = {name: [] for name in _LISTS if getattr(piece, name) is not None}
+            texts = io.StringIO(newline=""), io.StringIO(newline="")
+            self._samples[piece.index] = dataclasses.replace(piece, **empty), *texts
+        lists, text, reasoning = self._samples[piece.index]
+        text.write(piece.text)
+        reasoning.write(piece.reasoning)
+        for name in _LISTS:
+            if items := getattr(piece, name):
+                getattr(lists, name).extend(items)
+        self._endings[piece.index] = piece.finish_reason
+
+    def result(self, usage: Usage | None) -> Result:
+        assert self._first is not None
+        outputs = [
+            dataclasses.replace(
+                lists,
+                text=text.getvalue(),
+                reasoning=reasoning.getvalue(),
+                finish_reason=self._endings[index],
+            )
+            for index, (lists, text, reasoning) in sorted(self._samples.items())
+        ]
+        return dataclasses.replace(self._first, outputs=outputs, usage=usage)
+
+
 def join(deltas: Sequence[Result]) -> Result:
     """The whole result of a finished stream."""
-    pieces = sorted((delta.outputs[0] for delta in deltas), key=lambda piece: piece.index)
-    samples = itertools.groupby(pieces, key=lambda piece: piece.index)
-    outputs = [_join_sample(list(sample)) for _, sample in samples]
-    return dataclasses.replace(deltas[0], outputs=outputs, usage=deltas[-1].usage)
-
-
-def _join_sample(pieces: list[Output]) -> Output:
-    last = pieces[-1]
-    return dataclasses.replace(
-        last,
-        text="".join(piece.text for piece in pieces),
-        reasoning="".join(piece.reasoning for piece in pieces),
-        token_ids=_chain(piece.token_ids for piece in pieces),
-        tool_calls=_chain(piece.tool_calls for piece in pieces),
-        logprobs=None if last.logprobs is None else _chain(piece.logprobs for piece in pieces),
-        top_logprobs=None if last.top_logprobs is None else _chain(piece.top_logprobs for piece in pieces),
-    )
-
-
-def _chain(lists: Iterable[list[_Item] | None]) -> list[_Item]:
-    return [item for items in lists for item in items or ()]
+    joiner = Joiner()
+    for delta in deltas:
+        joiner.add(delta)
+    return joiner.result(deltas[-1].usage)

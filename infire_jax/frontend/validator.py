@@ -5,7 +5,8 @@ import functools
 import hashlib
 import json
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from infire_jax.contracts.engine import Grammar, Request, Sampling
 from infire_jax.errors import ContextLengthExceeded, InvalidRequest
@@ -63,34 +64,61 @@ class Validator:
         It is slow, so keep it off an event loop. `caller` is the API key that the request came with, if the
         server has keys.
         """
+        return next(self.validate_each([prompt], params, request_id, session, caller))
+
+    def validate_each(
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams,
+        request_id: str = "",
+        session: str = "",
+        caller: str = "",
+    ) -> Iterator[Job]:
+        """Validate the prompts of one request, one at a time. What they have in common is made once."""
         with values.blaming("request_id"):
             request_id = values.label("request_id", request_id) or secrets.token_hex(8)
-        session = values.label("the session", session)
-        chat = prompt if isinstance(prompt, Chat) else None
-        tools = chat.tools if chat else None
-        with values.blaming("tools"):
-            calling = Calling.of(tools, self.tokenizer) if tools and tools.callable else None
-        with values.blaming("messages" if chat else "prompt"):
-            prompt_ids, thinking = self._tokenized(prompt, params.add_special_tokens)
-        # A chat's reply has an end of its own, which a base model's continuation may never reach.
-        sampling = self._sampling(params, prompt_ids, self.max_model_len if chat else DEFAULT_MAX_TOKENS)
-        answer, verbatim = self._grammar(params, calling, sampling), bool(constraint_fields(params))
-        grammar: Grammar | None = answer
-        if answer and thinking:
-            # Where a constraint may begin with whitespace, all that follows the thinking belongs to it.
-            if verbatim and may_begin_blank(answer, self.tokenizer, self.vocab_size):
-                thinking = dataclasses.replace(thinking, gap=False)
-            grammar = AfterThinking(answer, thinking, self.tokenizer, self.vocab_size)
-        scope = _cache_scope(caller, params.cache_salt or "")
-        return Job(
-            Request(request_id, prompt_ids, sampling, session=session, grammar=grammar, cache_scope=scope),
-            tuple(params.stop or ()),
-            calling,
-            thinking,
-            new_turn=chat is not None and chat.add_generation_prompt,
-            verbatim=verbatim,
-            skip_special_tokens=params.skip_special_tokens is not False,
-        )
+        session, verbatim = values.label("the session", session), bool(constraint_fields(params))
+        shared: dict[str, Any] = {
+            "session": session,
+            "cache_scope": _cache_scope(caller, params.cache_salt or ""),
+            "caller": _cache_scope(caller, ""),
+            "group": secrets.token_bytes(8) if len(prompts) > 1 else b"",
+        }
+        sampling_of_all = functools.cache(lambda: self._sampling(params))
+        constraint = functools.cache(lambda: self._constraint(params, sampling_of_all()))
+        for prompt in prompts:
+            chat = prompt if isinstance(prompt, Chat) else None
+            tools = chat.tools if chat else None
+            with values.blaming("tools"):
+                calling = Calling.of(tools, self.tokenizer) if tools and tools.callable else None
+            with values.blaming("messages" if chat else "prompt"):
+                prompt_ids, thinking = self._tokenized(prompt, params.add_special_tokens)
+            # A chat's reply has an end of its own, which a base model's continuation may never reach.
+            length = self._max_tokens(
+                params, len(prompt_ids), self.max_model_len if chat else DEFAULT_MAX_TOKENS
+            )
+            # A new seed has 53 bits, for readers that take JSON numbers as doubles.
+            seed = secrets.randbits(53) if params.seed is None else params.seed
+            sampling = dataclasses.replace(sampling_of_all(), max_tokens=length, seed=seed)
+            rule, answer = constraint()
+            if calling:
+                with values.blaming("tools"):
+                    answer = calling.grammar(rule, functools.partial(self._compile, sampling))
+            grammar: Grammar | None = answer
+            if answer and thinking:
+                # Where a constraint may begin with whitespace, all that follows the thinking belongs to it.
+                if verbatim and may_begin_blank(answer, self.tokenizer, self.vocab_size):
+                    thinking = dataclasses.replace(thinking, gap=False)
+                grammar = AfterThinking(answer, thinking, self.tokenizer, self.vocab_size)
+            yield Job(
+                Request(request_id, prompt_ids, sampling, grammar=grammar, **shared),
+                tuple(params.stop or ()),
+                calling,
+                thinking,
+                new_turn=chat is not None and chat.add_generation_prompt,
+                verbatim=verbatim,
+                skip_special_tokens=params.skip_special_tokens is not False,
+            )
 
     def tokenize(self, prompt: Prompt, add_special_tokens: bool | None = None) -> tuple[int, ...]:
         return tokenizing.tokenize(self.tokenizer, prompt, add_special_tokens).ids
@@ -104,21 +132,15 @@ class Validator:
     def _compile(self, sampling: Sampling, source: str) -> CompiledGrammar:
         return cached_grammar(source, self.tokenizer, self.vocab_size, sampling.stop_ids)
 
-    def _grammar(
-        self, params: SamplingParams, calling: Calling | None, sampling: Sampling
-    ) -> CompiledGrammar | None:
-        constraint = grammar = None
-        # Also alone where there are tools, to tell whose fault an error is.
+    def _constraint(
+        self, params: SamplingParams, sampling: Sampling
+    ) -> tuple[str | None, CompiledGrammar | None]:
+        """The constraint's rule, and its grammar alone: beside tools, that tells whose fault an error is."""
         for name in constraint_fields(params):
             with values.blaming(name):
-                constraint = constraint_rule(params)
-                grammar = self._compile(sampling, f"start: {constraint}")
-        with values.blaming("tools"):
-            return (
-                calling.grammar(constraint, functools.partial(self._compile, sampling))
-                if calling
-                else grammar
-            )
+                rule = constraint_rule(params)
+                return rule, self._compile(sampling, f"start: {rule}")
+        return None, None
 
     def _tokenized(self, prompt: Prompt, add_special_tokens: bool | None) -> tokenizing.Tokenized:
         tokenizing.refuse_hopeless(self.tokenizer, prompt, self.max_model_len)
@@ -140,17 +162,18 @@ class Validator:
                     param,
                 )
 
-    def _sampling(self, params: SamplingParams, prompt_ids: tuple[int, ...], default_length: int) -> Sampling:
+    def _sampling(self, params: SamplingParams) -> Sampling:
+        """All but the length and the seed, which each prompt has of its own."""
         self.check_ids("logit_bias", params.logit_bias or (), "logit_bias")
         chosen = given(self.defaults.params) | given(params)
         for name in _NOT_FOR_THE_SAMPLER:
             chosen.pop(name, None)
         chosen.update(
-            max_tokens=self._max_tokens(params, len(prompt_ids), default_length),
+            max_tokens=0,
+            seed=0,
             stop_ids=self._stop_ids(params),
             logit_bias=tuple(sorted((params.logit_bias or {}).items())),
         )
-        chosen.setdefault("seed", secrets.randbits(53))  # for readers that take JSON numbers as doubles
         sampling = Sampling(**chosen)
         return dataclasses.replace(
             sampling,

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from infire_jax.rpc import inference_pb2 as infire_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dinfire/worker/v1/worker.proto\x12\x10infire.worker.v1\x1a\x19infire/v1/inference.proto\"\x98\x01\n\x08Identity\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\r\n\x05model\x18\x02 \x01(\t\x12\x12\n\ntext_files\x18\x03 \x01(\t\x12\x0e\n\x06layers\x18\x04 \x01(\r\x12\x10\n\x08kv_heads\x18\x05 \x01(\r\x12\x11\n\tpage_size\x18\x06 \x01(\r\x12\x10\n\x08head_dim\x18\x07 \x01(\r\x12\x10\n\x08kv_dtype\x18\x08 \x01(\t\"%\n\x0f\x44\x65scribeRequest\x12\x12\n\nwith_files\x18\x01 \x01(\x08\"\xff\x01\n\x0b\x44\x65scription\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x10\n\x08instance\x18\x02 \x01(\t\x12,\n\x08identity\x18\x03 \x01(\x0b\x32\x1a.infire.worker.v1.Identity\x12*\n\x04info\x18\x04 \x01(\x0b\x32\x1c.infire.v1.ModelInfoResponse\x12\x37\n\x05\x66iles\x18\x05 \x03(\x0b\x32(.infire.worker.v1.Description.FilesEntry\x12\x0f\n\x07sources\x18\x06 \x03(\t\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x0f\n\rStatusRequest\"\xbd\x01\n\x0eStatusResponse\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x14\n\x0cpages_in_use\x18\x03 \x01(\r\x12\r\n\x05pages\x18\x04 \x01(\r\x12\x13\n\x0bpreemptions\x18\x05 \x01(\x04\x12\x10\n\x08kv_bytes\x18\x06 \x01(\x04\x12\x15\n\rkv_wire_bytes\x18\x07 \x01(\x04\x12\x14\n\x0c\x63ompilations\x18\x08 \x01(\x04\x12\x10\n\x08instance\x18\t \x01(\t\"\x95\x01\n\x0b\x44\x65\x63odeOrder\x12\x32\n\x07request\x18\x01 \x01(\x0b\x32\x1f.infire.worker.v1.DecodeRequestH\x00\x12\x31\n\x06source\x18\x02 \x01(\x0b\x32\x1f.infire.worker.v1.PrefillSourceH\x00\x12\x17\n\rcancel_sample\x18\x03 \x01(\rH\x00\x42\x06\n\x04kind\"\xf0\x01\n\rDecodeRequest\x12,\n\x08identity\x18\x01 \x01(\x0b\x32\x1a.infire.worker.v1.Identity\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x12\n\nprompt_ids\x18\x03 \x03(\r\x12+\n\x08sampling\x18\x04 \x01(\x0b\x32\x19.infire.v1.SamplingParams\x12\x10\n\x08stop_ids\x18\x05 \x03(\r\x12\x13\n\x0b\x66irst_index\x18\x06 \x01(\r\x12\x0f\n\x07resumed\x18\x07 \x03(\r\x12\x0f\n\x07grammar\x18\x08 \x01(\t\x12\x13\n\x0b\x63\x61\x63he_scope\x18\t \x01(\x0c\"/\n\rPrefillSource\x12\r\n\x05\x66\x65tch\x18\x01 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\"~\n\x0c\x44\x65\x63odeReport\x12,\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x1c.infire.worker.v1.TokenEvent\x12/\n\x06wanted\x18\x02 \x03(\x0b\x32\x1f.infire.worker.v1.PrefillWanted\x12\x0f\n\x07\x66\x65tched\x18\x03 \x03(\r\"q\n\rPrefillWanted\x12\r\n\x05\x66\x65tch\x18\x01 \x01(\r\x12\x0f\n\x07\x66\x61ilure\x18\x03 \x01(\t\x12-\n\x03job\x18\x04 \x01(\x0b\x32 .infire.worker.v1.PrefillRequest\x12\x0b\n\x03key\x18\x05 \x01(\tJ\x04\x08\x02\x10\x03\"\xdf\x01\n\nTokenEvent\x12\r\n\x05index\x18\x01 \x01(\r\x12\x15\n\x08token_id\x18\x02 \x01(\rH\x00\x88\x01\x01\x12&\n\x05score\x18\x03 \x01(\x0b\x32\x17.infire.worker.v1.Score\x12.\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x17.infire.v1.FinishReason\x12/\n\rprompt_scores\x18\x05 \x01(\x0b\x32\x18.infire.worker.v1.Scores\x12\x15\n\rcached_tokens\x18\x06 \x01(\rB\x0b\n\t_token_id\"=\n\x05Score\x12\x0f\n\x07logprob\x18\x01 \x01(\x01\x12#\n\x03top\x18\x02 \x01(\x0b\x32\x16.infire.v1.TopLogprobs\"1\n\x06Scores\x12\'\n\x06scores\x18\x01 \x03(\x0b\x32\x17.infire.worker.v1.Score\"\xbb\x01\n\x0ePrefillRequest\x12,\n\x08identity\x18\x01 \x01(\x0b\x32\x1a.infire.worker.v1.Identity\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\r\n\x05start\x18\x04 \x01(\r\x12\x1c\n\x0fprompt_logprobs\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x06 \x01(\x0c\x42\x12\n\x10_prompt_logprobs\"\x9f\x01\n\x0fPrefillResponse\x12*\n\x05\x62lock\x18\x01 \x01(\x0b\x32\x19.infire.worker.v1.KVBlockH\x00\x12\x30\n\tprefilled\x18\x02 \x01(\x0b\x32\x1b.infire.worker.v1.PrefilledH\x00\x12&\n\x04part\x18\x03 \x01(\x0b\x32\x16.infire.worker.v1.PartH\x00\x42\x06\n\x04kind\"\"\n\x04Part\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0c\n\x04last\x18\x02 \x01(\x08\"\n\n\x08Supplied\"\\\n\x07KVBlock\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0c\n\x04stop\x18\x02 \x01(\r\x12\x0e\n\x06pieces\x18\x03 \x03(\x0c\x12\x12\n\ncompressed\x18\x04 \x01(\x08\x12\x10\n\x08\x63hecksum\x18\x05 \x01(\x06\"S\n\tPrefilled\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\x12/\n\rprompt_scores\x18\x02 \x01(\x0b\x32\x18.infire.worker.v1.Scores2\x8d\x03\n\x06Worker\x12L\n\x08\x44\x65scribe\x12!.infire.worker.v1.DescribeRequest\x1a\x1d.infire.worker.v1.Description\x12K\n\x06Status\x12\x1f.infire.worker.v1.StatusRequest\x1a .infire.worker.v1.StatusResponse\x12K\n\x06\x44\x65\x63ode\x12\x1d.infire.worker.v1.DecodeOrder\x1a\x1e.infire.worker.v1.DecodeReport(\x01\x30\x01\x12P\n\x07Prefill\x12 .infire.worker.v1.PrefillRequest\x1a!.infire.worker.v1.PrefillResponse0\x01\x12I\n\x06Supply\x12!.infire.worker.v1.PrefillResponse\x1a\x1a.infire.worker.v1.Supplied(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dinfire/worker/v1/worker.proto\x12\x10infire.worker.v1\x1a\x19infire/v1/inference.proto\"\x98\x01\n\x08Identity\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\r\n\x05model\x18\x02 \x01(\t\x12\x12\n\ntext_files\x18\x03 \x01(\t\x12\x0e\n\x06layers\x18\x04 \x01(\r\x12\x10\n\x08kv_heads\x18\x05 \x01(\r\x12\x11\n\tpage_size\x18\x06 \x01(\r\x12\x10\n\x08head_dim\x18\x07 \x01(\r\x12\x10\n\x08kv_dtype\x18\x08 \x01(\t\"%\n\x0f\x44\x65scribeRequest\x12\x12\n\nwith_files\x18\x01 \x01(\x08\"\xff\x01\n\x0b\x44\x65scription\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x10\n\x08instance\x18\x02 \x01(\t\x12,\n\x08identity\x18\x03 \x01(\x0b\x32\x1a.infire.worker.v1.Identity\x12*\n\x04info\x18\x04 \x01(\x0b\x32\x1c.infire.v1.ModelInfoResponse\x12\x37\n\x05\x66iles\x18\x05 \x03(\x0b\x32(.infire.worker.v1.Description.FilesEntry\x12\x0f\n\x07sources\x18\x06 \x03(\t\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x0f\n\rStatusRequest\"\xbd\x01\n\x0eStatusResponse\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x14\n\x0cpages_in_use\x18\x03 \x01(\r\x12\r\n\x05pages\x18\x04 \x01(\r\x12\x13\n\x0bpreemptions\x18\x05 \x01(\x04\x12\x10\n\x08kv_bytes\x18\x06 \x01(\x04\x12\x15\n\rkv_wire_bytes\x18\x07 \x01(\x04\x12\x14\n\x0c\x63ompilations\x18\x08 \x01(\x04\x12\x10\n\x08instance\x18\t \x01(\t\"\x95\x01\n\x0b\x44\x65\x63odeOrder\x12\x32\n\x07request\x18\x01 \x01(\x0b\x32\x1f.infire.worker.v1.DecodeRequestH\x00\x12\x31\n\x06source\x18\x02 \x01(\x0b\x32\x1f.infire.worker.v1.PrefillSourceH\x00\x12\x17\n\rcancel_sample\x18\x03 \x01(\rH\x00\x42\x06\n\x04kind\"\x8f\x02\n\rDecodeRequest\x12,\n\x08identity\x18\x01 \x01(\x0b\x32\x1a.infire.worker.v1.Identity\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x12\n\nprompt_ids\x18\x03 \x03(\r\x12+\n\x08sampling\x18\x04 \x01(\x0b\x32\x19.infire.v1.SamplingParams\x12\x10\n\x08stop_ids\x18\x05 \x03(\r\x12\x13\n\x0b\x66irst_index\x18\x06 \x01(\r\x12\x0f\n\x07resumed\x18\x07 \x03(\r\x12\x0f\n\x07grammar\x18\x08 \x01(\t\x12\x13\n\x0b\x63\x61\x63he_scope\x18\t \x01(\x0c\x12\x0e\n\x06\x63\x61ller\x18\n \x01(\x0c\x12\r\n\x05group\x18\x0b \x01(\x0c\"/\n\rPrefillSource\x12\r\n\x05\x66\x65tch\x18\x01 \x01(\r\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\"~\n\x0c\x44\x65\x63odeReport\x12,\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x1c.infire.worker.v1.TokenEvent\x12/\n\x06wanted\x18\x02 \x03(\x0b\x32\x1f.infire.worker.v1.PrefillWanted\x12\x0f\n\x07\x66\x65tched\x18\x03 \x03(\r\"q\n\rPrefillWanted\x12\r\n\x05\x66\x65tch\x18\x01 \x01(\r\x12\x0f\n\x07\x66\x61ilure\x18\x03 \x01(\t\x12-\n\x03job\x18\x04 \x01(\x0b\x32 .infire.worker.v1.PrefillRequest\x12\x0b\n\x03key\x18\x05 \x01(\tJ\x04\x08\x02\x10\x03\"\xdf\x01\n\nTokenEvent\x12\r\n\x05index\x18\x01 \x01(\r\x12\x15\n\x08token_id\x18\x02 \x01(\rH\x00\x88\x01\x01\x12&\n\x05score\x18\x03 \x01(\x0b\x32\x17.infire.worker.v1.Score\x12.\n\rfinish_reason\x18\x04 \x01(\x0e\x32\x17.infire.v1.FinishReason\x12/\n\rprompt_scores\x18\x05 \x01(\x0b\x32\x18.infire.worker.v1.Scores\x12\x15\n\rcached_tokens\x18\x06 \x01(\rB\x0b\n\t_token_id\"=\n\x05Score\x12\x0f\n\x07logprob\x18\x01 \x01(\x01\x12#\n\x03top\x18\x02 \x01(\x0b\x32\x16.infire.v1.TopLogprobs\"1\n\x06Scores\x12\'\n\x06scores\x18\x01 \x03(\x0b\x32\x17.infire.worker.v1.Score\"\xbb\x01\n\x0ePrefillRequest\x12,\n\x08identity\x18\x01 \x01(\x0b\x32\x1a.infire.worker.v1.Identity\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\r\x12\r\n\x05start\x18\x04 \x01(\r\x12\x1c\n\x0fprompt_logprobs\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x06 \x01(\x0c\x42\x12\n\x10_prompt_logprobs\"\x9f\x01\n\x0fPrefillResponse\x12*\n\x05\x62lock\x18\x01 \x01(\x0b\x32\x19.infire.worker.v1.KVBlockH\x00\x12\x30\n\tprefilled\x18\x02 \x01(\x0b\x32\x1b.infire.worker.v1.PrefilledH\x00\x12&\n\x04part\x18\x03 \x01(\x0b\x32\x16.infire.worker.v1.PartH\x00\x42\x06\n\x04kind\"\"\n\x04Part\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0c\n\x04last\x18\x02 \x01(\x08\"\n\n\x08Supplied\"\\\n\x07KVBlock\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0c\n\x04stop\x18\x02 \x01(\r\x12\x0e\n\x06pieces\x18\x03 \x03(\x0c\x12\x12\n\ncompressed\x18\x04 \x01(\x08\x12\x10\n\x08\x63hecksum\x18\x05 \x01(\x06\"S\n\tPrefilled\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\x12/\n\rprompt_scores\x18\x02 \x01(\x0b\x32\x18.infire.worker.v1.Scores2\x8d\x03\n\x06Worker\x12L\n\x08\x44\x65scribe\x12!.infire.worker.v1.DescribeRequest\x1a\x1d.infire.worker.v1.Description\x12K\n\x06Status\x12\x1f.infire.worker.v1.StatusRequest\x1a .infire.worker.v1.StatusResponse\x12K\n\x06\x44\x65\x63ode\x12\x1d.infire.worker.v1.DecodeOrder\x1a\x1e.infire.worker.v1.DecodeReport(\x01\x30\x01\x12P\n\x07Prefill\x12 .infire.worker.v1.PrefillRequest\x1a!.infire.worker.v1.PrefillResponse0\x01\x12I\n\x06Supply\x12!.infire.worker.v1.PrefillResponse\x1a\x1a.infire.worker.v1.Supplied(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -49,31 +49,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DECODEORDER']._serialized_start=740
   _globals['_DECODEORDER']._serialized_end=889
   _globals['_DECODEREQUEST']._serialized_start=892
-  _globals['_DECODEREQUEST']._serialized_end=1132
-  _globals['_PREFILLSOURCE']._serialized_start=1134
-  _globals['_PREFILLSOURCE']._serialized_end=1181
-  _globals['_DECODEREPORT']._serialized_start=1183
-  _globals['_DECODEREPORT']._serialized_end=1309
-  _globals['_PREFILLWANTED']._serialized_start=1311
-  _globals['_PREFILLWANTED']._serialized_end=1424
-  _globals['_TOKENEVENT']._serialized_start=1427
-  _globals['_TOKENEVENT']._serialized_end=1650
-  _globals['_SCORE']._serialized_start=1652
-  _globals['_SCORE']._serialized_end=1713
-  _globals['_SCORES']._serialized_start=1715
-  _globals['_SCORES']._serialized_end=1764
-  _globals['_PREFILLREQUEST']._serialized_start=1767
-  _globals['_PREFILLREQUEST']._serialized_end=1954
-  _globals['_PREFILLRESPONSE']._serialized_start=1957
-  _globals['_PREFILLRESPONSE']._serialized_end=2116
-  _globals['_PART']._serialized_start=2118
-  _globals['_PART']._serialized_end=2152
-  _globals['_SUPPLIED']._serialized_start=2154
-  _globals['_SUPPLIED']._serialized_end=2164
-  _globals['_KVBLOCK']._serialized_start=2166
-  _globals['_KVBLOCK']._serialized_end=2258
-  _globals['_PREFILLED']._serialized_start=2260
-  _globals['_PREFILLED']._serialized_end=2343
-  _globals['_WORKER']._serialized_start=2346
-  _globals['_WORKER']._serialized_end=2743
+  _globals['_DECODEREQUEST']._serialized_end=1163
+  _globals['_PREFILLSOURCE']._serialized_start=1165
+  _globals['_PREFILLSOURCE']._serialized_end=1212
+  _globals['_DECODEREPORT']._serialized_start=1214
+  _globals['_DECODEREPORT']._serialized_end=1340
+  _globals['_PREFILLWANTED']._serialized_start=1342
+  _globals['_PREFILLWANTED']._serialized_end=1455
+  _globals['_TOKENEVENT']._serialized_start=1458
+  _globals['_TOKENEVENT']._serialized_end=1681
+  _globals['_SCORE']._serialized_start=1683
+  _globals['_SCORE']._serialized_end=1744
+  _globals['_SCORES']._serialized_start=1746
+  _globals['_SCORES']._serialized_end=1795
+  _globals['_PREFILLREQUEST']._serialized_start=1798
+  _globals['_PREFILLREQUEST']._serialized_end=1985
+  _globals['_PREFILLRESPONSE']._serialized_start=1988
+  _globals['_PREFILLRESPONSE']._serialized_end=2147
+  _globals['_PART']._serialized_start=2149
+  _globals['_PART']._serialized_end=2183
+  _globals['_SUPPLIED']._serialized_start=2185
+  _globals['_SUPPLIED']._serialized_end=2195
+  _globals['_KVBLOCK']._serialized_start=2197
+  _globals['_KVBLOCK']._serialized_end=2289
+  _globals['_PREFILLED']._serialized_start=2291
+  _globals['_PREFILLED']._serialized_end=2374
+  _globals['_WORKER']._serialized_start=2377
+  _globals['_WORKER']._serialized_end=2774
 # @@protoc_insertion_point(module_scope)

@@ -255,6 +255,8 @@ class DecodeRequest(_message.Message):
     RESUMED_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     CACHE_SCOPE_FIELD_NUMBER: _builtins.int
+    CALLER_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     first_index: _builtins.int
     """To continue one sample of a request: which it is, and the tokens that it has had."""
@@ -262,6 +264,9 @@ class DecodeRequest(_message.Message):
     """The source of what the reply must match; empty for none."""
     cache_scope: _builtins.bytes
     """Empty, or a digest of the caller's key and salt. Only requests with the same share cached pages."""
+    caller: _builtins.bytes
+    """Callers take turns for free slots, and then the groups of each. Both are opaque, and may be empty."""
+    group: _builtins.bytes
     @_builtins.property
     def identity(self) -> Global___Identity: ...
     @_builtins.property
@@ -286,10 +291,12 @@ class DecodeRequest(_message.Message):
         resumed: _abc.Iterable[_builtins.int] | None = ...,
         grammar: _builtins.str = ...,
         cache_scope: _builtins.bytes = ...,
+        caller: _builtins.bytes = ...,
+        group: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_scope", b"cache_scope", "first_index", b"first_index", "grammar", b"grammar", "identity", b"identity", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "stop_ids", b"stop_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_scope", b"cache_scope", "caller", b"caller", "first_index", b"first_index", "grammar", b"grammar", "group", b"group", "identity", b"identity", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "stop_ids", b"stop_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

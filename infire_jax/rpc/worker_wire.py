@@ -54,6 +54,8 @@ def pack_request(request: Request, identity: pb.Identity) -> pb.DecodeRequest:
         resumed=request.resumed,
         grammar=request.grammar.source if request.grammar else "",
         cache_scope=request.cache_scope,
+        caller=request.caller,
+        group=request.group,
     )
 
 
@@ -73,6 +75,8 @@ def unpack_request(message: pb.DecodeRequest, validator: Validator) -> Request:
         resumed=tuple(message.resumed),
         grammar=validator.compile(message.grammar, sampling) if message.grammar else None,
         cache_scope=_scope(message.cache_scope),
+        caller=message.caller,
+        group=message.group,
     )
 
 

@@ -2,16 +2,23 @@
 
 import argparse
 import dataclasses
+import logging
 import os
+import resource
 from collections.abc import Sequence
 
 from infire_jax import addresses
 from infire_jax.errors import ConfigError
 from infire_jax.rpc.credentials import KEY_VARIABLE, check_key
 
+logger = logging.getLogger("infire_jax")
+
 DEFAULT_HTTP_PORT = 8000
 OPEN_REQUESTS = 1024
-OPEN_REQUESTS_OF_A_WORKER = 16 * OPEN_REQUESTS  # its routers do the refusing
+OPEN_REQUESTS_OF_A_WORKER = 16 * OPEN_REQUESTS  # further ones wait there, since a router has admitted them
+LEAST_OPEN_MIB = 16  # so that the largest request fits in the half that no key has reserved
+_DAY = 86_400
+_OTHER_FILES = 1024
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,6 +33,9 @@ class ServerOptions:
     tls_cert: str | None = None
     tls_key: str | None = None
     max_open_requests: int | None = None
+    max_open_mib: int = 256
+    max_connections: int = 4096
+    idle_seconds: float = 65.0  # longer than the 60 after which load balancers drop their own connections
     drain_seconds: float = 25.0  # within the 30 that Kubernetes allows
     stall_seconds: float = 120.0
 
@@ -39,6 +49,14 @@ class ServerOptions:
             raise ConfigError("TLS takes both --tls-cert and --tls-key")
         if self.max_open_requests is not None and self.max_open_requests < 1:
             raise ConfigError(f"--max-open-requests must be at least 1, not {self.max_open_requests}")
+        if self.max_open_mib < LEAST_OPEN_MIB:
+            raise ConfigError(f"--max-open-mib must be at least {LEAST_OPEN_MIB}, not {self.max_open_mib}")
+        if self.max_connections < 1:
+            raise ConfigError(f"--max-connections must be at least 1, not {self.max_connections}")
+        if not 0 < self.idle_seconds <= _DAY:
+            raise ConfigError(
+                f"--idle-seconds must be more than 0 and at most {_DAY}, not {self.idle_seconds}"
+            )
         if not self.drain_seconds >= 0:
             raise ConfigError(f"--drain-seconds must be 0 or more, not {self.drain_seconds}")
         if not self.stall_seconds > 0:
@@ -54,6 +72,23 @@ class ServerOptions:
                 f"{flag} {host} can be reached from other machines, so it needs a key: set ${KEY_VARIABLE} "
                 "or --api-key, or give --no-api-key to serve anyone who can reach it"
             )
+
+
+def with_enough_files(options: ServerOptions) -> ServerOptions:
+    """Raise the process's limit on open files to what both ports need, or else lower `max_connections`."""
+    wanted = 2 * options.max_connections + _OTHER_FILES
+    soft, hard = (
+        wanted if n == resource.RLIM_INFINITY else n for n in resource.getrlimit(resource.RLIMIT_NOFILE)
+    )
+    if soft < min(wanted, hard):
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (min(wanted, hard), resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+        )
+    if hard >= wanted:
+        return options
+    most = max(hard // 4, (hard - _OTHER_FILES) // 2)
+    logger.warning("--max-connections is lowered to %d, since `ulimit -n` allows only %d files", most, hard)
+    return dataclasses.replace(options, max_connections=most)
 
 
 def add_server_flags(parser: argparse.ArgumentParser) -> None:
@@ -86,6 +121,21 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"further ones get RESOURCE_EXHAUSTED or 429 (default: {OPEN_REQUESTS}, "
         f"or {OPEN_REQUESTS_OF_A_WORKER} on a worker, and at least twice --max-num-seqs)",
+    )
+    add(
+        "--max-open-mib",
+        type=int,
+        metavar="N",
+        help=f"the same for the bytes of large requests together (default: {defaults.max_open_mib})",
+    )
+    add(
+        "--max-connections", type=int, metavar="N", help=f"on each port (default: {defaults.max_connections})"
+    )
+    add(
+        "--idle-seconds",
+        type=float,
+        metavar="S",
+        help=f"how long a caller may take to send or to read (default: {defaults.idle_seconds:g})",
     )
     add(
         "--drain-seconds",

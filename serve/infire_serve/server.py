@@ -16,18 +16,19 @@ from typing import TYPE_CHECKING, Self
 from infire_jax import addresses
 from infire_jax.errors import Unavailable
 from infire_jax.frontend.text_engine import TextEngine
-from infire_jax.rpc import inference_pb2, inference_pb2_grpc, worker_pb2, worker_pb2_grpc
-from infire_serve.batch.service import BATCH_NAME, add_batch_service
+from infire_jax.rpc import worker_pb2, worker_pb2_grpc
+from infire_serve.batch.service import BATCH_NAME, batch_handler
 from infire_serve.http.routes import routes
 from infire_serve.http.server import HttpServer
 from infire_serve.openai.api import OpenAiApi
 from infire_serve.operations.access import read_certificate, warn_if_exposed
+from infire_serve.operations.admission import LOADING, SHUTTING_DOWN, Admission
 from infire_serve.operations.compilations import compilations
 from infire_serve.operations.metrics import Metrics, Readings, render_process
 from infire_serve.operations.supervisor import Supervisor
-from infire_serve.options import OPEN_REQUESTS, OPEN_REQUESTS_OF_A_WORKER, ServerOptions
+from infire_serve.options import OPEN_REQUESTS, OPEN_REQUESTS_OF_A_WORKER, ServerOptions, with_enough_files
 from infire_serve.rpc.server import GrpcServer
-from infire_serve.rpc.service import InferenceService
+from infire_serve.rpc.service import SERVICE_NAME, InferenceService
 from unweight.cgroups import cores
 
 if TYPE_CHECKING:
@@ -36,7 +37,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("infire_jax")
 
-SERVICE_NAME = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
 WORKER_NAME = worker_pb2.DESCRIPTOR.services_by_name["Worker"].full_name
 GRACE_SECONDS = 3.0  # for callers to read their last words, once no request is open
 _WATCH_SECONDS = 0.1
@@ -52,7 +52,8 @@ class Server:
         self, options: ServerOptions, *, worker: "WorkerService | None" = None, router: "Router | None" = None
     ) -> None:
         self._options, self._worker, self._router = options, worker, router
-        self._service = InferenceService(options.keys)
+        self.admission = Admission(options)
+        self._text_engine: TextEngine | None = None
         self._supervisor: Supervisor | None = None
         self._healthy: bool | None = None
         self._stopping = asyncio.Event()
@@ -67,6 +68,7 @@ class Server:
     def __exit__(self, *exception: object) -> None:
         self._loop.call_soon_threadsafe(self._stopping.set)
         self._thread.join()
+        self.admission.close()
         if self._worker:
             self._worker.close()
 
@@ -80,30 +82,33 @@ class Server:
         usual = OPEN_REQUESTS_OF_A_WORKER if self._worker else OPEN_REQUESTS
         most = options.max_open_requests or max(usual, 2 * engine.info.max_num_seqs)
         supervised = copy.copy(text_engine)
-        supervised.engine = supervisor = Supervisor(engine, self._metrics, most, options.stall_seconds)
+        supervised.engine = supervisor = Supervisor(engine, self._metrics, options.stall_seconds)
         if self._worker:
-            self._worker.serve(text_engine, supervisor)
-        self._service.text_engine, self._supervisor = supervised, supervisor
+            self._worker.serve(text_engine, supervisor, self.admission)
+        self.admission.open(most, self._metrics.refused.inc)
+        self._text_engine, self._supervisor = supervised, supervisor
         asyncio.run_coroutine_threadsafe(self._update_health(), self._loop).result()
 
     def drain(self) -> None:
         """Refuse new requests, and wait for the open ones, up to the limit. Exit ends those that remain."""
-        if (supervisor := self._supervisor) is None:
-            return
-        supervisor.draining, seconds = True, self._options.drain_seconds
-        if count := supervisor.open_requests:
+        admission, seconds = self.admission, self._options.drain_seconds
+        admission.draining = True
+        if count := admission.open_requests:
             logger.info("%d open requests have %g s to finish; another signal ends them now", count, seconds)
         deadline = time.monotonic() + seconds
-        while supervisor.open_requests and time.monotonic() < deadline:
+        while admission.open_requests and time.monotonic() < deadline:
             time.sleep(_WATCH_SECONDS)
 
     def _ready(self) -> TextEngine:
-        if self._service.text_engine is None:
-            raise Unavailable("the model is still loading")
-        return self._service.text_engine
+        if self._text_engine is None:
+            raise Unavailable(LOADING)
+        return self._text_engine
+
+    def _failure(self) -> Exception | None:
+        return self._ready().engine.failure if not self.admission.draining else Unavailable(SHUTTING_DOWN)
 
     def _check_health(self) -> None:
-        if failure := self._ready().engine.failure:
+        if failure := self._failure():
             raise Unavailable(str(failure))
 
     async def _scrape(self) -> bytes:
@@ -133,9 +138,9 @@ class Server:
             tasks = [asyncio.create_task(work) for work in works]
             self._listening.set_result(None)
             await self._stopping.wait()
+            self.admission.draining = True
             if self._supervisor:
-                self._supervisor.draining = True
-                self._supervisor.fail_all("the server shut down before the request had finished")
+                self._supervisor.stop("the server shut down before the request had finished")
                 await self._update_health()
         for task in tasks:
             task.cancel()
@@ -144,17 +149,18 @@ class Server:
             await asyncio.wait(calls, timeout=GRACE_SECONDS)
 
     async def _listen_on_ports(self, stack: contextlib.AsyncExitStack) -> None:
-        options, certificate = self._options, None
+        options, certificate = with_enough_files(self._options), None
         if options.tls_cert is not None and options.tls_key is not None:
             certificate = read_certificate(options.tls_cert, options.tls_key)
         api, names = OpenAiApi(self._ready, options.served_model_name), [SERVICE_NAME, BATCH_NAME]
-        self._grpc = GrpcServer(options.keys, is_worker=self._worker is not None)
-        add_batch_service(self._grpc.server, api, options.keys)
-        inference_pb2_grpc.add_InferenceServicer_to_server(self._service, self._grpc.server)
+        self._grpc = GrpcServer(options, is_worker=self._worker is not None)
+        inference = InferenceService(self._ready, self.admission, options)
+        handlers = inference.handler, batch_handler(api, self.admission, options.keys)
+        self._grpc.server.add_generic_rpc_handlers(handlers)
         if self._worker:
             worker_pb2_grpc.add_WorkerServicer_to_server(self._worker, self._grpc.server)
             names.append(WORKER_NAME)
-        self._http = http = HttpServer(routes(api), options.keys, self._check_health, self._scrape)
+        self._http = http = HttpServer(routes(api, self.admission), options, self._check_health, self._scrape)
 
         async def close() -> None:
             await asyncio.gather(self._grpc.server.stop(GRACE_SECONDS), http.stop())
@@ -174,12 +180,12 @@ class Server:
         if (supervisor := self._supervisor) is None:
             return
         supervisor.watch()
-        failure, was = supervisor.failure, self._healthy
+        failure, was = self._failure(), self._healthy
         self._healthy = failure is None
         if self._healthy == was:
             return
         if failure:
-            level = logging.INFO if supervisor.draining else logging.ERROR
+            level = logging.INFO if self.admission.draining else logging.ERROR
             logger.log(level, "health is NOT_SERVING: %s", failure)
         elif was is not None:
             logger.info("health is SERVING again")

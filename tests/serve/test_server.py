@@ -98,7 +98,7 @@ def test_a_port_that_was_asked_for_must_be_free(served, door):
 def test_the_default_http_port_goes_to_the_first_server_and_the_next_says_so(monkeypatch, caplog):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    monkeypatch.setattr("infire_serve.options.DEFAULT_HTTP_PORT", port)
+    monkeypatch.setattr("infire_serve.http.server.DEFAULT_HTTP_PORT", port)
     with local_server(http_port=None) as first, local_server(http_port=None) as second:
         assert (first.url, second.url) == (f"http://127.0.0.1:{port}", None)
     assert f"serving gRPC only, with no HTTP or metrics: cannot listen on 127.0.0.1:{port}" in caplog.text

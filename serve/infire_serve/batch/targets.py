@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import sys
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -17,6 +18,8 @@ from infire_serve.batch.rows import Row
 from infire_serve.event_loop import call_on
 from infire_serve.openai.bodies import encode
 from infire_serve.openai.errors import TooLarge, describe
+from infire_serve.operations.admission import Admission
+from infire_serve.options import ServerOptions
 
 Answer: TypeAlias = Callable[[Row], Awaitable[tuple[int, bytes]]]
 """Gives a status and a body, as HTTP would. It raises `Unavailable` where nobody answered."""
@@ -34,10 +37,15 @@ def local(config: EngineConfig, names: Sequence[str]) -> Iterator[tuple[Answer, 
     from infire_jax.llm import load_text_engine  # a job with a server starts faster without
     from infire_serve.openai.api import OpenAiApi
 
-    with contextlib.closing(load_text_engine(config)) as text_engine:
+    async def answer(row: Row) -> tuple[int, bytes]:
+        with admission.admit() as ticket:
+            return await api.answer(ticket, row.url, row.body.encode(), row.id)
+
+    admission = Admission(ServerOptions())
+    admission.open(sys.maxsize)  # the job bounds its rows in flight itself
+    with contextlib.closing(admission), contextlib.closing(load_text_engine(config)) as text_engine:
         api = OpenAiApi(lambda: text_engine, names)
-        most = 2 * text_engine.engine.info.max_num_seqs
-        yield (lambda row: api.answer(row.url, row.body.encode(), row.id)), most
+        yield answer, 2 * text_engine.engine.info.max_num_seqs
 
 
 @contextlib.contextmanager

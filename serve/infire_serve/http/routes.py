@@ -5,12 +5,13 @@ import contextlib
 from aiohttp import hdrs, web
 
 from infire_jax.errors import InvalidRequest
-from infire_jax.rpc.wire import SESSION_KEY
+from infire_jax.rpc.wire import MAX_REQUEST_BYTES, SESSION_KEY
 from infire_serve.http.errors import ACCEPTED_AS, REQUEST_ID
 from infire_serve.openai import fields
 from infire_serve.openai.api import Call, OpenAiApi
 from infire_serve.openai.bodies import encode
 from infire_serve.openai.errors import describe
+from infire_serve.operations.admission import Admission, Ticket
 
 CALLER = web.RequestKey("caller", str)  # the API key that a request came with, if the server has keys
 
@@ -21,15 +22,13 @@ _STREAM_HEADERS = {
 }
 
 
-def routes(api: OpenAiApi) -> list[web.RouteDef]:
+def routes(api: OpenAiApi, admission: Admission) -> list[web.RouteDef]:
     async def generate(request: web.Request) -> web.StreamResponse:
-        labels = (request.headers.get(name, "") for name in (REQUEST_ID, SESSION_KEY))
-        call = await api.prepare(request.path, await _body(request), *labels, caller=request[CALLER])
-        request[ACCEPTED_AS] = call.request_id
-        if call.ask.stream:
-            return await _stream(request, call)
-        headers = {REQUEST_ID: call.request_id}
-        return web.Response(body=await call.whole(), content_type="application/json", headers=headers)
+        with admission.admit(request[CALLER]) as ticket:
+            labels = (request.headers.get(name, "") for name in (REQUEST_ID, SESSION_KEY))
+            call = await api.prepare(ticket, request.path, await _body(request, ticket), *labels)
+            request[ACCEPTED_AS] = call.request_id
+            return await (_stream if call.ask.stream else _whole)(request, call)
 
     async def models(request: web.Request) -> web.Response:
         return web.json_response(api.models())
@@ -45,30 +44,47 @@ def routes(api: OpenAiApi) -> list[web.RouteDef]:
     ]
 
 
-async def _body(request: web.Request) -> bytes:
+async def _body(request: web.Request, ticket: Ticket) -> bytes:
+    body = bytearray()
     try:
-        return await request.read()
+        async with ticket.uploading():
+            async for piece in request.content.iter_any():
+                if len(body) + len(piece) > MAX_REQUEST_BYTES:
+                    raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, len(body) + len(piece))
+                ticket.grow(len(piece))
+                body += piece
     except (web.RequestPayloadError, ConnectionError):
         raise InvalidRequest("the body was cut short, or is not encoded as its headers say") from None
+    return bytes(body)
+
+
+async def _whole(request: web.Request, call: Call) -> web.StreamResponse:
+    """Send a reply from within the handler, so that it counts as open until the caller has taken it."""
+    headers = {REQUEST_ID: call.request_id}
+    response = web.Response(body=await call.whole(), content_type="application/json", headers=headers)
+    with contextlib.suppress(ConnectionError):
+        await response.prepare(request)
+        await response.write_eof()
+    return response
 
 
 async def _stream(request: web.Request, call: Call) -> web.StreamResponse:
     response = web.StreamResponse(headers={**_STREAM_HEADERS, REQUEST_ID: call.request_id})
 
-    async def send(data: bytes) -> None:
-        await response.write(b"data: " + data + b"\n\n")
+    async def send(*events: bytes) -> None:
+        await response.write(b"data: %s\n\n" % b"\n\ndata: ".join(events))
 
-    async with contextlib.aclosing(call.chunks()) as chunks:
-        first = await anext(chunks)  # until here, a failure can still have a status of its own
+    async with contextlib.aclosing(call.chunks()) as batches:
+        first = await anext(batches)  # until here, a failure can still have a status of its own
         with contextlib.suppress(ConnectionError):  # a write can fail just before the handler is cancelled
             await response.prepare(request)
             try:
-                await send(first)
-                async for chunk in chunks:
-                    await send(chunk)
+                await send(*first)
+                async for chunks in batches:
+                    await send(*chunks)
             except ConnectionError:
                 raise
             except Exception as error:
                 await send(encode(describe(error)[1]))
-            await send(b"[DONE]")
+            await response.write_eof(b"data: [DONE]\n\n")
     return response

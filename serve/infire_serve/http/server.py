@@ -1,7 +1,8 @@
 """The HTTP server: health and metrics for anyone, and the API behind the key."""
 
+import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -12,14 +13,16 @@ from infire_jax import addresses
 from infire_jax.errors import ConfigError
 from infire_jax.rpc.credentials import KEY_HEADER
 from infire_jax.rpc.wire import MAX_REQUEST_BYTES
-from infire_serve import options
+from infire_serve.http.connections import Connections, in_use
 from infire_serve.http.errors import OPEN_PATHS, log_errors, shape_errors
 from infire_serve.http.routes import CALLER
 from infire_serve.operations.access import Certificate, identify
+from infire_serve.options import DEFAULT_HTTP_PORT, ServerOptions
 
 logger = logging.getLogger("infire_jax")
 
 BACKLOG = 2048
+HANDSHAKE_SECONDS = 10.0  # short, since a connection is counted only after its TLS handshake
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
@@ -40,23 +43,24 @@ class HttpServer:
     def __init__(
         self,
         routes: Iterable[web.RouteDef],
-        keys: Sequence[str],
+        options: ServerOptions,
         check_health: Callable[[], None],
         scrape: Callable[[], Awaitable[bytes]],
     ) -> None:
-        self._keys, self._check_health, self._scrape = keys, check_health, scrape
+        self._options, self._check_health, self._scrape = options, check_health, scrape
         self._app = web.Application(
             middlewares=[log_errors, shape_errors, self._guard], client_max_size=MAX_REQUEST_BYTES
         )
         self._app.add_routes([web.get("/health", self._health), web.get("/metrics", self._metrics), *routes])
         self._runner: web.AppRunner | None = None
+        self._listeners: list[asyncio.Server] = []
 
     async def start(
         self, host: str, port: int | None, certificate: Certificate | None, grace_seconds: float
     ) -> str | None:
         """Start to listen, and return the URL. With no `port` it takes the default one, or else stays off."""
         try:
-            sockets = addresses.listen(host, options.DEFAULT_HTTP_PORT if port is None else port)
+            sockets = addresses.listen(host, DEFAULT_HTTP_PORT if port is None else port)
         except ConfigError as error:
             if port is not None:
                 raise
@@ -67,16 +71,29 @@ class HttpServer:
             self._app,
             handler_cancellation=True,
             access_log=None,
+            keepalive_timeout=2 * self._options.idle_seconds,  # `Connections` comes first
             logger=_aiohttp_logger,
             shutdown_timeout=grace_seconds,
         )
         await self._runner.setup()
         context = certificate.context if certificate else None
+        assert self._runner.server is not None
+        seconds = self._options.idle_seconds
+        self.connections = Connections(self._runner.server, self._options.max_connections, seconds)
         for each in sockets:
-            await web.SockSite(self._runner, each, ssl_context=context, backlog=BACKLOG).start()
+            listener = await asyncio.get_running_loop().create_server(
+                self.connections,
+                sock=each,
+                backlog=BACKLOG,
+                ssl=context,
+                ssl_handshake_timeout=min(seconds, HANDSHAKE_SECONDS) if context else None,
+            )
+            self._listeners.append(listener)
         return f"{'https' if context else 'http'}://{addresses.join(host, sockets[0].getsockname()[1])}"
 
     async def stop(self) -> None:
+        for listener in self._listeners:
+            listener.close()
         if self._runner:
             await self._runner.cleanup()
 
@@ -84,10 +101,11 @@ class HttpServer:
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         # Both refusals come before the body is read.
         if request.path not in OPEN_PATHS:
-            request[CALLER] = identify(request.headers.get(KEY_HEADER), self._keys)
+            request[CALLER] = identify(request.headers.get(KEY_HEADER), self._options.keys)
             if (size := request.content_length or 0) > MAX_REQUEST_BYTES:
                 raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, size)
-        return await handler(request)
+        with in_use(request):
+            return await handler(request)
 
     async def _health(self, request: web.Request) -> web.Response:
         self._check_health()

@@ -1,23 +1,24 @@
 """The OpenAI endpoints, from a body's bytes to the bytes of its answer."""
 
-import asyncio
-import contextlib
 import dataclasses
 import functools
 import secrets
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from typing import Any
 
-from infire_jax.errors import InvalidRequest
+from infire_jax.errors import InvalidRequest, Unavailable
 from infire_jax.frontend import values
 from infire_jax.frontend.text_engine import TextEngine
-from infire_jax.frontend.validator import Job, Validator
-from infire_serve.openai import fan_out, requests
+from infire_jax.frontend.validator import Job
+from infire_serve import reply_size
+from infire_serve.async_results import Results
+from infire_serve.openai import requests
 from infire_serve.openai.bodies import Body, encode, parse
 from infire_serve.openai.errors import UnknownModel, describe
 from infire_serve.openai.replies import Reply
 from infire_serve.openai.requests import Ask
+from infire_serve.operations.admission import Ticket
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,25 +27,36 @@ class Call:
 
     ask: Ask
     request_id: str
+    _ticket: Ticket
     _text_engine: TextEngine
     _jobs: Sequence[Job]
     _reply: Reply
 
     async def whole(self) -> bytes:
-        async with contextlib.aclosing(fan_out.results(self._text_engine, self._jobs, False)) as arrivals:
-            results = {index: result async for index, result in arrivals}
-        ordered = [results[index] for index in range(len(results))]
-        return await asyncio.to_thread(lambda: encode(self._reply.whole(ordered)))
+        with Results(self._ticket, self._text_engine, self._jobs, stream=False) as results:
+            by_index = {index: result async for batch in results for index, result in batch}
+        ordered = [by_index[index] for index in range(len(by_index))]
+        write = functools.partial(self._reply.whole, ordered)
+        return await self._ticket.run(write, large=True) if reply_size.is_large(ordered) else write()
 
-    async def chunks(self) -> AsyncGenerator[bytes, None]:
-        scores_prompt = self.ask.params.prompt_logprobs is not None  # such a chunk is as long as the prompt
-        async with contextlib.aclosing(fan_out.results(self._text_engine, self._jobs, True)) as arrivals:
-            async for arrival in arrivals:
-                write = functools.partial(self._reply.chunks, *arrival)
-                for chunk in await asyncio.to_thread(write) if scores_prompt else write():
-                    yield encode(chunk)
-        if self.ask.final_usage:
-            yield encode(self._reply.usage_chunk())
+    async def chunks(self) -> AsyncGenerator[list[bytes], None]:
+        """The stream's chunks: each time all that are ready, so that they can share a write."""
+        ask, reply = self.ask, self._reply
+        repeats_prompt = ask.echo or ask.token_ids or ask.prompt_logprobs is not None
+        with Results(self._ticket, self._text_engine, self._jobs, stream=True) as results:
+            async for batch in results:
+                chunks: list[bytes] = []
+                for prompt, delta in batch:
+                    if repeats_prompt and not reply.has_begun(prompt, delta.index):
+                        write = functools.partial(reply.chunks, prompt, delta)
+                        yield chunks + await self._ticket.run(write, large=True)
+                        chunks = []
+                    else:
+                        chunks += reply.chunks(prompt, delta)
+                if chunks:
+                    yield chunks
+        if ask.final_usage:
+            yield [reply.usage_chunk()]
 
 
 class OpenAiApi:
@@ -75,15 +87,16 @@ class OpenAiApi:
         }
 
     async def prepare(
-        self, url: str, data: bytes, request_id: str = "", session: str = "", *, caller: str = ""
+        self, ticket: Ticket, url: str, data: bytes, request_id: str = "", session: str = ""
     ) -> Call:
-        """Check the request, and every one of its prompts. `caller` is the API key that it came with."""
-        return await asyncio.to_thread(self._prepare, self._ready(), url, data, request_id, session, caller)
+        """Check the request, and every one of its prompts."""
+        text_engine = self._ready()
+        return await ticket.run(lambda: self._prepare(ticket, text_engine, url, data, request_id, session))
 
-    async def answer(self, url: str, data: bytes, request_id: str, caller: str = "") -> tuple[int, bytes]:
+    async def answer(self, ticket: Ticket, url: str, data: bytes, request_id: str) -> tuple[int, bytes]:
         """The status and the body, of an error too, for a row of a batch."""
         try:
-            call = await self.prepare(url, data, request_id, caller=caller)
+            call = await self.prepare(ticket, url, data, request_id)
             if call.ask.stream:
                 raise InvalidRequest("a row of a batch cannot stream; leave stream out", "stream")
             return 200, await call.whole()
@@ -92,7 +105,7 @@ class OpenAiApi:
             return status, encode(body)
 
     def _prepare(
-        self, text_engine: TextEngine, url: str, data: bytes, request_id: str, session: str, caller: str
+        self, ticket: Ticket, text_engine: TextEngine, url: str, data: bytes, request_id: str, session: str
     ) -> Call:
         body, validator = parse(data), text_engine.validator
         request_id = request_id or body.get("request_id") or secrets.token_hex(8)
@@ -100,14 +113,13 @@ class OpenAiApi:
             ask = requests.read_ask(url, body)
             model = self._served(text_engine, body.get("model"))
             session = session or body.get("session_id") or ""
-            jobs = [
-                _job(validator, ask, index, request_id, session, caller) for index in range(len(ask.prompts))
-            ]
+            each = validator.validate_each(ask.prompts, ask.params, request_id, session, ticket.caller)
+            jobs = _jobs(ticket, ask, each)
         except InvalidRequest as error:
             error.param = requests.spelling(error.param, body)
             raise
         reply = Reply(ask, validator.tokenizer, model, request_id, text_engine.fingerprint)
-        return Call(ask, request_id, text_engine, jobs, reply)
+        return Call(ask, request_id, ticket, text_engine, jobs, reply)
 
     def _names_of(self, text_engine: TextEngine) -> tuple[str, ...]:
         return self._names or (text_engine.engine.info.model,)
@@ -127,15 +139,20 @@ class OpenAiApi:
         return str(name)
 
 
-def _job(validator: Validator, ask: Ask, index: int, request_id: str, session: str, caller: str) -> Job:
+def _jobs(ticket: Ticket, ask: Ask, validating: Iterator[Job]) -> Sequence[Job]:
+    jobs: list[Job] = []
     try:
-        job = validator.validate(ask.prompts[index], ask.params, request_id, session, caller)
+        for job in validating:
+            if ticket.released:
+                raise Unavailable("the caller has left")
+            jobs.append(
+                reply_size.with_max_tokens(job, ask.default_max_tokens or job.request.sampling.max_tokens)
+            )
     except InvalidRequest as error:
         if len(ask.prompts) == 1:
             raise
-        raise error.prefixed(f"prompt {index}: ") from None
-    sampling = job.request.sampling
-    if ask.default_max_tokens is None or sampling.max_tokens <= ask.default_max_tokens:
-        return job
-    sampling = dataclasses.replace(sampling, max_tokens=ask.default_max_tokens)
-    return dataclasses.replace(job, request=dataclasses.replace(job.request, sampling=sampling))
+        raise error.prefixed(f"prompt {len(jobs)}: ") from None
+    echo = ask.echo or (ask.token_ids and not ask.chat)
+    return reply_size.fitted(
+        jobs, stream=ask.stream, echo=echo, fixed_length=ask.params.max_tokens is not None
+    )

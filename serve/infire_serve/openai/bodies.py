@@ -8,6 +8,8 @@ from infire_jax.frontend import values
 
 Body: TypeAlias = dict[str, Any]
 
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+
 
 def parse(data: bytes) -> Body:
     try:
@@ -23,4 +25,4 @@ def parse(data: bytes) -> Body:
 
 def encode(body: Body) -> bytes:
     """A body as ASCII, since some readers of a stream or a file also end a line at U+2028 or U+0085."""
-    return json.dumps(body, separators=(",", ":")).encode()
+    return _ENCODER.encode(body).encode()

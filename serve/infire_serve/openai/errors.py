@@ -11,6 +11,7 @@ from infire_jax.errors import (
     Unauthenticated,
     Unavailable,
 )
+from infire_serve.operations.admission import TimedOut
 
 logger = logging.getLogger("infire_jax")
 
@@ -34,6 +35,7 @@ _KINDS = {  # each before its base
     ContextLengthExceeded: (400, "context_length_exceeded"),
     InvalidRequest: (400, "invalid_request"),
     Unauthenticated: (401, "invalid_api_key"),
+    TimedOut: (408, "request_timeout"),
     Overloaded: (429, "overloaded"),
     Unavailable: (503, "unavailable"),
     InfireError: (500, "server_error"),

@@ -8,7 +8,7 @@ from infire_jax.frontend.results import Output, Result
 from infire_jax.text.detokenizer import Detokenizer
 from infire_jax.text.tokenizer import Tokenizer
 from infire_serve.openai import logprobs
-from infire_serve.openai.bodies import Body
+from infire_serve.openai.bodies import Body, encode
 from infire_serve.openai.requests import Ask
 
 
@@ -31,14 +31,14 @@ class Reply:
         self._begun: set[int] = set()
         self._prompt_tokens = self._completion_tokens = self._cached_tokens = self._reasoning_tokens = 0
 
-    def whole(self, results: Sequence[Result]) -> Body:
+    def whole(self, results: Sequence[Result]) -> bytes:
         choices = [
             choice for prompt, result in enumerate(results) for choice in self._choices(prompt, result)
         ]
         about_prompt = self._about_prompt(results[0]) if self._ask.chat else {}
-        return self._head | {"choices": choices, "usage": self._usage()} | about_prompt
+        return encode(self._head | {"choices": choices, "usage": self._usage()} | about_prompt)
 
-    def chunks(self, prompt: int, delta: Result) -> list[Body]:
+    def chunks(self, prompt: int, delta: Result) -> list[bytes]:
         chunks: list[Body] = []
         if self._ask.chat and delta.index not in self._begun:
             # The role goes alone: OpenAI's client counts the logprobs of a choice's first chunk twice.
@@ -48,10 +48,13 @@ class Reply:
         chunks.append({"choices": self._choices(prompt, delta)})
         usage = {"usage": self._usage() if self._ask.running_usage else None}
         counted = self._ask.running_usage or self._ask.final_usage
-        return [self._head | chunk | (usage if counted else {}) for chunk in chunks]
+        return [encode(self._head | chunk | (usage if counted else {})) for chunk in chunks]
 
-    def usage_chunk(self) -> Body:
-        return self._head | {"choices": [], "usage": self._usage()}
+    def usage_chunk(self) -> bytes:
+        return encode(self._head | {"choices": [], "usage": self._usage()})
+
+    def has_begun(self, prompt: int, sample: int) -> bool:
+        return prompt * (self._ask.params.n or 1) + sample in self._begun
 
     def _choices(self, prompt: int, result: Result) -> list[Body]:
         self._firsts.setdefault(prompt, result)

@@ -1,11 +1,11 @@
-"""Guards the engine for all entry points: bounds the queue, drains it, and notices a stuck engine."""
+"""Guards the engine for all entry points: tracks its requests, and notices when it is stuck."""
 
 import logging
 import threading
 from collections.abc import Callable
 
 from infire_jax.contracts.engine import EngineInfo, EngineStats, Request, RequestHandle, Sink, TokenEngine
-from infire_jax.errors import Overloaded, Unavailable
+from infire_jax.errors import Unavailable
 from infire_serve.operations.metrics import Metrics
 from infire_serve.operations.record import Record
 
@@ -15,13 +15,12 @@ logger = logging.getLogger("infire_jax")
 class Supervisor:
     """A `TokenEngine` around another. Safe from any thread."""
 
-    def __init__(self, engine: TokenEngine, metrics: Metrics, most_open: int, stall_seconds: float) -> None:
-        self._engine, self._metrics, self._most = engine, metrics, most_open
-        self._stall_seconds = stall_seconds
+    def __init__(self, engine: TokenEngine, metrics: Metrics, stall_seconds: float) -> None:
+        self._engine, self._metrics, self._stall_seconds = engine, metrics, stall_seconds
         self._open: set[Record] = set()
         self._lock = threading.Lock()
         self._stall: str | None = None
-        self.draining = False
+        self._stopped: str | None = None
 
     @property
     def info(self) -> EngineInfo:
@@ -29,23 +28,18 @@ class Supervisor:
 
     @property
     def failure(self) -> Exception | None:
-        if self.draining:
-            return Unavailable("the server is shutting down")
         return self._engine.failure or (Unavailable(self._stall) if self._stall else None)
 
-    @property
-    def open_requests(self) -> int:
-        return len(self._open)
-
     def submit(self, request: Request, sink: Sink) -> RequestHandle:
-        return self.admit(request, sink, lambda take: self._engine.submit(request, take))
+        return self.track(request, sink, lambda take: self._engine.submit(request, take))
 
-    def admit(self, request: Request, sink: Sink, start: Callable[[Sink], RequestHandle]) -> Record:
-        """Admit a request, which `start` submits to the engine with the sink that it is given."""
+    def track(self, request: Request, sink: Sink, start: Callable[[Sink], RequestHandle]) -> Record:
+        """Track a request, which `start` submits to the engine with the sink that it is given."""
         record = Record(request, sink, self._metrics, self._forget)
         try:
             with self._lock:
-                self._check_room()
+                if reason := self._stopped or self._stall:  # an engine that has failed says so itself
+                    raise Unavailable(reason)
                 self._open.add(record)
             record.attach(start(record.take))
         except Exception as error:
@@ -60,13 +54,12 @@ class Supervisor:
             self._stall = None
         else:
             self._stall = f"the engine has made no progress for {self._stall_seconds:g} s (--stall-seconds)"
-            self.fail_all(self._stall)
+            self._fail_all(self._stall)
 
-    def fail_all(self, reason: str) -> None:
-        with self._lock:
-            records = list(self._open)
-        for record in records:
-            record.fail(Unavailable(reason))
+    def stop(self, reason: str) -> None:
+        """Fail the open requests, and refuse all later ones."""
+        self._stopped = reason
+        self._fail_all(reason)
 
     def stats(self) -> EngineStats:
         return self._engine.stats()
@@ -77,12 +70,11 @@ class Supervisor:
     def close(self) -> None:
         self._engine.close()
 
-    def _check_room(self) -> None:
-        if self.draining or self._stall:  # an engine that has failed says so itself
-            raise Unavailable(str(self.failure))
-        if len(self._open) >= self._most:
-            self._metrics.refused.inc()
-            raise Overloaded(f"the server has {self._most} open requests, its --max-open-requests")
+    def _fail_all(self, reason: str) -> None:
+        with self._lock:
+            records = list(self._open)
+        for record in records:
+            record.fail(Unavailable(reason))
 
     def _forget(self, record: Record) -> None:
         with self._lock:

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import logging
+import time
 from collections.abc import AsyncIterator, Callable
 
 import grpc
@@ -17,6 +18,8 @@ from infire_serve.router.worker_registry import WorkerRegistry
 
 logger = logging.getLogger("infire_jax")
 
+QUEUED_SECONDS = 1.0
+
 
 class Lost(Exception):
     """The decode worker failed, and another may go on."""
@@ -27,7 +30,7 @@ class Unsupplied(Lost):
 
 
 class Full(Lost):
-    """The decode worker has as many requests as it takes."""
+    """The decode worker has more calls than it lets wait."""
 
 
 @dataclasses.dataclass
@@ -44,7 +47,8 @@ class DecodeAttempt:
     def __init__(
         self, registry: WorkerRegistry, worker: Member, request: Request, samples: range, work: Work
     ) -> None:
-        self.worker, self.samples, self.progressed = worker, samples, False
+        self.worker, self.samples = worker, samples
+        self._began, self._progressed, self._prefilling = time.monotonic(), False, False
         self.fault = "the call was cancelled"  # which gRPC also does to one that it has given up by itself
         self._registry, self._work, self._request_id = registry, work, request.request_id
         self._task: asyncio.Task[None] | None = None
@@ -55,6 +59,15 @@ class DecodeAttempt:
         self._commands.put_nowait(
             pb.DecodeOrder(request=worker_wire.pack_request(request, registry.identity))
         )
+
+    @property
+    def in_vain(self) -> bool:
+        """Whether its failure counts against the request, which must not go round the workers for ever.
+
+        It does not if a token came, or if the request only stood in the worker's queue for a while.
+        """
+        queued = not self._prefilling and time.monotonic() - self._began > QUEUED_SECONDS
+        return not (self._progressed or queued)
 
     async def run(self, on_event: Callable[[TokenEvent], None]) -> None:
         """Run until the samples have ended. Raises `Lost`, or an `InfireError` that ends the request."""
@@ -100,7 +113,7 @@ class DecodeAttempt:
         for message in report.events:
             event = worker_wire.unpack_event(message, self.samples.start)
             if event.index in self._lengths:
-                self.progressed = True
+                self._progressed = True
                 self._lengths[event.index] += 1
                 self.worker.load += 1
                 if event.finish_reason:
@@ -112,6 +125,7 @@ class DecodeAttempt:
             self._release(number)
 
     def _assign(self, wanted: pb.PrefillWanted) -> None:
+        self._prefilling = True
         pool, last = self._registry.prefill, self._release(wanted.fetch)
         failed = [*last.failed, last.source] if last else []
         if last:

@@ -3,7 +3,9 @@
 import asyncio
 import dataclasses
 import functools
+import itertools
 import logging
+import secrets
 from collections.abc import Callable
 
 from infire_jax.contracts.engine import Request, Sink, TokenEvent
@@ -27,15 +29,13 @@ class RoutedRequest:
         loop: asyncio.AbstractEventLoop,
         on_end: Callable[["RoutedRequest"], None],
     ) -> None:
-        self._request, self._sink, self._registry, self._loop, self._on_end = (
-            request,
-            sink,
-            registry,
-            loop,
-            on_end,
+        # A group, so that samples that are resumed one by one still share one turn.
+        self._request = (
+            request if request.group else dataclasses.replace(request, group=secrets.token_bytes(8))
         )
-        # The tokens of each sample that goes on.
-        self.tokens = {index: list(request.resumed) for index in range(request.sampling.n)}
+        self._sink, self._registry, self._loop, self._on_end = sink, registry, loop, on_end
+        self.unfinished = set(range(request.sampling.n))
+        self.tokens: dict[int, list[int]] = {}  # of the unfinished samples that have begun
         self.looked_up = self.found = 0  # prompt tokens, in the workers' prefix caches
         self._attempts: dict[asyncio.Task[None], DecodeAttempt] = {}
 
@@ -48,7 +48,7 @@ class RoutedRequest:
         call_on(self._loop, self._cancel, index)
 
     def fail(self, error: Exception) -> None:
-        if self.tokens:
+        if self.unfinished:
             self._end()
             self._sink(error)
 
@@ -58,23 +58,25 @@ class RoutedRequest:
                 attempt.give_up(fault)
 
     def _cancel(self, index: int | None) -> None:
-        if index is None or self.tokens.keys() == {index}:
+        if index is None or self.unfinished == {index}:
             self._end()
-        elif self.tokens.pop(index, None) is not None:
+        elif index in self.unfinished:
+            self.unfinished.remove(index)
+            self.tokens.pop(index, None)
             for attempt in self._attempts.values():
                 attempt.cancel(index)
 
     def _end(self) -> None:
-        if self.tokens:
-            self.tokens = {}
+        if self.unfinished:
+            self.unfinished, self.tokens = set(), {}
             self._on_end(self)
             for task in self._attempts:
                 task.cancel()
 
     def _dispatch(self, samples: range, failed: list[Member]) -> None:
-        if samples.start not in self.tokens:
+        if not self.unfinished:
             return
-        whole, resumed = self._request, tuple(self.tokens[samples.start])
+        whole, resumed = self._request, (*self._request.resumed, *self.tokens.get(samples.start, ()))
         sampling = dataclasses.replace(whole.sampling, n=len(samples))
         first_index, prompt = whole.first_index + samples.start, len(whole.prompt_ids)
         part = dataclasses.replace(whole, sampling=sampling, first_index=first_index, resumed=resumed)
@@ -90,8 +92,9 @@ class RoutedRequest:
         self._attempts[task] = attempt
 
     def _on_event(self, event: TokenEvent) -> None:
-        if event.index in self.tokens:
-            if not self.tokens[event.index]:
+        if event.index in self.unfinished:
+            if event.index not in self.tokens:
+                self.tokens[event.index] = []
                 self.looked_up += len(self._request.prompt_ids)
                 self.found += event.cached_tokens
             if event.finish_reason:
@@ -105,17 +108,18 @@ class RoutedRequest:
         attempt.close()
         error = Lost(attempt.fault) if task.cancelled() else task.exception()
         if isinstance(error, Lost):
-            self._resume(
-                attempt, [attempt.worker] if attempt.progressed else [*failed, attempt.worker], error
-            )
+            self._resume(attempt, [*(failed if attempt.in_vain else ()), attempt.worker], error)
         elif isinstance(error, Exception):
             if not isinstance(error, InfireError):
                 logger.error("request %s failed", self._request.request_id, exc_info=error)
             self.fail(error)
 
     def _resume(self, attempt: DecodeAttempt, failed: list[Member], error: Lost) -> None:
-        """Resume each sample on its own, since their tokens differ by now."""
-        samples, pool = [index for index in attempt.samples if index in self.tokens], self._registry.decode
+        """Resume the samples that have begun one by one, as their tokens differ, and the rest together."""
+        samples, pool = (
+            [index for index in attempt.samples if index in self.unfinished],
+            self._registry.decode,
+        )
         if not samples:
             return
         if isinstance(error, Unsupplied | Full):
@@ -129,4 +133,9 @@ class RoutedRequest:
         if hopeless:
             self.fail(Overloaded(what) if isinstance(error, Full) else Unavailable(what))
         for index in samples:
-            self._dispatch(range(index, index + 1), failed)
+            if index in self.tokens:
+                self._dispatch(range(index, index + 1), failed)
+        unbegun = enumerate(index for index in samples if index not in self.tokens)
+        for _, adjacent in itertools.groupby(unbegun, lambda pair: pair[1] - pair[0]):
+            indexes = [index for _, index in adjacent]
+            self._dispatch(range(indexes[0], indexes[-1] + 1), failed)

@@ -68,16 +68,16 @@ class Router:
                 raise failure
             routed = RoutedRequest(request, sink, self.registry, self._loop, self._forget)
             self._open.add(routed)
-            self._loop.call_soon_threadsafe(routed.start)
+            call_on(self._loop, routed.start)
         return routed
 
     def stats(self) -> EngineStats:
         """The router's stats. A sample waits until its first token, and pages show in the workers' status."""
         with self._lock:
-            begun = [bool(tokens) for routed in self._open for tokens in list(routed.tokens.values())]
+            begun = sum(len(routed.tokens) for routed in self._open)
             return EngineStats(
-                running=sum(begun),
-                waiting=len(begun) - sum(begun),
+                running=begun,
+                waiting=max(0, sum(len(routed.unfinished) for routed in self._open) - begun),
                 pages_in_use=0,
                 pages=0,
                 preemptions=0,

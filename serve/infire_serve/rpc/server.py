@@ -1,6 +1,7 @@
 """The gRPC server: our services, with standard health and reflection, behind the API key."""
 
 import logging
+import math
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -13,17 +14,34 @@ from infire_jax.errors import ConfigError, Unauthenticated
 from infire_jax.rpc import links
 from infire_jax.rpc.credentials import KEY_HEADER
 from infire_serve.operations.access import Certificate, identify
+from infire_serve.options import ServerOptions
 from infire_serve.rpc.statuses import Context
 
 logger = logging.getLogger("infire_jax")
+
+PENDING_CALLS, PENDING_SECONDS = 2**17, 600
+OPEN_CALLS = 2**16  # also bounds those without a ticket: health, reflection, and work that waits at a worker
 
 
 class GrpcServer:
     """The gRPC server, used only on its event loop. Services are added to `server` before `start`."""
 
-    def __init__(self, keys: Sequence[str], is_worker: bool) -> None:
-        options = links.WORKER_OPTIONS if is_worker else links.SERVER_OPTIONS
-        self.server = grpc.aio.server(options=options, interceptors=[_KeyCheck(keys)] if keys else None)
+    def __init__(self, options: ServerOptions, is_worker: bool) -> None:
+        idle_ms = math.ceil(1000 * options.idle_seconds)
+        limits = (
+            ("grpc.max_allowed_incoming_connections", options.max_connections),
+            ("grpc.max_connection_idle_ms", idle_ms),
+            ("grpc.server_handshake_timeout_ms", idle_ms),
+            # Past these, gRPC ends a call that Python has not seen yet as CANCELLED, which nobody retries.
+            ("grpc.server.max_pending_requests", PENDING_CALLS),
+            ("grpc.server.max_pending_requests_hard_limit", PENDING_CALLS),
+            ("grpc.server_max_unrequested_time_in_server", PENDING_SECONDS),
+        )
+        self.server = grpc.aio.server(
+            options=(*(links.WORKER_OPTIONS if is_worker else links.SERVER_OPTIONS), *limits),
+            interceptors=[_KeyCheck(options.keys)] if options.keys else None,
+            maximum_concurrent_rpcs=(options.max_open_requests or 0) + OPEN_CALLS,
+        )
         self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
         logging.getLogger("grpc._cython.cygrpc").addFilter(_is_a_fault)
 

@@ -1,18 +1,24 @@
 """The RPCs of `infire.v1.Inference`: a thin layer over one `TextEngine`."""
 
 import asyncio
-import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable
 
-from infire_jax.errors import Unavailable
+import grpc
+
+from infire_jax.errors import Overloaded
 from infire_jax.frontend.text_engine import TextEngine
 from infire_jax.frontend.validator import Job
 from infire_jax.rpc import inference_pb2 as pb
-from infire_jax.rpc import inference_pb2_grpc, wire
-from infire_jax.rpc.credentials import KEY_HEADER
-from infire_serve import async_results
-from infire_serve.operations.access import identify
+from infire_jax.rpc import wire
+from infire_serve import reply_size
+from infire_serve.async_results import Results
+from infire_serve.operations.admission import Admission, Ticket
+from infire_serve.options import ServerOptions
+from infire_serve.rpc.admitting import admitted, header
 from infire_serve.rpc.statuses import Context, statuses
+
+SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 
 
 def model_info(text_engine: TextEngine) -> pb.ModelInfoResponse:
@@ -20,56 +26,60 @@ def model_info(text_engine: TextEngine) -> pb.ModelInfoResponse:
     return wire.pack_info(text_engine.engine.info, template.source is not None, text_engine.fingerprint)
 
 
-class InferenceService(inference_pb2_grpc.InferenceServicer):
-    """Serves `Inference`. gRPC cancels the task of a cancelled or expired call, which ends the generation."""
+class InferenceService:
+    """Serves `Inference`. gRPC cancels the task of a cancelled or expired call, which ends the generation.
 
-    def __init__(self, keys: Sequence[str] = ()) -> None:
-        self._keys = keys
-        self.text_engine: TextEngine | None = None  # until the model is ready
+    Args:
+        ready: Gives the engine, or raises `Unavailable`.
+    """
 
-    async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
+    def __init__(self, ready: Callable[[], TextEngine], admission: Admission, options: ServerOptions) -> None:
+        self._ready, self._idle_seconds = ready, options.idle_seconds
+        admit = functools.partial(admitted, admission, options.keys)
+        methods = {
+            "Generate": admit(self._generate, pb.GenerateRequest),
+            "Stream": admit(self._stream, pb.GenerateRequest, streams=True),
+            "Tokenize": admit(self._tokenize, pb.TokenizeRequest),
+            "ModelInfo": grpc.unary_unary_rpc_method_handler(self._model_info),
+        }
+        self.handler = grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
+
+    async def _generate(self, request: pb.GenerateRequest, context: Context, ticket: Ticket) -> object:
+        job = await self._job(request, context, ticket, stream=False)
+        with Results(ticket, self._ready(), [job], stream=False) as results:
+            ((_, result),) = await anext(results)
+        pack = functools.partial(wire.pack_result, result, job.request.request_id)
+        return await ticket.run(pack, large=True) if reply_size.is_large([result]) else pack()
+
+    async def _stream(self, request: pb.GenerateRequest, context: Context, ticket: Ticket) -> None:
+        job = await self._job(request, context, ticket, stream=True)
+        with Results(ticket, self._ready(), [job], stream=True) as results:
+            async for deltas in results:
+                try:
+                    async with asyncio.timeout(self._idle_seconds):
+                        for _, delta in deltas:
+                            await context.write(wire.pack_result(delta, job.request.request_id))
+                except TimeoutError:
+                    raise Overloaded(f"the stream's reader fell {self._idle_seconds:g} s behind") from None
+
+    async def _tokenize(self, request: pb.TokenizeRequest, context: Context, ticket: Ticket) -> object:
+        validator = self._ready().validator
+        special = request.add_special_tokens if request.HasField("add_special_tokens") else None
+        return await ticket.run(
+            lambda: pb.TokenizeResponse(token_ids=validator.tokenize(wire.unpack_prompt(request), special))
+        )
+
+    async def _model_info(self, request: bytes, context: Context) -> bytes:
         async with statuses(context):
-            job = await self._job(request, context)
-            result = await async_results.complete(self._ready(), job)
-            return await asyncio.to_thread(wire.pack_result, result, job.request.request_id)
+            return model_info(self._ready()).SerializeToString()
 
-    async def Stream(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
-        # Written, not yielded: a generator that is cancelled between two yields is cleaned up only
-        # whenever it is collected.
-        async with statuses(context):
-            job = await self._job(request, context)
-            async with contextlib.aclosing(async_results.stream(self._ready(), job)) as deltas:
-                async for delta in deltas:
-                    await context.write(wire.pack_result(delta, job.request.request_id))
+    async def _job(self, request: pb.GenerateRequest, context: Context, ticket: Ticket, stream: bool) -> Job:
+        session, validator = header(context, wire.SESSION_KEY), self._ready().validator
 
-    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        async with statuses(context):
-            validator = self._ready().validator
-            special = request.add_special_tokens if request.HasField("add_special_tokens") else None
-            ids = await asyncio.to_thread(lambda: validator.tokenize(wire.unpack_prompt(request), special))
-            return pb.TokenizeResponse(token_ids=ids)
+        def validate() -> Job:
+            prompt, params = wire.unpack_prompt(request), wire.unpack_params(request.sampling)
+            job = validator.validate(prompt, params, request.request_id, session, ticket.caller)
+            fixed = params.max_tokens is not None
+            return reply_size.fitted([job], stream=stream, echo=False, fixed_length=fixed)[0]
 
-    async def ModelInfo(self, request: pb.ModelInfoRequest, context: Context) -> pb.ModelInfoResponse:
-        async with statuses(context):
-            return model_info(self._ready())
-
-    def _ready(self) -> TextEngine:
-        if self.text_engine is None:
-            raise Unavailable("the model is still loading")
-        return self.text_engine
-
-    async def _job(self, request: pb.GenerateRequest, context: Context) -> Job:
-        session, caller = _header(context, wire.SESSION_KEY), caller_of(context, self._keys)
-        return await asyncio.to_thread(self._validate, request, session, caller)
-
-    def _validate(self, request: pb.GenerateRequest, session: str, caller: str) -> Job:
-        prompt, params = wire.unpack_prompt(request), wire.unpack_params(request.sampling)
-        return self._ready().validator.validate(prompt, params, request.request_id, session, caller)
-
-
-def _header(context: Context, name: str) -> str:
-    return next((str(value) for key, value in context.invocation_metadata() or () if key == name), "")
-
-
-def caller_of(context: Context, keys: Sequence[str]) -> str:
-    return identify(_header(context, KEY_HEADER), keys)
+        return await ticket.run(validate)

@@ -16,6 +16,7 @@ from infire_jax.errors import (
     Unavailable,
 )
 from infire_jax.rpc import wire
+from infire_serve.operations.admission import TimedOut
 
 logger = logging.getLogger("infire_jax")
 
@@ -23,7 +24,8 @@ Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
 _CODES: dict[type[Exception], grpc.StatusCode] = {
     InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
-    Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,  # before its base
+    TimedOut: grpc.StatusCode.DEADLINE_EXCEEDED,  # these two before their base
+    Overloaded: grpc.StatusCode.RESOURCE_EXHAUSTED,
     Unavailable: grpc.StatusCode.UNAVAILABLE,
     CheckpointError: grpc.StatusCode.DATA_LOSS,  # damage that shows only once the model runs
     ConfigError: grpc.StatusCode.FAILED_PRECONDITION,  # peers that do not belong together

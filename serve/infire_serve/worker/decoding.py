@@ -29,7 +29,7 @@ class Decoding:
 
     async def run(self, engine: Engine, supervisor: Supervisor) -> None:
         request = self._request
-        handle = supervisor.admit(request, self._on_event, lambda sink: engine.submit(request, sink, self))
+        handle = supervisor.track(request, self._on_event, lambda sink: engine.submit(request, sink, self))
         listening = asyncio.create_task(self._listen(handle))
         try:
             while await self._write_reports():

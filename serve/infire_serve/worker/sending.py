@@ -30,7 +30,7 @@ class Sending:
 
     async def run(self, supervisor: Supervisor, context: Context) -> None:
         request = Request(self._job.request_id, self._job.token_ids, Sampling(max_tokens=0, seed=0))
-        record = supervisor.admit(request, self._on_event, self._start)
+        record = supervisor.track(request, self._on_event, self._start)
         # Its own thread: in a shared pool, prompts that wait for pages could starve those that hold them.
         thread = ThreadPoolExecutor(1, "infire-kv")
         try:

@@ -1,7 +1,9 @@
 """The RPCs of `infire.worker.v1.Worker`."""
 
 import asyncio
+import contextlib
 import secrets
+from collections.abc import AsyncIterator
 from typing import Any, cast
 
 from infire_jax.engine.engine import Engine
@@ -10,6 +12,7 @@ from infire_jax.frontend.text_engine import TextEngine
 from infire_jax.rpc import worker_pb2 as pb
 from infire_jax.rpc import worker_pb2_grpc, worker_wire
 from infire_serve import text_files
+from infire_serve.operations.admission import LOADING, Admission
 from infire_serve.operations.compilations import compilations
 from infire_serve.operations.supervisor import Supervisor
 from infire_serve.rpc.service import model_info
@@ -56,7 +59,8 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
     def kv_bytes(self) -> int:
         return self._ready().traffic.kv_bytes
 
-    def serve(self, text_engine: TextEngine, supervisor: Supervisor) -> None:
+    def serve(self, text_engine: TextEngine, supervisor: Supervisor, admission: Admission) -> None:
+        self._admission = admission
         self._loaded = _Loaded(text_engine, supervisor, self._sources)
 
     def close(self) -> None:
@@ -86,8 +90,8 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             )
 
     async def Decode(self, commands: Any, context: Context) -> None:  # type: ignore[override]
-        async with statuses(context):
-            loaded, first = self._ready(), await context.read()
+        async with statuses(context), self._place() as loaded:
+            first = await context.read()
             if not isinstance(first, pb.DecodeOrder) or not first.HasField("request"):
                 raise InvalidRequest("a call begins with its request")
             loaded.check_caller("decode", first.request.identity, "the router's other workers")
@@ -95,8 +99,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             await Decoding(request, context, loaded.intake).run(loaded.engine, loaded.supervisor)
 
     async def Prefill(self, request: pb.PrefillRequest, context: Context) -> None:  # type: ignore[override]
-        async with statuses(context):
-            loaded = self._ready()
+        async with statuses(context), self._place() as loaded:
             loaded.check_caller("prefill", request.identity, "the decode worker")
             layout, link = loaded.engine.kv_layout, self._links.to(context.peer())
             job = await asyncio.to_thread(worker_wire.unpack_job, request, loaded.validator, layout.page_size)
@@ -110,7 +113,13 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
                 await supply.fill(context)
             return pb.Supplied()
 
+    @contextlib.asynccontextmanager
+    async def _place(self) -> AsyncIterator[_Loaded]:
+        loaded = self._ready()
+        async with self._admission.in_turn():
+            yield loaded
+
     def _ready(self) -> _Loaded:
         if self._loaded is None:
-            raise Unavailable("the model is still loading")
+            raise Unavailable(LOADING)
         return self._loaded

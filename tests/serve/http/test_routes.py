@@ -110,7 +110,7 @@ def test_a_client_that_disconnects_cancels_all_its_prompts(served_url, served_ll
 def test_a_list_may_be_longer_than_the_servers_queue_but_a_full_queue_refuses(served_llm, model, falls_idle):
     prompts = list("abcdefg")
     expected = served_llm.generate(prompts, SamplingParams(max_tokens=4, seed=0))
-    with serving(served_llm, max_open_requests=2) as client:
+    with serving(served_llm, max_open_requests=1) as client:
         reply = client.completions.create(model=model, prompt=prompts, max_tokens=4, seed=0)
         assert [choice.text for choice in reply.choices] == [result.text for result in expected]
         with client.completions.create(model=model, prompt=["a", "b"], stream=True, extra_body=ENDLESS):

@@ -27,7 +27,7 @@ def ask(client):
 
 
 def have_open(server, count):
-    return eventually(lambda: server._supervisor.open_requests == count)
+    return eventually(lambda: server.admission.open_requests == count)
 
 
 def test_a_full_queue_refuses_at_both_doors_until_there_is_room(serving, served_llm):

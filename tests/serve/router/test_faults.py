@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from infire_jax import ConfigError, InvalidRequest, Overloaded, SamplingParams, Unavailable
+from infire_jax import ConfigError, InvalidRequest, SamplingParams, Unavailable
 from tests.checkpoints import edit_json, write_checkpoint
 from tests.entry_points import local_server
 from tests.probes import health_of, metrics_of, stuck
@@ -115,13 +115,10 @@ def test_a_router_gives_up_on_a_worker_that_answers_only_pings(
     assert f"{worker.address} has not answered for" in caplog.text
 
 
-def test_a_full_decode_worker_is_overloaded_and_a_draining_one_keeps_its_stream(prefills, decodes):
-    serving = {"max_open_requests": 1, "drain_seconds": 0}
-    with Worker(decodes[0], serving=serving) as worker, Front(prefills, [worker]) as front:
+def test_a_draining_decode_worker_keeps_its_stream(prefills, decodes):
+    with Worker(decodes[0], serving={"drain_seconds": 0}) as worker, Front(prefills, [worker]) as front:
         next(stream := front.client.stream("x", SamplingParams(max_tokens=4000, ignore_eos=True)))
         with stuck(worker.text_engine):
-            with pytest.raises(Overloaded, match=f"{worker.address} is full"):
-                front.client.generate("x")
             worker.server.drain()
             eventually(lambda: health_of(front) is False)
             made = metrics_of(worker)["generation_tokens_total"]

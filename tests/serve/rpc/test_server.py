@@ -7,6 +7,7 @@ import time
 import grpc
 import pytest
 
+from infire_serve.options import ServerOptions
 from infire_serve.rpc.server import GrpcServer
 
 LEFT = "a call ended before its reply was sent"
@@ -23,7 +24,7 @@ async def break_down(request, context):
 
 def call_a_server(caller):
     async def serve():
-        grpc_server = GrpcServer(None, is_worker=False)
+        grpc_server = GrpcServer(ServerOptions(), is_worker=False)
         handlers = {each.__name__: grpc.unary_stream_rpc_method_handler(each) for each in (flood, break_down)}
         grpc_server.server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("test", handlers)])
         port = await grpc_server.start([], "127.0.0.1", 0, None)

@@ -1,0 +1,81 @@
+"""Limits the replies that a server has to hold in memory."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from infire_jax.contracts.engine import MAX_TOP_LOGPROBS
+from infire_jax.errors import InvalidRequest
+from infire_jax.frontend.results import Result
+from infire_jax.frontend.validator import Job
+
+MAX_TOKENS = 2**22
+MAX_LOGPROBS = 2**20
+_QUICK = 2048  # tokens and log-probabilities that are written sooner than a thread is woken and waited for
+
+
+class _Size(NamedTuple):
+    """One measure of a reply, over all its samples."""
+
+    what: str
+    most: int
+    of_prompts: int
+    for_each_token: int
+    field: str  # that makes the prompts count
+
+
+def fitted(jobs: Sequence[Job], *, stream: bool, echo: bool, fixed_length: bool) -> Sequence[Job]:
+    """A request's jobs, if their reply is within the limits. Raises `InvalidRequest` if it may not be.
+
+    Args:
+        stream: New tokens do not count then, since they leave as they come.
+        echo: Whether each sample repeats its prompt.
+        fixed_length: Whether the caller has set `max_tokens`. If not, it is lowered to what fits.
+    """
+    sampling = jobs[0].request.sampling
+    prompt_tokens = sampling.n * sum(len(job.request.prompt_ids) for job in jobs)
+    for what, most, of_prompts, for_each_token, field in (
+        _Size("tokens", MAX_TOKENS, prompt_tokens * echo, 1, "echo"),
+        _Size(
+            "log-probabilities",
+            MAX_LOGPROBS,
+            prompt_tokens * _scores(sampling.prompt_logprobs),
+            _scores(sampling.logprobs),
+            "echo" if echo else "prompt_logprobs",
+        ),
+    ):
+        each = 0 if stream else sampling.n * for_each_token
+        if each and not fixed_length:
+            longest = max((most - of_prompts) // (each * len(jobs)), sampling.min_tokens, 1)
+            jobs = [with_max_tokens(job, longest) for job in jobs]
+        if (size := of_prompts + each * sum(job.request.sampling.max_tokens for job in jobs)) > most:
+            by_prompts = of_prompts > most
+            cure = "send fewer or shorter prompts" if by_prompts else "stream it, or lower max_tokens"
+            raise InvalidRequest(
+                f"the reply could have {size} {what}, and the limit is {most}; {cure}, or ask for fewer "
+                + ("samples" if what == "tokens" else "samples or log-probabilities"),
+                field if by_prompts else "max_tokens",
+            )
+    return jobs
+
+
+def with_max_tokens(job: Job, most: int) -> Job:
+    """The job, with a reply of at most so many tokens."""
+    if job.request.sampling.max_tokens <= most:
+        return job
+    sampling = dataclasses.replace(job.request.sampling, max_tokens=most)
+    return dataclasses.replace(job, request=dataclasses.replace(job.request, sampling=sampling))
+
+
+def is_large(results: Iterable[Result]) -> bool:
+    """Whether writing these would hold up an event loop."""
+    size = 0
+    for result in results:
+        prompt = len(result.prompt_token_ids or ()) * (1 + MAX_TOP_LOGPROBS * bool(result.prompt_logprobs))
+        for output in result.outputs:
+            size += prompt + len(output.token_ids) * (1 + MAX_TOP_LOGPROBS * bool(output.logprobs))
+    return size > _QUICK
+
+
+def _scores(ranks: int | None) -> int:
+    return 0 if ranks is None else 1 + ranks
