@@ -13,7 +13,7 @@ from infire_jax.text.grammar.matcher import CompiledGrammar
 from infire_jax.text.grammar.vocabulary import vocabulary
 from infire_jax.text.tokenizer import Tokenizer
 
-MAX_ENTRIES = 256
+MAX_ENTRIES = 1024
 MAX_BYTES = 2**27
 
 

@@ -16,7 +16,7 @@ def check_schema(schema: Mapping[str, Any]) -> None:
     if "x-guidance" in schema:  # it could make the compiler pass over keywords that it lacks
         raise InvalidRequest("the keyword x-guidance is not supported")
     patterns = set()
-    for keyword, value in _entries(schema):
+    for keyword, value in (entry for part in objects_in(schema) for entry in part.items()):
         match keyword, value:
             case "properties" | "required", dict() | list() if len(value) > MAX_PROPERTIES:
                 raise InvalidRequest(f"{keyword} has {len(value)} names; the limit is {MAX_PROPERTIES}")
@@ -32,9 +32,12 @@ def check_schema(schema: Mapping[str, Any]) -> None:
         raise InvalidRequest(f"the patterns have {length} characters; the limit is {MAX_PATTERNS_LENGTH}")
 
 
-def _entries(value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Mapping):
-        yield from value.items()
-        value = list(value.values())
-    for inner in value if isinstance(value, list) else ():
-        yield from _entries(inner)
+def objects_in(value: Any) -> Iterator[Any]:
+    """Every object of a JSON document."""
+    waiting = [value]
+    while waiting:
+        if isinstance(value := waiting.pop(), Mapping):
+            yield value
+            waiting += value.values()
+        elif isinstance(value, list):
+            waiting += value

@@ -4,10 +4,12 @@ import threading
 import weakref
 
 import llguidance
+import numpy as np
 
 from infire_jax.text.tokenizer import Tokenizer
 
 _SPECIAL = b"\xff"  # begins a token that no text matches; UTF-8 never has this byte
+_LOOKED_AT = 256  # characters
 
 _lock = threading.Lock()
 _built: weakref.WeakKeyDictionary[Tokenizer, dict[int, llguidance.LLTokenizer]] = weakref.WeakKeyDictionary()
@@ -33,10 +35,22 @@ class _Pieces:
             data if data and _SPECIAL not in data else b"%s<%d>" % (_SPECIAL, token)
             for token, data in spelled
         ]
-        self._bytes = {data[0]: token for token, data in enumerate(self.tokens) if len(data) == 1}
+        single = {data[0]: token for token, data in enumerate(self.tokens) if len(data) == 1}
+        self._bytes = np.array([single.get(byte, -1) for byte in range(256)])
 
     def __call__(self, data: bytes) -> list[int]:
-        """The usual tokens of a text that the grammar forces, which must spell exactly that text."""
+        """Tokens that spell exactly a text which the grammar forces. The first ones are the usual ones.
+
+        llguidance asks anew for each token and takes only the first, so a long text is not tokenized whole.
+        """
+        head = data.decode()[:_LOOKED_AT].encode()
+        return self._usual(head) + self._bytewise(data[len(head) :])
+
+    def _bytewise(self, data: bytes) -> list[int]:
+        ids = self._bytes[np.frombuffer(data, np.uint8)]
+        return list(ids[ids >= 0].tolist())
+
+    def _usual(self, data: bytes) -> list[int]:
         for lead in ("", "\n"):  # SentencePiece puts a space first, which the line break takes up
             encoded = self._tokenizer.encode(lead + data.decode())
             ids = [
@@ -48,5 +62,4 @@ class _Pieces:
                 spelled += len(self.tokens[ids[start]])
             if b"".join(self.tokens[token] for token in ids[start:]) == data:
                 return ids[start:]
-        # The tokenizer normalises this text, or reads a special token in it.
-        return [self._bytes[byte] for byte in data if byte in self._bytes]
+        return self._bytewise(data)  # the tokenizer normalises this text, or reads a special token in it
