@@ -25,24 +25,29 @@ def parse(name: str, text: str, wrapping: int = 0) -> Any:
 
 def read(name: str, document: Any, wrapping: int = 0) -> Any:
     """A copy in plain dicts and lists. The outermost `wrapping` levels do not count as depth."""
-    room = MAX_LENGTH
+    room = MAX_LENGTH + 1  # each value is counted with a comma or a colon after it
+
+    def take(characters: int) -> None:
+        nonlocal room
+        if (room := room - characters) < 0:
+            raise InvalidRequest(f"{name} is too large; the limit is {MAX_LENGTH} characters of JSON")
 
     def copy(value: Any, depth: int) -> Any:
-        nonlocal room
-        room -= len(value) + 3 if isinstance(value, str) else 2
-        if room < 0:
-            raise InvalidRequest(f"{name} is too large; the limit is {MAX_LENGTH} characters of JSON")
         if isinstance(value, str):
+            take(len(value) + 3)
             return values.text(f"a string in {name}", value)
         if isinstance(value, Mapping) or values.is_list(value):
+            take(2 if len(value) else 3)
             if depth == MAX_DEPTH:
                 raise _too_deep(name)
             if not isinstance(value, Mapping):
                 return [copy(item, depth + 1) for item in value]
             return {copy(_key(name, key), depth): copy(item, depth + 1) for key, item in value.items()}
-        if isinstance(value, int | float) and -math.inf < value < math.inf and abs(value) < 2**1024:
-            return value
-        return None if value is None else values.refuse(f"each value in {name}", "one that JSON has", value)
+        finite = isinstance(value, int | float) and -math.inf < value < math.inf and abs(value) < 2**1024
+        if not finite and value is not None:
+            values.refuse(f"each value in {name}", "one that JSON has", value)
+        take(len(str(value)) + 1)
+        return value
 
     return copy(document, -wrapping)
 

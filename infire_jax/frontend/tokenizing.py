@@ -1,5 +1,6 @@
 """Tokenizes a prompt, and refuses one that is far too long before that work is done."""
 
+import itertools
 from typing import NamedTuple
 
 from infire_jax.errors import ContextLengthExceeded
@@ -18,13 +19,31 @@ class Tokenized(NamedTuple):
     thinking: Thinking | None = None  # how the reply may think; a plain prompt's reply stays as it is
 
 
-def tokenize(tokenizer: Tokenizer, prompt: Prompt, add_special_tokens: bool | None = None) -> Tokenized:
-    """A prompt's ids. By default a text gets the tokenizer's BOS, and a chat what its template writes."""
+def tokenize(
+    tokenizer: Tokenizer,
+    prompt: Prompt,
+    add_special_tokens: bool | None = None,
+    max_model_len: int | None = None,
+) -> Tokenized:
+    """A prompt's ids. By default a text gets the tokenizer's BOS, and a chat what its template writes.
+
+    A prompt that is far longer than `max_model_len` is refused early, since megabytes would take seconds.
+    """
     if isinstance(prompt, tuple):
         return Tokenized(prompt)
     if isinstance(prompt, str):
+        _refuse_hopeless(tokenizer, prompt, max_model_len)
         return Tokenized(tuple(tokenizer.encode(prompt, add_special_tokens is not False)))
+    # Templates show only some of the earlier thinking, so that counts once it is rendered.
+    size = sum(map(_characters, prompt.messages))
+    if (
+        max_model_len
+        and size > max_model_len * _USUAL_TOKEN
+        and size > max_model_len * tokenizer.longest_token
+    ):
+        raise _too_long(size, max_model_len)
     rendered = tokenizer.render(chat := conversation(prompt))
+    _refuse_hopeless(tokenizer, rendered.stand_ins.restore(rendered.text), max_model_len)
     ids = tokenizer.encode_rendered(rendered)
     ids = tokenizer.with_special_tokens(ids) if add_special_tokens else ids
     return Tokenized(tuple(ids), thinking_after(tokenizer, chat, rendered.text))
@@ -38,35 +57,22 @@ def conversation(chat: Chat) -> Conversation:
     )
 
 
-def refuse_hopeless(tokenizer: Tokenizer, prompt: Prompt, max_model_len: int) -> None:
-    """Refuse a prompt that is far too long, after about twice the context: megabytes would take seconds."""
-    if isinstance(prompt, tuple):
-        return
-    size = len(prompt) if isinstance(prompt, str) else sum(map(_characters, prompt.messages))
-    # Templates show only some of the earlier thinking, so that counts once it is rendered.
-    messages = () if isinstance(prompt, str) else prompt.messages
-    thinking = sum(len(message.get("reasoning_content", "")) for message in messages)
-    if size + thinking <= max_model_len * _USUAL_TOKEN:
-        return
-    if size > max_model_len * tokenizer.longest_token or _overflows(tokenizer, prompt, max_model_len):
-        raise ContextLengthExceeded(
-            f"the prompt is too long: it has {size + thinking} characters, "
-            f"and max_model_len is {max_model_len} tokens"
-        )
-
-
 def _characters(message: Message) -> int:
     return len(text_of(message)) + sum(len(str(call["function"])) for call in message.get("tool_calls", ()))
 
 
-def _overflows(tokenizer: Tokenizer, prompt: str | Chat, max_model_len: int) -> bool:
+def _refuse_hopeless(tokenizer: Tokenizer, text: str, max_model_len: int | None) -> None:
+    if max_model_len is None or len(text) <= max_model_len * _USUAL_TOKEN:
+        return
     # A cut changes the count by a few tokens, which the factor of two more than allows for.
-    if isinstance(prompt, Chat):
-        text, stand_ins = tokenizer.render(conversation(prompt))
-        prompt = stand_ins.restore(text)
-    count = 0
-    for end in range(_BLOCK, len(prompt), _BLOCK):
-        count += len(tokenizer.encode(prompt[end - _BLOCK : end]))
-        if count > 2 * max_model_len:
-            return True
-    return False
+    counts = (len(tokenizer.encode(text[end - _BLOCK : end])) for end in range(_BLOCK, len(text), _BLOCK))
+    if len(text) > max_model_len * tokenizer.longest_token or any(
+        count > 2 * max_model_len for count in itertools.accumulate(counts)
+    ):
+        raise _too_long(len(text), max_model_len)
+
+
+def _too_long(characters: int, max_model_len: int) -> ContextLengthExceeded:
+    return ContextLengthExceeded(
+        f"the prompt is too long: it has {characters} characters, and max_model_len is {max_model_len} tokens"
+    )

@@ -143,8 +143,9 @@ class Validator:
         return None, None
 
     def _tokenized(self, prompt: Prompt, add_special_tokens: bool | None) -> tokenizing.Tokenized:
-        tokenizing.refuse_hopeless(self.tokenizer, prompt, self.max_model_len)
-        ids, _ = tokenized = tokenizing.tokenize(self.tokenizer, prompt, add_special_tokens)
+        ids, _ = tokenized = tokenizing.tokenize(
+            self.tokenizer, prompt, add_special_tokens, self.max_model_len
+        )
         if not ids or not prompt:  # an empty text may still have got a BOS
             raise InvalidRequest("the prompt is empty")
         if len(ids) > self.max_model_len:

@@ -1,10 +1,11 @@
 """Chat templates, rendered as transformers does. A template is a stranger's code, hence the sandbox."""
 
+import contextvars
 import datetime
 import functools
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,6 +18,12 @@ import jinja2.sandbox
 import jinja2.utils
 
 from infire_jax.errors import ConfigError, InvalidRequest
+
+# A template may repeat its input for each message, or go through all messages for each.
+MAX_RENDERED_LENGTH = 2**24  # characters
+MAX_LOOKUPS = 2**22  # of attributes and items
+
+_lookups = contextvars.ContextVar[Iterator[int]]("lookups")  # those that this thread's rendering has left
 
 
 class ChatTemplate:
@@ -33,10 +40,14 @@ class ChatTemplate:
                 "this model has no chat template; send a plain prompt (`infire generate --raw`)"
             )
         variables = {"tools": None, "documents": None, "add_generation_prompt": True, **variables}
+        _lookups.set(iter(range(MAX_LOOKUPS)))
         try:
-            return _compile(self.source).render(
+            pieces = _compile(self.source).generate(
                 variables, messages=[dict(message) for message in messages], **self._named_tokens
             )
+            return "".join(_within_length(pieces))
+        except _TooMuch as error:
+            raise InvalidRequest(f"the chat is too large for the model's chat template: {error}") from None
         except _Refusal as error:
             raise InvalidRequest(f"the model's chat template refuses these messages: {error}") from None
         except Exception as error:  # a template can raise whatever Python can
@@ -73,6 +84,36 @@ def read_template_file(path: str | os.PathLike[str] | None) -> str | None:
 
 class _Refusal(Exception):
     pass
+
+
+class _TooMuch(Exception):
+    pass
+
+
+def _within_length(pieces: Iterator[str]) -> Iterator[str]:
+    length = 0
+    for piece in pieces:
+        if (length := length + len(piece)) > MAX_RENDERED_LENGTH:
+            raise _TooMuch(f"it writes more than {MAX_RENDERED_LENGTH} characters")
+        yield piece
+
+
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """Counts lookups, of which a loop over messages makes some in each turn."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        _count_lookup()
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        _count_lookup()
+        return super().getitem(obj, argument)
+
+
+def _count_lookup() -> None:
+    left = _lookups.get(None)  # Jinja also looks up constants as it compiles
+    if left is not None and next(left, None) is None:
+        raise _TooMuch(f"it takes more than {MAX_LOOKUPS} steps")
 
 
 class _DictFactory:
@@ -133,7 +174,7 @@ def _strftime_now(pattern: str) -> str:
 
 @functools.lru_cache(maxsize=16)
 def _compile(source: str) -> jinja2.Template:
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+    environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
     environment.filters["tojson"] = _to_json

@@ -32,10 +32,14 @@ class ReplyReader:
         self._tokenizer, self._parser, self._skip_special = tokenizer, parser, skip_special_tokens
         self._answer, self._thought = answer, Detokenizer(tokenizer, verbatim=True)
         self._splitter = Splitter.of(thinking) if thinking else None
+        self._plain_answer = skip_special_tokens and parser is None
+        self._plain = self._plain_answer and thinking is None  # all further tokens are simply text
         self._tokens = 0
         self.reasoning_tokens = 0  # with those of the marks
 
     def push(self, token: int) -> Piece:
+        if self._plain:
+            return Piece("", self._answer.push(token))
         thought, answer = "", symbols_of(self._tokenizer, token)
         self._tokens += 1
         if self._splitter:
@@ -45,6 +49,7 @@ class ReplyReader:
                 before != "start" or self._splitter.phase in ("thinking", "gap")
             ):
                 self.reasoning_tokens = self._tokens
+            self._plain = self._plain_answer and self._splitter.phase == "answer"
         text = self._decode(answer, self._answer, self._parser)
         return Piece(self._decode(thought, self._thought), self._parser.push(text) if self._parser else text)
 

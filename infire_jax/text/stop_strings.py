@@ -8,17 +8,21 @@ class StopStrings:
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
+        self._first_characters = {stop[0] for stop in stops}
         self._held = ""
         self.matched = False
 
     def push(self, text: str, armed: bool = True) -> str:
         """The text that can no longer be part of a match. One that ends in unarmed text is let through."""
+        if not self._stops or (not self._held and self._first_characters.isdisjoint(text)):
+            return text
         seen, text = len(self._held), self._held + text
         if armed and (matches := self._matches(text, seen)):
             self.matched, self._held = True, ""
             _, start = min(matches)
             return text[:start]
-        safe = next((start for start in range(len(text)) if self._may_begin(text[start:])), len(text))
+        starts = (start for start, character in enumerate(text) if character in self._first_characters)
+        safe = next((start for start in starts if self._may_begin(text[start:])), len(text))
         self._held = text[safe:]
         return text[:safe]
 

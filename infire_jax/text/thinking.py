@@ -72,10 +72,14 @@ class Splitter:
     phase: Phase
     held: str = ""  # may yet turn out to be a mark, or the whitespace before one
     begun: bool = False  # the thinking has had more than whitespace
+    blanks: list[str] = dataclasses.field(default_factory=list)  # the rest of a long run of it, after `held`
 
     @classmethod
     def of(cls, form: Thinking) -> "Splitter":
         return cls(form, form.phase, begun=form.phase == "thinking")
+
+    def fork(self) -> "Splitter":
+        return dataclasses.replace(self, blanks=self.blanks.copy())
 
     @property
     def unfinished_closing(self) -> str:
@@ -85,7 +89,10 @@ class Splitter:
 
     def push(self, symbols: str) -> tuple[str, str]:
         """What is now sure to be thinking, and what to be answer."""
-        self.held, thought, form = self.held + symbols, "", self.form
+        if not symbols.strip(BLANK) and self._far_into_whitespace():
+            self.blanks.append(symbols)  # which decides nothing, so the run is not read again
+            return "", ""
+        self.held, thought, form = self._take_held() + symbols, "", self.form
         if self.phase in ("start", "opened"):
             rest = self.held.lstrip(BLANK)
             if rest.startswith(form.opening):
@@ -103,10 +110,18 @@ class Splitter:
         return thought, answer
 
     def finish(self) -> tuple[str, str]:
-        held, self.held = self.held, ""
+        held = self._take_held()
         if self.phase == "start":
             return "", held
         return (held if self.begun else held.lstrip(BLANK)).rstrip(BLANK), ""
+
+    def _far_into_whitespace(self) -> bool:
+        longest = len(self.form.lead + self.form.opening + self.form.closing)
+        return len(self.held) > longest and not self.held[-longest:].strip(BLANK)
+
+    def _take_held(self) -> str:
+        held, self.held, self.blanks = self.held + "".join(self.blanks), "", []
+        return held
 
     def _think(self) -> str:
         self.held = self.held if self.begun else self.held.lstrip(BLANK)

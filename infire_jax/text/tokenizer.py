@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer, from `tokenizer.json` or `tiktoken.model`. Safe to use from many threads."""
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -11,6 +12,7 @@ import tokenizers
 
 from infire_jax.errors import CheckpointError
 from infire_jax.text import tiktoken
+from infire_jax.text.blocks import encode_ids
 from infire_jax.text.calls.dialect import detect
 from infire_jax.text.calls.formats import MARKER
 from infire_jax.text.chat.escaping import ControlTokens, StandIns
@@ -50,15 +52,17 @@ class Tokenizer:
         turn = self.added_ids.get(tiktoken.END_OF_TURN) if settings.code == tiktoken.KIMI else None
         self.stop_ids = frozenset(token_id for token_id in (self.eos_id, turn) if token_id is not None)
         self._special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self._bytes: dict[int, bytes] = {}
+        self.whole_texts: dict[int, str] = {}  # of the tokens met so far that are whole characters
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A plain prompt's ids, after the BOS if the model has one and the text does not bring its own."""
-        ids = self._encode(text, add_special_tokens=False).ids
+        ids = encode_ids(self._inner, text)
         return self.with_special_tokens(ids) if add_special_tokens else ids
 
     def with_special_tokens(self, ids: list[int]) -> list[int]:
         before, after = self._around
-        return (before[1:] if before == ids[:1] else before) + ids + after
+        return [*(before[1:] if before == ids[:1] else before), *ids, *after]
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
         return self.encode_rendered(self.render(Conversation([dict(message) for message in messages])))
@@ -91,8 +95,14 @@ class Tokenizer:
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token adds to a reply: nothing if it is special, or only pads the embedding."""
-        piece = None if token_id in self._special_ids else self._inner.id_to_token(token_id)
-        return b"" if piece is None else self.spelling.to_bytes(piece)
+        if (data := self._bytes.get(token_id)) is not None:
+            return data
+        if token_id in self._special_ids or (piece := self._inner.id_to_token(token_id)) is None:
+            return b""
+        data = self._bytes[token_id] = self.spelling.to_bytes(piece)
+        with contextlib.suppress(UnicodeDecodeError):
+            self.whole_texts[token_id] = data.decode()
+        return data
 
     def special_name(self, token_id: int) -> str | None:
         """How a special token is written in a prompt; None for any other."""
@@ -106,7 +116,7 @@ class Tokenizer:
     @functools.cached_property
     def _around(self) -> tuple[list[int], list[int]]:
         """The tokens that the tokenizer puts before and after a text."""
-        encoding = self._encode("a", add_special_tokens=True)
+        encoding = self._inner.encode("a")
         text = [at for at, special in enumerate(encoding.special_tokens_mask) if not special]
         return (encoding.ids[: text[0]], encoding.ids[text[-1] + 1 :]) if text else (encoding.ids, [])
 
@@ -126,10 +136,6 @@ class Tokenizer:
             or (MARKER.fullmatch(name) and name in frame and name not in of_replies)
         ]
         return ControlTokens(self._inner, set(names))
-
-    def _encode(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
-        # The batch call releases the GIL, so a long prompt does not hold up the engine's thread.
-        return self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
 
 
 def _load(folder: Path, settings: TokenizerSettings) -> tokenizers.Tokenizer:

@@ -10,6 +10,9 @@ from infire_jax.text.calls.formats import CallFormat, parts
 
 Call: TypeAlias = tuple[str, str]  # the name, and the arguments as the model wrote them
 
+# To read a run of calls, at the markers that may begin one. Each may take time in the length of the reply.
+MAX_ATTEMPTS = 256
+
 _FIELDS = {"{name}": r"[\w.-]+", "{id}": r"\w+", "{number}": r"\d+"}
 
 
@@ -46,8 +49,8 @@ class CallParser:
         self._pythonic = call_format.pythonic and not enforced
         # Without a trigger, calls are a reply that begins with one of these.
         self._bare: tuple[str, ...] = () if call_format.trigger else ("{", "[") if self._pythonic else ("{",)
-        self._held = ""
-        self._in_calls = False
+        self._held: list[str] = []  # joined only when there is something to decide
+        self._in_calls, self._only_blank = False, True
 
     def sign(self, token: int) -> str:
         """What to push for a token that has no text."""
@@ -55,10 +58,10 @@ class CallParser:
 
     def push(self, text: str) -> str:
         """The text that can no longer be part of a call, or of the whitespace before one."""
-        self._held += text
-        held = self._held
-        if self._in_calls or not held.strip():
+        self._held.append(text)
+        if self._in_calls or not text or (self._only_blank and text.isspace()):
             return ""
+        held = "".join(self._held)
         if held.lstrip().startswith(self._bare):
             self._in_calls = True
             return ""
@@ -67,14 +70,17 @@ class CallParser:
         self._in_calls = found is not None
         shown = held[: found.start() if found else self._unfinished_trigger(held)]
         shown = shown.rstrip() if self._triggers else shown
-        self._held = held[len(shown) :]
+        rest = held[len(shown) :]
+        self._held, self._only_blank = [rest], not rest.strip()
         return shown.translate(self._no_signs)
 
     def finish(self) -> tuple[str, list[Call]]:
-        held = self._held
+        held = "".join(self._held)
         calls, done = self._read_calls(held, 0) if held.lstrip().startswith(self._bare) else ([], 0)
         texts, search = list[str](), done
-        while trigger := self._trigger.search(held, search):
+        for _ in range(MAX_ATTEMPTS):
+            if not (trigger := self._trigger.search(held, search)):
+                break
             start = trigger.start()
             if self._wrapper:
                 said, found, end = self._read_wrapped(held, trigger.end())

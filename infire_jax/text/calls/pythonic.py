@@ -2,17 +2,22 @@
 
 import ast
 import json
+import warnings
 from typing import Any
 
 _JSON_WORDS = {"true": True, "false": False, "null": None}
+_SOURCE = "<a model's reply>"
+
+# Python warns of such things as "\d" in a string, and a model's slips do not belong in the log.
+warnings.filterwarnings("ignore", module=_SOURCE)
 
 
 def read_calls(text: str) -> list[tuple[str, str]]:
     """The name and JSON arguments of each call in `[name(key=value), ...]`; none if the text is not that."""
     try:
-        whole = ast.parse(text.strip(), mode="eval").body
+        whole = ast.parse(text.strip(), _SOURCE, mode="eval").body
         return list(map(_call, whole.elts)) if isinstance(whole, ast.List) else []
-    except (MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
+    except (MemoryError, OverflowError, RecursionError, SyntaxError, TypeError, ValueError):
         return []
 
 

@@ -15,6 +15,7 @@ from typing import Any
 import tokenizers
 
 from infire_jax.errors import InvalidRequest
+from infire_jax.text.blocks import encode_ids, encode_spans
 
 # Rare ideographs: they are printable and have no case, so a template's filters leave them as they are.
 _STAND_INS = range(0x20000, 0x2A6D7)
@@ -25,7 +26,8 @@ class StandIns:
     """Characters that occur nowhere in `data`, each of which takes the place of some text."""
 
     def __init__(self, data: Any) -> None:
-        taken = {json.loads(f'"{found}"') for text in strings(data) for found in _TAKEN.findall(text)}
+        spelled = {found[0] for text in strings(data) for found in _TAKEN.finditer(text)}
+        taken = {json.loads(f'"{each}"') for each in spelled}
         self._free = (character for character in map(chr, _STAND_INS) if character not in taken)
         self._by_original: dict[str, str] = {}
 
@@ -87,14 +89,12 @@ class ControlTokens:
     def encode(self, text: str, stand_ins: StandIns) -> list[int]:
         """The ids of a rendered chat, with a control token only where `text` spells one out."""
         if stand_ins.restore(text) == text:
-            # The batch call releases the GIL, so a long prompt does not hold up the engine's thread.
-            ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+            ids = encode_ids(self._tokenizer, text)
             # There are more where the tokenizer's normalizer turns other characters into a name.
             if sum(token in self._names for token in ids) <= len(self.find(text)):
                 return ids
-        encoding = self._tokenizer.encode_batch([text], add_special_tokens=False)[0]
         ids, run, start = [], list[int](), 0
-        for token, (begin, end) in zip(encoding.ids, encoding.offsets, strict=True):
+        for token, begin, end in encode_spans(self._tokenizer, text):
             if token in self._names and self._names[token] in text[begin:end]:
                 ids += [*self._between(text[start:begin], run, stand_ins, first=not start), token]
                 run, start = [], end
@@ -109,8 +109,8 @@ class ControlTokens:
         plain, lead, true_ids = self._plain
         # SentencePiece puts a space before the start of a text, and the lead keeps this from being one.
         restored, skipped = (restored, 0) if first else (lead + restored, 1)
-        encoding, ids = plain.encode_batch([restored], add_special_tokens=False)[0], []
-        for token, (begin, end) in list(zip(encoding.ids, encoding.offsets, strict=True))[skipped:]:
+        ids = []
+        for token, begin, end in itertools.islice(encode_spans(plain, restored), skipped, None):
             name = None if token in true_ids else self._names.get(token)
             # Some vocabularies reach a name from plain text. A single character is an unknown one.
             if name and (end - begin >= len(name) > 1):

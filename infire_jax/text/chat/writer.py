@@ -1,5 +1,6 @@
 """Renders a conversation such that nothing of it is left out, or else refuses it."""
 
+import bisect
 import dataclasses
 import re
 from collections.abc import Mapping, Sequence
@@ -64,7 +65,7 @@ class Writer:
             at for at, each in enumerate(messages) if f"text{at}" in lost and "tool_calls" in each
         ]
         if beside_calls and not self.dialect:
-            messages, beside_calls = _with_text_apart(messages, beside_calls), []
+            messages, beside_calls = _with_text_apart(messages, set(beside_calls)), []
             lost = self._lost(messages, chat)
         if lost := lost - {f"text{at}" for at in beside_calls}:
             raise _refusal(min(lost), messages)
@@ -113,28 +114,23 @@ class Writer:
             shown = self._render(marked, chat, tools)
         except InvalidRequest:  # rendering the chat itself tells whether the marks were the cause
             return set()
-        # Some templates show a call by its id alone, which then holds the name.
-        by_id = {
-            f"call{at}x{number}"
-            for at, message in enumerate(messages)
-            for number, call in enumerate(message.get("tool_calls", ()))
-            if call["function"]["name"] in call["id"] and call["id"] in shown
-        }
-        return marks - by_id - {name.lower() for name in _MARK.findall(shown)}
+        lost = marks - {name.lower() for name in _MARK.findall(shown)}
+        return lost - _shown_by_id(messages, lost, shown)
 
     def _with_system_in_a_turn(self, messages: list[Message], lost: set[str]) -> list[Message]:
         """Puts each system message that is lost before a user's text, as templates with no such role do."""
         users = [at for at, message in enumerate(messages) if message["role"] == "user"]
-        kept = dict(enumerate(messages))
-        for at in reversed(range(len(messages))):
-            if messages[at]["role"] not in _SYSTEM or f"text{at}" not in lost:
+        kept, moved = dict(enumerate(messages)), dict[int, list[str]]()
+        for at, message in enumerate(messages):
+            if message["role"] not in _SYSTEM or f"text{at}" not in lost:
                 continue
-            later = [user for user in users if user > at]
-            if not later:
-                kept[at] = messages[at] | {"role": "user"}
+            if (earlier := bisect.bisect(users, at)) == len(users):
+                kept[at] = message | {"role": "user"}
                 continue
-            user = later[-1] if self.shape.system_goes_last and later == users else later[0]
-            kept[user] = kept[user] | {"content": f"{text_of(kept.pop(at))}\n\n{text_of(kept[user])}"}
+            user = users[-1] if self.shape.system_goes_last and not earlier else users[earlier]
+            moved.setdefault(user, []).append(text_of(kept.pop(at)))
+        for user, texts in moved.items():
+            kept[user] = kept[user] | {"content": "\n\n".join([*texts, text_of(kept[user])])}
         return list(kept.values())
 
     def _with_text_before_calls(self, rendered: str, mark: str, texts: list[str]) -> str:
@@ -150,7 +146,22 @@ class Writer:
         return "".join(joined) + rest
 
 
-def _with_text_apart(messages: list[Message], places: list[int]) -> list[Message]:
+def _shown_by_id(messages: list[Message], lost: set[str], shown: str) -> set[str]:
+    """The lost marks of calls that a template shows by their id alone, which then holds the name."""
+    ids = {
+        f"call{at}x{number}": call["id"]
+        for at, message in enumerate(messages)
+        for number, call in enumerate(message.get("tool_calls", ()))
+        if f"call{at}x{number}" in lost and call["function"]["name"] in call["id"]
+    }
+    place = 0  # they come in order, so the text is read once
+    for mark, call_id in ids.items():
+        if (place := shown.find(call_id, place)) < 0 and (place := shown.find(call_id)) < 0:
+            return ids.keys() - {mark}  # one is enough to refuse the chat
+    return set(ids)
+
+
+def _with_text_apart(messages: list[Message], places: set[int]) -> list[Message]:
     """The text of each of these turns becomes a message of its own, before that of its calls."""
     apart = []
     for at, message in enumerate(messages):

@@ -107,7 +107,7 @@ class _Matcher:
 
     def fork(self) -> "_Matcher":
         answer = self._answer and self._answer.fork()
-        return _Matcher(self._grammar, dataclasses.replace(self._splitter), answer, self._gap)
+        return _Matcher(self._grammar, self._splitter.fork(), answer, self._gap)
 
     def _update(self) -> None:
         grammar, splitter, answer = self._grammar, self._splitter, self._answer

@@ -108,7 +108,7 @@ def test_a_text_far_too_long_is_refused_before_all_of_it_is_tokenized(publishing
     """Its length alone proves nothing: the longest token has nine characters."""
     validator, text = dataclasses.replace(publishing(), max_model_len=20_000), "x" * 170_000
     for prompt in (text, read_chat([{"role": "user", "content": text}])):
-        with pytest.raises(InvalidRequest, match="it has 170000 characters"):
+        with pytest.raises(InvalidRequest, match=r"it has 1700\d\d characters"):
             sampling(validator, prompt)
     assert sampling(validator, "<|begin|>" * 19_999).max_tokens == 1
 
