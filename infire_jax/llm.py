@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import queue
+import secrets
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, cast
 
@@ -88,6 +89,15 @@ class LLM(BlockingApi[Job]):
 
     def _prepare(self, prompt: Prompt, params: SamplingParams) -> Job:
         return self._text_engine.validator.validate(prompt, params)
+
+    def _run(self, prepared: list[Job], many: bool) -> list[Result]:
+        """Run a call's prompts as one group, which takes turns with the calls of other threads."""
+        group = secrets.token_bytes(8)
+        grouped = [
+            dataclasses.replace(job, request=dataclasses.replace(job.request, group=group))
+            for job in prepared
+        ]
+        return super()._run(grouped, many)
 
     def _start(self, prepared: Job, deliver: Deliver) -> Generation:
         return self._text_engine.start(prepared, deliver, stream=False)
