@@ -78,14 +78,15 @@ class Validator:
         with values.blaming("request_id"):
             request_id = values.label("request_id", request_id) or secrets.token_hex(8)
         session, verbatim = values.label("the session", session), bool(constraint_fields(params))
+        scope = _cache_scope(caller, params.cache_salt or "")
         shared: dict[str, Any] = {
             "session": session,
-            "cache_scope": _cache_scope(caller, params.cache_salt or ""),
+            "cache_scope": scope,
             "caller": _cache_scope(caller, ""),
             "group": secrets.token_bytes(8) if len(prompts) > 1 else b"",
         }
         sampling_of_all = functools.cache(lambda: self._sampling(params))
-        constraint = functools.cache(lambda: self._constraint(params, sampling_of_all()))
+        constraint = functools.cache(lambda: self._constraint(params, sampling_of_all(), scope))
         for prompt in prompts:
             chat = prompt if isinstance(prompt, Chat) else None
             tools = chat.tools if chat else None
@@ -103,7 +104,7 @@ class Validator:
             rule, answer = constraint()
             if calling:
                 with values.blaming("tools"):
-                    answer = calling.grammar(rule, functools.partial(self._compile, sampling))
+                    answer = calling.grammar(rule, functools.partial(self._compile, sampling, scope))
             grammar: Grammar | None = answer
             if answer and thinking:
                 # Where a constraint may begin with whitespace, all that follows the thinking belongs to it.
@@ -123,23 +124,23 @@ class Validator:
     def tokenize(self, prompt: Prompt, add_special_tokens: bool | None = None) -> tuple[int, ...]:
         return tokenizing.tokenize(self.tokenizer, prompt, add_special_tokens).ids
 
-    def compile(self, source: str, sampling: Sampling) -> Grammar:
+    def compile(self, source: str, sampling: Sampling, scope: bytes = b"") -> Grammar:
         """Compile a grammar from the `source` of a grammar that another process has made."""
         source, thinking = read_source(source)
-        answer = self._compile(sampling, source)
+        answer = self._compile(sampling, scope, source)
         return AfterThinking(answer, thinking, self.tokenizer, self.vocab_size) if thinking else answer
 
-    def _compile(self, sampling: Sampling, source: str) -> CompiledGrammar:
-        return cached_grammar(source, self.tokenizer, self.vocab_size, sampling.stop_ids)
+    def _compile(self, sampling: Sampling, scope: bytes, source: str) -> CompiledGrammar:
+        return cached_grammar(source, self.tokenizer, self.vocab_size, sampling.stop_ids, scope)
 
     def _constraint(
-        self, params: SamplingParams, sampling: Sampling
+        self, params: SamplingParams, sampling: Sampling, scope: bytes
     ) -> tuple[str | None, CompiledGrammar | None]:
         """The constraint's rule, and its grammar alone: beside tools, that tells whose fault an error is."""
         for name in constraint_fields(params):
             with values.blaming(name):
                 rule = constraint_rule(params)
-                return rule, self._compile(sampling, f"start: {rule}")
+                return rule, self._compile(sampling, scope, f"start: {rule}")
         return None, None
 
     def _tokenized(self, prompt: Prompt, add_special_tokens: bool | None) -> tokenizing.Tokenized:

@@ -73,7 +73,9 @@ def unpack_request(message: pb.DecodeRequest, validator: Validator) -> Request:
         sampling=sampling,
         first_index=message.first_index,
         resumed=tuple(message.resumed),
-        grammar=validator.compile(message.grammar, sampling) if message.grammar else None,
+        grammar=validator.compile(message.grammar, sampling, message.cache_scope)
+        if message.grammar
+        else None,
         cache_scope=_scope(message.cache_scope),
         caller=message.caller,
         group=message.group,

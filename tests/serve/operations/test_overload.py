@@ -124,17 +124,27 @@ def test_a_lists_schema_is_read_and_compiled_once_and_nothing_is_done_for_a_call
     assert (len(tokenized), len(compiled)) == (3 + 20, 1) and len(read) <= 3 + 1
 
 
+def test_keys_and_salts_do_not_share_compiled_schemas(serving, monkeypatch):
+    server, compiled = (
+        serving(api_key="a", further_api_keys=["b"]),
+        counted(monkeypatch, cache, "compile_source"),
+    )
+    for key, salt in (("a", None), ("a", None), ("b", None), ("b", "salt")):
+        assert complete(server, key, regex="scoped+", cache_salt=salt)[0] == 200
+    assert len(compiled) == 3
+
+
 def test_small_requests_do_not_wait_for_large_ones_to_be_tokenized(serving, monkeypatch):
-    server, released, real = serving(), threading.Event(), tokenizing.refuse_hopeless
+    server, released, real = serving(), threading.Event(), tokenizing.tokenize
     waiting = []
 
-    def slowly(tokenizer, prompt, most):
+    def slowly(tokenizer, prompt, *others):
         if len(prompt) > 1:
             waiting.append(prompt)
             released.wait()
-        real(tokenizer, prompt, most)
+        return real(tokenizer, prompt, *others)
 
-    monkeypatch.setattr(tokenizing, "refuse_hopeless", slowly)
+    monkeypatch.setattr(tokenizing, "tokenize", slowly)
     with contextlib.ExitStack() as stack:
         stack.callback(released.set)
         for _ in range(40):
