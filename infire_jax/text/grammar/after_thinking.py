@@ -91,10 +91,12 @@ class _Matcher:
 
     def advance(self, tokens: Sequence[int]) -> None:
         splitter = self._splitter
-        for token in tokens:
-            before = splitter.phase
-            if before != "answer":
-                splitter.push(self._grammar.tokens.symbols[token])
+        for at, token in enumerate(tokens):
+            if (before := splitter.phase) == "answer":
+                assert self._answer is not None
+                self._answer.advance(tokens[at:])  # with no mask for each, where a reply is resumed
+                break
+            splitter.push(self._grammar.tokens.symbols[token])
             if before in ("opened", "thinking") or splitter.phase in ("thinking", "gap"):
                 self._gap += before == "gap"
                 self._answer = self._grammar.answer.start() if splitter.phase == "answer" else None

@@ -29,6 +29,7 @@ _PLAIN_WORDS = {
     "lexer precomputation failed": _TOO_LARGE,
     "fuel exhausted": _TOO_LARGE,
     "too big (limit for this grammar": _TOO_LARGE,
+    "doesn't satisfy the grammar": "it cannot follow the reply so far",
     "u16::MAX": _TOO_LARGE,
     "panic: ": "the grammar engine fails on it",
 }

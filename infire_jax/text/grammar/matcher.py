@@ -9,6 +9,9 @@ from infire_jax.errors import InvalidRequest
 from infire_jax.text.grammar.compiling import Compiled, Next, next_of
 from infire_jax.text.tokenizer import Tokenizer
 
+# Only a mask gives the lexer new fuel, which a long reply needs when another worker takes it over.
+_TOKENS_AT_ONCE = 64
+
 
 class CompiledGrammar:
     """A compiled grammar with one request's stop tokens. One with no way to begin is refused."""
@@ -46,8 +49,10 @@ class GrammarMatcher:
         self.allowed, self.complete = allowed, False
 
     def advance(self, tokens: Sequence[int]) -> None:
-        self._inner.consume_tokens(list(tokens))  # a failure stays, for `next_tokens` to find
-        self.allowed, self.complete = self._grammar.next_tokens(self._inner)
+        for start in range(0, len(tokens), _TOKENS_AT_ONCE):
+            # A failure stays, for `next_tokens` to find.
+            self._inner.consume_tokens(list(tokens[start : start + _TOKENS_AT_ONCE]))
+            self.allowed, self.complete = self._grammar.next_tokens(self._inner)
 
     def fork(self) -> "GrammarMatcher":
         other = GrammarMatcher(self._grammar, self._inner.deep_copy(), self.allowed)

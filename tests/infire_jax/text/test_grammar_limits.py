@@ -1,5 +1,6 @@
 """A structure within the stated limits works to its end, or is refused up front in plain words."""
 
+import dataclasses
 import json
 import random
 import re
@@ -7,10 +8,12 @@ import re
 import jsonschema
 import pytest
 
-from infire_jax import InvalidRequest
+from infire_jax import InvalidRequest, SamplingParams
+from infire_jax.frontend.prompts import read_chat
 from infire_jax.text.grammar import hazards, places
 from tests.checkpoints import EOS_ID
 from tests.infire_jax.text.test_grammar import allowed, grammar_of, replies, validator_of
+from tests.tool_templates import with_tools
 
 FLAG = {"type": "boolean"}
 ENGINE_WORDS = re.compile(r"panic|backtrace|\.rs:|lexer|lexeme|fuel|Parser Error|limits\.", re.IGNORECASE)
@@ -139,6 +142,13 @@ def test_a_dictated_text_is_not_tokenized_whole_for_each_token(validator, monkey
     assert max(lengths) <= 256
 
 
+def test_a_long_reply_can_be_resumed_though_it_takes_more_fuel_than_one_token_has(validator):
+    schema = {"type": "string", "pattern": r"^(\S+ ){0,9000}\S+$", "maxLength": 90000}
+    matcher = grammar_of(validator, json_schema=schema).start()
+    matcher.advance(b'"' + b"some few words " * 700 + b'end"')
+    assert matcher.complete
+
+
 def random_regex(chance, depth=3):
     if not depth:
         return chance.choice(["a", "é", " ", r"\w", r"\d", ".", "[a-f]", r"\s", "[^x]"])
@@ -192,3 +202,29 @@ def walk(validator, seed, tokens=60):
 def test_random_structures_are_refused_up_front_or_do_not_fail(validator, capfd):
     assert 35 < sum(walk(validator, seed) for seed in range(50)) < 50
     assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("family", ["qwen", "llama3", "mistral", "kimi"])
+def test_as_many_random_tools_as_may_be_offered_do_not_fail(folder, family):
+    chance = random.Random(0)
+    parts = [FLAG, {"type": "string", "maxLength": 3}, {"enum": [1, "a"]}, optional(5)]
+    functions = [
+        {
+            "name": f"f{at}",
+            "strict": True,
+            "parameters": closed(dict(zip("abc", chance.choices(parts, k=3), strict=True))),
+        }
+        for at in range(128)
+    ]
+    tools = [{"type": "function", "function": function} for function in functions]
+    validator = dataclasses.replace(validator_of(with_tools(folder, family)), max_model_len=2**17)
+    chat = read_chat([{"role": "user", "content": "x"}], tools, "required")
+    grammar = validator.validate(chat, SamplingParams()).request.grammar
+    matcher, whole = grammar.start(), 0
+    for _ in range(400):
+        whole += EOS_ID in (tokens := allowed(matcher))
+        if (token := chance.choice(tokens)) == EOS_ID:
+            matcher = grammar.start()
+        else:
+            matcher.advance([token])
+    assert whole

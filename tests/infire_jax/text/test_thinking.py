@@ -197,6 +197,15 @@ def test_a_structure_leaves_the_thinking_free_but_not_to_stop(opened):
         assert follow(opened, matcher, "x") and matcher.complete
 
 
+def test_a_resumed_answer_needs_no_mask_for_each_of_its_tokens(opened, monkeypatch):
+    grammar, masks = opened.job(USER, SamplingParams(regex="z+")).request.grammar, []
+    next_tokens = grammar.answer.next_tokens
+    monkeypatch.setattr(grammar.answer, "next_tokens", lambda inner: masks.append(1) or next_tokens(inner))
+    matcher = grammar.start()
+    matcher.advance(opened.spell("Hm.</think>" + "z" * 1000))
+    assert allowed(matcher) == [ord("z"), EOS_ID] and len(masks) < 20
+
+
 def test_strict_tools_change_nothing_about_a_reply_that_makes_no_call(opened):
     """Kept from stopping, SmolLM3 makes up the user's next turn and answers that."""
     strict = [{"type": "function", "function": {"name": "empty_bin", "strict": True}}]
