@@ -1,6 +1,6 @@
 """Check and time the GPU kernels and the engine on synthetic weights of real models' shapes.
 
-It ends within 8 minutes, and needs no network, no installation and nothing built. Each part runs in a
+It ends within 10 minutes, and needs no network, no installation and nothing built. Each part runs in a
 process of its own, so that a kernel that crashes or hangs the card costs only the rest of its part.
 """
 
@@ -14,16 +14,30 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # it needs nothing installed or built
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "sharding"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "serve"))
+
+from acceptance.records import lacking
+from acceptance.summary import line, summary, tally
 
 # Each part's share of the time. What one does not use goes to the next.
-SHARES = {"attention": 0.12, "matmuls": 0.28, "experts": 0.18, "engine": 0.42}
+SHARES = {
+    "attention": 0.09,
+    "matmuls": 0.21,
+    "experts": 0.13,
+    "collective": 0.05,
+    "engine": 0.3,
+    "serving": 0.22,
+}
 NO_GPU = 3  # a part's exit status
+# While a profile is taken, XLA would otherwise launch a graph's kernels one by one.
+GRAPHS_IN_PROFILES = "--xla_enable_command_buffers_during_profiling=true"
 
 
 def main() -> int:
@@ -33,7 +47,7 @@ def main() -> int:
         "--interpret", action="store_true", help="as --smoke, with the GPU kernels in Pallas's interpreter"
     )
     parser.add_argument("--parts", nargs="+", choices=SHARES, default=list(SHARES), help="default: all")
-    parser.add_argument("--seconds", type=int, default=465, help="the time limit (default: %(default)s)")
+    parser.add_argument("--seconds", type=int, default=570, help="the time limit (default: %(default)s)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results to this file")
     parser.add_argument("--child", choices=SHARES, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -41,6 +55,7 @@ def main() -> int:
         return run_part(arguments.child, arguments.smoke or arguments.interpret, arguments.interpret)
 
     records: list[dict[str, Any]] = []
+    warnings: list[str] = []
 
     def save() -> None:
         try:
@@ -53,19 +68,18 @@ def main() -> int:
     for index, part in enumerate(parts):
         share = sum(map(SHARES.__getitem__, parts[: index + 1])) / sum(map(SHARES.__getitem__, parts))
         for record in supervise(part, flags, start + share * arguments.seconds):
+            if "warning" in record:
+                warnings.append(record["warning"])
+                print("WARNING", record["warning"], file=sys.stderr)
+                continue
             records.append({"part": part} | record)
-            figures = "  ".join(
-                f"{key}={value}" for key, value in record.items() if key not in ("check", "ok")
-            )
-            print(
-                f"{'ok  ' if record['ok'] else 'FAIL'}  {record['check']:44}  {figures}".rstrip(), flush=True
-            )
+            print(line(record), flush=True)
             if arguments.json:
                 save()
-    failed = sum(not record["ok"] for record in records)
     where = " on a CPU, which says nothing of a GPU's speed" if flags else ""
-    print(f"{len(records) - failed} passed and {failed} failed in {time.monotonic() - start:.0f} s{where}")
-    return int(failed > 0)
+    print("\nFor a bug report, paste all from here on.\n```", *summary(records, warnings), "```", sep="\n")
+    print(f"{tally(records)} in {time.monotonic() - start:.0f} s{where}")
+    return int(not all(each["ok"] for each in records) or all("skipped" in each for each in records))
 
 
 def supervise(part: str, flags: list[str], deadline: float) -> Iterator[dict[str, Any]]:
@@ -74,16 +88,18 @@ def supervise(part: str, flags: list[str], deadline: float) -> Iterator[dict[str
         # With empty caches, nothing that was tuned or compiled earlier takes part.
         environment = os.environ | {"TMPDIR": scratch, "XDG_CACHE_HOME": scratch, "HF_HUB_OFFLINE": "1"}
         environment |= {"JAX_PLATFORMS": "cpu"} if flags else {}
+        if part == "serving":
+            environment["XLA_FLAGS"] = f"{GRAPHS_IN_PROFILES} {environment.get('XLA_FLAGS', '')}".strip()
         command = [sys.executable, __file__, "--child", part, *flags]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as child:
             alarm = threading.Timer(deadline - time.monotonic(), child.kill)
             alarm.start()
             try:
-                for line in child.stdout or ():
-                    if line.startswith('{"check"') and line.endswith("\n"):
-                        yield json.loads(line)
+                for text in child.stdout or ():
+                    if text.startswith(('{"check"', '{"warning"')) and text.endswith("\n"):
+                        yield json.loads(text)
                     else:  # a compiler's or a kernel's own output
-                        print(line, end="", file=sys.stderr)
+                        print(text, end="", file=sys.stderr)
                 child.wait()
             finally:
                 alarm.cancel()
@@ -95,16 +111,46 @@ def supervise(part: str, flags: list[str], deadline: float) -> Iterator[dict[str
         yield {"check": f"the rest of {part}", "ok": False, "error": error}
 
 
+def emit(record: dict[str, Any]) -> None:
+    sys.stdout.write(json.dumps(record) + "\n")  # in one piece, since any thread may warn
+    sys.stdout.flush()
+
+
+class Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        emit({"warning": record.getMessage()})
+
+
 def run_part(part: str, on_cpu: bool, interpret: bool) -> int:
+    logging.basicConfig(handlers=[Warnings()])
+    try:
+        return check_part(part, on_cpu, interpret)
+    except ModuleNotFoundError as error:
+        emit(lacking(f"the rest of {part}", error))
+    except Exception as error:
+        if not type(error).__module__.startswith("infire_jax"):
+            traceback.print_exc()
+        emit({"check": f"the rest of {part}", "ok": False, "error": f"{type(error).__name__}: {error}"[:500]})
+    return 0
+
+
+def check_part(part: str, on_cpu: bool, interpret: bool) -> int:
     import jax
 
     import unweight
     from acceptance.scale import FULL, SMOKE
-    from infire_jax.errors import InfireError
+    from infire_jax.engine.config import EngineConfig
+    from infire_jax.engine.startup import cards
+    from infire_jax.engine.startup.devices import find_devices
+    from infire_sharding import MeshSpec
     from unweight.hopper import Hopper
 
-    logging.basicConfig(format="%(levelname)s %(message)s")
-    device = jax.local_devices()[0]
+    count = 1
+    if part == "collective":
+        free = [card for card in cards.visible(cards.installed()) if not cards.is_full(card, 2)]
+        count = 2 if on_cpu else max(len(free), 1)
+    config = EngineConfig(cpu_devices=count if on_cpu else None)
+    device = find_devices(config, [MeshSpec(tensor=count)])[0]  # as an engine takes its cards
     try:
         if interpret and jax.__version_info__ < (0, 12):
             raise ValueError(f"the interpreter needs JAX 0.12, and this is JAX {jax.__version__}")
@@ -114,13 +160,11 @@ def run_part(part: str, on_cpu: bool, interpret: bool) -> int:
         print(f"gpu_check: {error}; --smoke runs on any CPU", file=sys.stderr)
         return NO_GPU
     about = {"device": device.device_kind, "jax": jax.__version__, "kernels": backend.name}
-    print(json.dumps({"check": f"{part} starts", "ok": True} | about), flush=True)
-    run = importlib.import_module(f"acceptance.{part}").run
-    try:
-        for record in run(backend, device, SMOKE if on_cpu else FULL):
-            print(json.dumps(record), flush=True)
-    except InfireError as error:
-        print(json.dumps({"check": f"the rest of {part}", "ok": False, "error": str(error)}), flush=True)
+    emit({"check": f"{part} starts", "ok": True} | about)
+    for record in importlib.import_module(f"acceptance.{part}").run(
+        backend, device, SMOKE if on_cpu else FULL
+    ):
+        emit(record)
     return 0
 
 

@@ -41,6 +41,7 @@ class Scale:
     batches: tuple[int, ...]  # of the matmuls
     attention: tuple[tuple[int, int, int], ...]  # sequences, the context of each, and its new tokens
     sequences: tuple[int, ...]  # that the engine decodes at once
+    served: tuple[int, ...]  # the same, with each kind of sampling
     prompt_tokens: int
     experts: dict[str, Experts]
 
@@ -67,6 +68,7 @@ FULL = Scale(
     batches=(1, 8, 16, 32, 64, 128, 256, 512, 1024),
     attention=((1, 8192, 1), (32, 2048, 1), (1, 8192, 512)),
     sequences=(1, 8, 16, 32, 64),
+    served=(1, 32, 256),
     prompt_tokens=512,
     # One device's at tensor 2, in a decode of 1 and of 32, and in a chunk of 2,048.
     experts={
@@ -82,6 +84,7 @@ SMOKE = Scale(
     batches=(1, 128),
     attention=((2, 64, 1), (1, 64, 16)),
     sequences=(1,),
+    served=(2,),
     prompt_tokens=16,
     experts={"gate_up": Experts(4, (64, 256), (8,), format=INT4)},
 )
