@@ -30,6 +30,8 @@ def pytest_runtest_protocol(item):
     """A hook, so that it covers the fixtures of a wider scope too."""
     if item.get_closest_marker("optimized") or item.get_closest_marker("h100"):
         return (yield)
+    if item.get_closest_marker("gpu") and not item.config.getoption("gpu_on_cpu"):
+        return (yield)
     from jax._src import compiler
 
     options, usual = hasty_options(), compiler.get_compile_options

@@ -1,10 +1,14 @@
-"""The setting that every test runs in: eight virtual CPU devices, fixed seeds and empty caches."""
+"""The setting that every test runs in: eight virtual CPU devices, fixed seeds and empty caches.
+
+`-m gpu` runs the tests with that marker on the cards instead.
+"""
 
 import gc
 import importlib.metadata
 import importlib.util
 import logging
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -40,6 +44,7 @@ NEEDS = {
     "pallas": ("JAX 0.12 or later", _jax_version() >= (0, 12)),
     "h100": ("a JAX CUDA plugin", any(_installed("jax_cuda12_plugin", "jax_cuda13_plugin"))),
     "grpcurl": ("grpcurl on PATH", shutil.which("grpcurl") is not None),
+    "gpu": ("a GPU that JAX can use, and -m gpu", False),  # until `open_cards`
 }
 
 
@@ -67,6 +72,26 @@ def pytest_addoption(parser):
         choices=list(NEEDS),
         help="fail, rather than skip, the tests with this marker where they cannot run",
     )
+    parser.addoption(
+        "--gpu-on-cpu",
+        action="store_true",
+        help="run the gpu tests' code on the CPU and in the interpreter, which says nothing of a card",
+    )
+
+
+def open_cards():
+    """Start JAX on all the free cards as an engine would, if there are any. Returns whether there are."""
+    import jax
+
+    from infire_jax.engine.config import EngineConfig
+    from infire_jax.engine.startup import cards, devices
+    from infire_sharding import MeshSpec
+
+    if not NEEDS["h100"][1]:
+        return False
+    jax.config.update("jax_platforms", "")
+    free = [card for card in cards.visible(cards.installed()) if not cards.is_full(card, 2)]
+    return devices.find_devices(EngineConfig(), [MeshSpec(tensor=max(len(free), 1))])[0].platform == "gpu"
 
 
 def pytest_configure(config):
@@ -74,14 +99,24 @@ def pytest_configure(config):
     os.environ.setdefault("HF_HOME", str(Path(cache) / "huggingface"))  # downloads outlive the run
     os.environ["XDG_CACHE_HOME"] = fresh = tempfile.mkdtemp(prefix="infire-tests-")
     config.add_cleanup(lambda: shutil.rmtree(fresh, ignore_errors=True))
+    if config.getoption("gpu_on_cpu"):
+        NEEDS["gpu"] = NEEDS["gpu"][0], True
+    elif re.fullmatch(r"gpu( and (?!.*\bor\b).*)?", config.getoption("markexpr")):  # so no CPU test is chosen
+        NEEDS["gpu"] = NEEDS["gpu"][0], open_cards()
     for marker in config.getoption("require"):
         what, present = NEEDS[marker]
         if not present:
             raise pytest.UsageError(f"the {marker} tests are required, but they need {what}")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
+        if (
+            config.getoption("gpu_on_cpu")
+            and item.get_closest_marker("gpu")
+            and "backend" in item.fixturenames
+        ):
+            item.add_marker(pytest.mark.pallas)
         for marker, (what, present) in NEEDS.items():
             if not present and item.get_closest_marker(marker):
                 item.add_marker(pytest.mark.skip(reason=f"needs {what}"))

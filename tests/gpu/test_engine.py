@@ -1,0 +1,76 @@
+"""The engine and its sampler on one card, on models whose heads the kernels take."""
+
+import functools
+
+import pytest
+
+from infire_jax import LLM
+from tests.checkpoints import write_checkpoint
+from tests.gpu.borrowing import borrow
+from tests.infire_jax.models import test_llama, test_mixtures
+from tests.infire_jax.runner import test_penalties, test_sampler
+from tests.reference import assert_within_bound, random_prompts
+
+pytestmark = pytest.mark.gpu
+
+HEADS = {"head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+LATENT = {"kv_lora_rank": 128, "qk_rope_head_dim": 64, "qk_nope_head_dim": 64, "v_head_dim": 64}
+MIXTURES = {"llama4_text": {"head_dim": 64}, "kimi_k2": LATENT}
+
+
+@pytest.mark.transformers
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_a_dense_model_meets_the_bound(tmp_path, monkeypatch, without_fallback, family):
+    monkeypatch.setattr(test_llama, "write_checkpoint", functools.partial(write_checkpoint, **HEADS))
+    test_llama.test_a_bf16_checkpoint_is_as_close_to_float32_as_transformers_is(tmp_path, family)
+
+
+@pytest.mark.transformers
+@pytest.mark.parametrize("family", MIXTURES)
+def test_a_mixture_meets_the_bound(tmp_path, monkeypatch, without_fallback, family):
+    monkeypatch.setattr(test_mixtures, "run", functools.partial(test_mixtures.run, **MIXTURES[family]))
+    test_mixtures.test_compressed_bf16_and_int4_are_as_close_to_float32_as_transformers_is(
+        tmp_path, family, {}
+    )
+
+
+@pytest.mark.transformers
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"max_num_seqs": 4, "max_num_batched_tokens": 64, "cuda_graphs": "off"},
+        {"max_num_seqs": 4, "max_num_batched_tokens": 64, "kv_cache_tokens": 384},
+        {"max_num_seqs": 4, "max_num_batched_tokens": 64, "speculation": "ngram", "speculate": "always"},
+    ],
+    ids=["the card's sizes", "no graphs", "preempted", "speculating"],
+)
+def test_a_warm_engine_meets_the_bound_in_a_batch(tmp_path, without_fallback, options):
+    model = write_checkpoint(tmp_path, num_hidden_layers=1, **HEADS)
+    with LLM(model, **options) as llm:
+        llm.warm_up()
+        assert_within_bound(llm, model, random_prompts(40, 63, 120, 130), 80)
+        assert bool(llm.stats().preemptions) == ("kv_cache_tokens" in options)
+
+
+@pytest.mark.transformers
+def test_the_slow_path_meets_the_bound(tmp_path):
+    test_llama.test_the_reference_kernels_meet_the_same_bound(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def llm(tmp_path_factory):
+    """In float32, where a rounding changes no greedy token. That takes the slow path for attention."""
+    model = write_checkpoint(tmp_path_factory.mktemp("penalties"), dtype="float32")
+    with LLM(model, max_num_seqs=2, max_num_batched_tokens=16) as llm:
+        yield llm
+
+
+borrow(
+    globals(),
+    test_penalties.test_penalties_follow_their_formulas,
+    test_sampler.test_tokens_are_drawn_with_their_probabilities,
+    test_sampler.test_a_banned_token_is_never_drawn_even_at_either_end,
+    test_sampler.test_greedy_takes_the_lowest_of_equal_tokens,
+    test_sampler.test_the_engines_noise_is_uniform,
+)

@@ -1,0 +1,65 @@
+"""The kernels' own suites, on a card in place of the interpreter."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from infire_jax.kernels.attention.hopper import HopperAttention
+from infire_jax.kernels.checks.problem import TOLERANCE
+from tests.gpu.borrowing import all_that_take, borrow
+from tests.infire_jax.kernels.attention import test_hopper as cuts
+from tests.infire_jax.kernels.attention import test_kernels as attention
+from tests.unweight import test_backends as backends
+from tests.unweight.hopper import test_grouped_interpreted as grouped
+from tests.unweight.hopper import test_interpreted as pipelines
+from unweight.hopper import Hopper
+from unweight.hopper.grouped import matmul_grouped
+
+pytestmark = pytest.mark.gpu
+
+
+def assert_is_product(result, x, w):
+    """Within the start-up check's bound, since tensor cores truncate where the interpreter rounds."""
+    x, w = np.asarray(x).astype(np.float64), w.astype(np.float64)
+    assert result.shape == (*x.shape[:-1], len(w))
+    assert (np.abs(np.asarray(result) - x @ w.T) <= TOLERANCE * (np.abs(x) @ np.abs(w).T)).all()
+
+
+@pytest.fixture(scope="module")
+def backend(interpret):
+    return Hopper(interpret=interpret)
+
+
+@pytest.fixture
+def kernel(interpret):
+    blocks = {"multiprocessors": 2} if interpret else {}
+    return attention.Kernel(functools.partial(HopperAttention, interpret=interpret, **blocks), float32=False)
+
+
+@pytest.fixture(autouse=True)
+def on_the_card(backend, interpret, monkeypatch):
+    """For the tests that name the interpreter themselves."""
+    for module in (pipelines, grouped):
+        monkeypatch.setattr(module, "HOPPER", backend)
+    for module in (pipelines, backends):
+        monkeypatch.setattr(module, "assert_is_product", assert_is_product)
+    monkeypatch.setattr(grouped, "matmul_grouped", lambda *given: matmul_grouped(*given[:-1], interpret))
+    monkeypatch.setattr(
+        cuts, "HopperAttention", lambda **given: HopperAttention(**given | {"interpret": interpret})
+    )
+
+
+borrow(
+    globals(),
+    *all_that_take("backend", backends),
+    *all_that_take("kernel", attention),
+    pipelines.test_ragged_matrices_with_escapes,
+    pipelines.test_each_weight_reaches_the_product_exactly,
+    pipelines.test_the_expansion_keeps_the_bits_of_special_values,
+    pipelines.test_float32_splits_into_parts_that_add_up_exactly,
+    grouped.test_uneven_groups_meet_only_their_own_members,
+    grouped.test_each_int4_weight_reaches_the_product_exactly,
+    grouped.test_float32_rows_are_not_rounded,
+    cuts.test_any_cut_of_the_work_gives_the_reference,
+)
