@@ -79,7 +79,7 @@ def test_the_plan_and_every_entry_point_follow_the_engines_sizes(tiny_model, on_
         limits = llm._engine._loops["both"]._scheduler.limits
         assert (limits.sequences, limits.batched_tokens, llm._max_in_flight) == (1024, 8192, 2048)
         server.serve(llm._text_engine)
-        assert server._supervisor._most == 2048
+        assert server.admission._most == 2048
     with targets.local(EngineConfig(tiny_model, max_model_len=16), ()) as (_, rows_in_flight):
         assert rows_in_flight == 2048
 
