@@ -21,6 +21,12 @@ FLAGS = [
     "-pthread",
 ]
 FLAGS += ["-Wno-maybe-uninitialized"]  # GCC 12 warns about its own AVX-512 header
+SANITIZE = bool(os.environ.get("INFIRE_SANITIZE"))  # by `make sanitize`, which builds in a copy
+LINK_FLAGS = ["-pthread"]
+if SANITIZE:
+    LINK_FLAGS += ["-fsanitize=address,undefined,float-cast-overflow"]
+    # Python's own flags have -fwrapv, which would hide a signed overflow.
+    FLAGS += [*LINK_FLAGS, "-fno-sanitize-recover=all", "-fno-wrapv", "-fno-omit-frame-pointer", "-O1", "-g1"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 PATHS: dict[str, list[str]] = {"portable": []}
@@ -37,7 +43,8 @@ class Kernels(Extension):
         headers = sorted(
             {str(header) for place in (folder, "unweight/cpu") for header in Path(place).glob("*.h")}
         )
-        super().__init__(f"{folder.replace('/', '.')}._kernels", sources, depends=headers, optional=True)
+        name = f"{folder.replace('/', '.')}._kernels"
+        super().__init__(name, sources, depends=headers, optional=not SANITIZE)
 
 
 class BuildKernels(build_ext):
@@ -60,7 +67,7 @@ class BuildKernels(build_ext):
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             objects = list(pool.map(compile_one, *zip(*jobs, strict=True)))
         self.compiler.link_shared_object(
-            objects, self.get_ext_fullpath(ext.name), extra_postargs=["-pthread"], target_lang="c++"
+            objects, self.get_ext_fullpath(ext.name), extra_postargs=LINK_FLAGS, target_lang="c++"
         )
 
 

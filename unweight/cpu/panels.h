@@ -126,8 +126,8 @@ class CodedReader {
   CodedReader(const Matrix& matrix, int64_t panel, int64_t ahead = 0)
       : at(matrix.data + panel * Lines(matrix) * kLineBytes),
         ahead_(ahead),
-        escape_(matrix.escapes + matrix.starts[panel]),
-        end_(matrix.escapes + matrix.starts[panel + 1]) {
+        escape_(FirstEscape(matrix, panel)),
+        end_(FirstEscape(matrix, panel + 1)) {
     uint8_t repeated[kVectorBytes];
     for (int i = 0; i < kVectorBytes; i += 16) std::memcpy(repeated + i, matrix.table, 16);
     table_ = Load<Bytes>(repeated);
@@ -156,6 +156,11 @@ class CodedReader {
   const uint8_t* at;
 
  private:
+  // The only address that comes from a matrix's contents. Callers can replace a pytree's arrays.
+  static const uint32_t* FirstEscape(const Matrix& matrix, int64_t panel) {
+    return matrix.escapes + Min(uint32_t(matrix.starts[panel]), matrix.capacity);
+  }
+
   UNWEIGHT_INLINE int64_t EscapingLine() const {
     return escape_ < end_ ? (*escape_ >> 8) / kLineWeights : INT32_MAX;
   }
