@@ -79,5 +79,9 @@ def edit_manifest(bundle: Path, edit: Callable[[dict[str, Any]], object]) -> Non
     manifest = json.loads((bundle / MANIFEST).read_bytes())
     del manifest["checksum"]
     edit(manifest)
-    body = json.dumps(manifest)[1:].encode()
-    (bundle / MANIFEST).write_bytes(b'{"checksum": "%s",\n' % xxhash.xxh3_64_hexdigest(body).encode() + body)
+    (bundle / MANIFEST).write_bytes(sealed(json.dumps(manifest)[1:].encode()))
+
+
+def sealed(body: bytes) -> bytes:
+    """A manifest, from all that follows its opening brace."""
+    return b'{"checksum": "%s",\n' % xxhash.xxh3_64_hexdigest(body).encode() + body

@@ -23,6 +23,7 @@ WEIGHTS = "weights"  # the Orbax checkpoint
 BLOCK = np.dtype([("size", "<u4"), ("checksum", "<u8")])
 BLOCK_BYTES = range(64, (1 << 22) + 1, 64)
 BLOCK_HEADER_BYTES = range(6, 35)
+MAX_SHRINKING = 1 << 15  # zstd's shortest block has 4 bytes, and stands for at most 128 KiB
 MAX_MANIFEST_BYTES = 1 << 30
 
 
@@ -223,6 +224,8 @@ def _parse_tensor(entry: dict[str, Any], block_bytes: int) -> TensorRecord:
     largest = min(block_bytes, info.nbytes) + BLOCK_HEADER_BYTES[-1]
     if count and not BLOCK_HEADER_BYTES[0] < blocks["size"].min() <= blocks["size"].max() <= largest:
         raise ValueError("one of its blocks has an impossible size")
+    if info.nbytes > MAX_SHRINKING * int(blocks["size"].sum(dtype=np.int64)):
+        raise ValueError(f"its blocks are too small to hold {info.nbytes:,} bytes")
     return TensorRecord(info, entry["checksum"], blocks)
 
 

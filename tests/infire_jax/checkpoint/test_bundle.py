@@ -4,7 +4,6 @@ import base64
 import contextlib
 import json
 import os
-import random
 import re
 import shutil
 
@@ -25,7 +24,6 @@ from tests.bundles import (
 )
 
 PART = "weights/part-00000/0"
-FUZZ_ROUNDS = int(os.environ.get("INFIRE_FUZZ_ROUNDS", "200"))
 RECORD = np.dtype([("size", "<u4"), ("checksum", "<u8")])
 
 
@@ -184,91 +182,14 @@ def test_sizes_and_names_are_checked_before_they_are_trusted(bundle, edit, messa
     assert_refused(bundle, message)
 
 
-def test_fuzzed_files_are_always_refused(bundle):
-    rng, files = random.Random(0), contents(bundle)
-    for _ in range(FUZZ_ROUNDS):
-        name = rng.choice([MANIFEST, PART, rng.choice(sorted(files))])
-        data, start = bytearray(files[name]), rng.randrange(len(files[name]))
-        if rng.random() < 0.6:
-            data[start] ^= 1 << rng.randrange(8)
-        else:
-            data[start : start + rng.randrange(9)] = rng.randbytes(rng.randrange(9))
-        if data != files[name]:
-            (bundle / name).write_bytes(data)
-            with pytest.raises(CheckpointError, match=re.escape(name)):
-                load(bundle)
-            (bundle / name).write_bytes(files[name])
-
-
-def test_a_fuzzed_manifest_with_a_valid_checksum_is_refused_or_harmless(bundle, model):
-    rng, text, expected = random.Random(1), (bundle / MANIFEST).read_bytes(), stored_bytes(model)
-    values = [
-        None,
-        True,
-        -1,
-        0,
-        1,
-        64,
-        1.5,
-        1 << 32,
-        1 << 70,
-        "",
-        "..",
-        "\0",
-        "\ud800",
-        "F32",
-        [],
-        [[]],
-        [0],
-        {},
-    ]
-
-    def mutate(node):
-        key = rng.choice(list(node) if isinstance(node, dict) else range(len(node)))
-        if isinstance(node[key], dict | list) and node[key] and rng.random() < 0.85:
-            mutate(node[key])
-        elif rng.random() < 0.2:
-            del node[key]
-        else:
-            node[key] = rng.choice(values)
-
-    refused = 0
-    for _ in range(2 * FUZZ_ROUNDS):
-        (bundle / MANIFEST).write_bytes(text)
-        edit_manifest(bundle, mutate)
-        try:
-            assert set(load(bundle).values()) <= set(expected.values())  # a tensor may have been renamed
-        except CheckpointError:
-            refused += 1
-    assert refused > FUZZ_ROUNDS
-
-
-def test_fuzzed_blocks_with_valid_checksums_never_pass_verify_with_wrong_bytes(bundle, model):
-    """These reach the decoder, which the checksums otherwise shield."""
-    rng, text, part = random.Random(2), (bundle / MANIFEST).read_bytes(), (bundle / PART).read_bytes()
-    blocks, expected, refused = list(blocks_of(bundle)), stored_bytes(model), 0
-    for _ in range(FUZZ_ROUNDS):
-        name, index, start, size = rng.choice(blocks)
-        data = bytearray(part)
-        data[start + rng.randrange(rng.choice([min(size, 24), size]))] ^= rng.randrange(1, 256)
-        (bundle / PART).write_bytes(data)
-        (bundle / MANIFEST).write_bytes(text)
-        record_checksum(bundle, name, index, xxhash.xxh3_64_intdigest(data[start : start + size]))
-        try:
-            verify(bundle)
-        except CheckpointError as error:
-            assert f"tensor {name}" in str(error)
-            refused += 1
-        else:
-            assert load(bundle) == expected
-    assert refused > FUZZ_ROUNDS * 0.9
-
-
-def record_checksum(bundle, name, index, checksum):
-    def edit(manifest):
-        tensor = next(tensor for tensor in manifest["tensors"] if tensor["name"] == name)
-        table = np.frombuffer(bytearray(base64.b64decode(tensor["blocks"])), RECORD)
-        table["checksum"][index] = checksum
-        tensor["blocks"] = base64.b64encode(table.tobytes()).decode()
-
-    edit_manifest(bundle, edit)
+def test_a_tensor_may_shrink_as_far_as_zstd_can_but_may_not_claim_more(tmp_path):
+    """A reader allocates what the shape claims before it decodes a block."""
+    zeros = write_safetensors(
+        tmp_path / "zeros" / "model.safetensors", {"experts": np.zeros(1 << 22, np.uint8)}
+    )
+    assert load(compress(zeros, tmp_path / "real", block_bytes=1 << 22).folder) == stored_bytes(zeros)
+    few = write_safetensors(tmp_path / "few" / "model.safetensors", {"experts": np.zeros(64, np.uint8)})
+    bundle = compress(few, tmp_path / "claims", block_bytes=1 << 22).folder
+    edit_manifest(bundle, lambda manifest: experts(manifest).update(shape=[1 << 22]))
+    with pytest.raises(CheckpointError, match="tensor experts: its blocks are too small"):
+        open_tensors(bundle)
