@@ -1,12 +1,14 @@
 """Decides on which links it pays to compress KV."""
 
 import dataclasses
+import functools
 import ipaddress
 import urllib.parse
 
 # Coding overlaps sending, so it pays on a link that is slower than the codec. This is a little under one
 # core's speed at it, as scripts/bench_disaggregation.py measures it.
 SLOW_BYTES_PER_SECOND = 250e6
+REMEMBERED_HOSTS = 1024  # workers come and go, each with a new address
 LEAST_TIMED_BYTES = 1 << 18  # a smaller write shows a call's overhead, not the link
 REMEMBERED_BYTES = 1 << 26  # well above a socket's buffer, which takes the first writes at once
 
@@ -32,11 +34,13 @@ class Link:
 class Links:
     def __init__(self, mode: str) -> None:
         self._mode = mode
-        self._by_host: dict[str, Link] = {}
+        self._to_host = functools.lru_cache(REMEMBERED_HOSTS)(self._new_link)
 
     def to(self, peer: str) -> Link:
         """The link to a `peer`, which is named as by gRPC, such as "ipv6:%5B::1%5D:4711"."""
-        host = urllib.parse.unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
+        return self._to_host(urllib.parse.unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]"))
+
+    def _new_link(self, host: str) -> Link:
         # Within one machine, a write waits only for a busy processor, which coding would load further.
         local = self._mode == "auto" and ipaddress.ip_address(host).is_loopback
-        return self._by_host.setdefault(host, Link("off" if local else self._mode))
+        return Link("off" if local else self._mode)

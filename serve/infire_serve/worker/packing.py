@@ -10,6 +10,8 @@ from infire_jax.errors import Unavailable
 from infire_jax.rpc import worker_pb2 as pb
 from unweight import entropy
 
+_LEFT_OUT = b"\0"  # stands for such a layer in the checksum, which so covers which layer each piece is of
+
 
 def piece_bytes(layer: LayerLayout, tokens: int) -> tuple[int, int]:
     """The sizes of a layer's two pieces before compression: keys and values, or a state and nothing."""
@@ -41,6 +43,7 @@ class BlockPacker:
         for layer, array in zip(self._layout.layers, jax.device_get(list(block.layers)), strict=True):
             if array is None:
                 pieces += [b"", b""]
+                checksum.update(_LEFT_OUT)
                 continue
             dtype, bits = np.dtype(layer.dtype), array.view(_bits(layer))
             halves = (
@@ -75,6 +78,7 @@ class BlockPacker:
         for layer, *pair in zip(layout.layers, pieces[::2], pieces[1::2], strict=True):
             if not any(pair):
                 arrays.append(None)
+                checksum.update(_LEFT_OUT)
                 continue
             halves = np.zeros((2, 1 if layer.state else BLOCK_TOKENS, layer.heads, layer.dim), _bits(layer))
             for piece, half, size in zip(pair, halves, piece_bytes(layer, tokens), strict=True):

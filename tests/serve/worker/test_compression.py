@@ -1,6 +1,6 @@
 import pytest
 
-from infire_serve.worker.compression import Link, Links
+from infire_serve.worker.compression import REMEMBERED_HOSTS, Link, Links
 
 BLOCK = 3 << 20
 GIGABIT = 125e6
@@ -38,3 +38,12 @@ def test_a_slow_link_is_remembered_by_its_host(mode, peer, expected):
     links = Links(mode)
     after_writes(links.to(peer), 1)
     assert links.to(peer.replace("4711", "4712")).compress == expected
+
+
+def test_only_the_hosts_of_late_are_remembered():
+    links = Links("auto")
+    gone, busy = links.to("ipv4:192.0.2.1:1"), links.to("ipv4:192.0.2.2:1")
+    for number in range(REMEMBERED_HOSTS):
+        links.to(f"ipv6:[2001:db8::{number:x}]:1")
+        assert links.to("ipv4:192.0.2.2:1") is busy
+    assert links.to("ipv4:192.0.2.1:1") is not gone
