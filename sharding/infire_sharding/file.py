@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import tomllib
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -9,10 +10,17 @@ from typing import Any
 
 from infire_sharding.spec import MeshSpec, ShardingError, ShardingSpec
 
+MOST_BYTES = 1 << 21  # room to list the most devices in two meshes
+MOST_KEY_PARTS = 64  # tomllib's time and memory grow with the square of their number
+_KEY_DOT = re.compile(r"""[\w"'-][ \t]*\.""")
+
 
 def read_sharding(path: str | os.PathLike[str]) -> ShardingSpec:
     try:
-        data = Path(path).read_bytes()
+        with Path(path).open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
+        if len(data) > MOST_BYTES:
+            raise ShardingError(f"it has more than {MOST_BYTES:,} bytes, so it is no sharding file")
         return parse_sharding(
             data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
         )
@@ -25,10 +33,7 @@ def read_sharding(path: str | os.PathLike[str]) -> ShardingSpec:
 
 
 def parse_sharding(text: str) -> ShardingSpec:
-    try:
-        tables = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        raise ShardingError(f"not valid TOML: {error}") from None
+    tables = parse_toml(text)
     names = keys_of(ShardingSpec)
     for name, table in tables.items():
         if name not in names or not isinstance(table, dict):
@@ -37,6 +42,20 @@ def parse_sharding(text: str) -> ShardingSpec:
     if not tables:
         raise ShardingError("there is no [mesh] table, nor [prefill] and [decode]")
     return ShardingSpec(rules=rules, **{name: parse_mesh(name, table) for name, table in tables.items()})
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    for number, line in enumerate(text.split("\n"), 1):
+        if len(_KEY_DOT.findall(line)) >= MOST_KEY_PARTS:
+            raise ShardingError(
+                f"line {number} has a key of more than {MOST_KEY_PARTS} parts, or as many dots"
+            )
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise ShardingError(f"not valid TOML: {error}") from None
+    except (ValueError, RecursionError):
+        raise ShardingError("its TOML is nested too deeply, or has a number that is too long") from None
 
 
 def parse_mesh(name: str, table: dict[str, Any]) -> MeshSpec:

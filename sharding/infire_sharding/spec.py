@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import reprlib
 from collections.abc import Mapping, Sequence
 
 # For each logical axis, the mesh axes that it may follow. The first is the default.
@@ -32,7 +33,7 @@ class MeshSpec:
         for name in ("tensor", "pipeline", "expert"):
             if not is_whole(getattr(self, name), 1):
                 raise ShardingError(
-                    f"{name} must be a whole number of at least 1, not {getattr(self, name)!r}"
+                    f"{name} must be a whole number of at least 1, not {shown(getattr(self, name))}"
                 )
         for name, least in (("devices", 0), ("stage_layers", 1)):
             if (values := getattr(self, name)) is None:
@@ -41,13 +42,13 @@ class MeshSpec:
                 is_whole(value, least) for value in values
             ):
                 raise ShardingError(
-                    f"{name} must be a list of whole numbers of at least {least}, not {values!r}"
+                    f"{name} must be a list of whole numbers of at least {least}, not {shown(values)}"
                 )
             object.__setattr__(self, name, tuple(values))
         if self.size > MOST_DEVICES:
             raise ShardingError(f"the mesh needs {self.size} devices, and can have at most {MOST_DEVICES}")
         if self.devices is not None and len(set(self.devices)) < len(self.devices):
-            raise ShardingError(f"devices names a device twice: {list(self.devices)}")
+            raise ShardingError(f"devices names a device twice: {shown(list(self.devices))}")
         if self.devices is not None and len(self.devices) != self.size:
             raise ShardingError(
                 f"devices lists {len(self.devices)}, but pipeline {self.pipeline} x tensor {self.tensor}"
@@ -69,7 +70,7 @@ class MeshSpec:
 
     def avoiding(self, taken: Sequence[int]) -> "MeshSpec":
         """This mesh with the first devices that are not taken, unless it names its own."""
-        free = (device for device in itertools.count() if device not in taken)
+        free = itertools.filterfalse(set(taken).__contains__, itertools.count())
         return (
             self if self.devices else dataclasses.replace(self, devices=[*itertools.islice(free, self.size)])
         )
@@ -97,7 +98,7 @@ class ShardingSpec:
                 raise ShardingError(f"rules names the axis {axis!r}; choose from {', '.join(RULES)}")
             if target not in RULES[axis]:
                 raise ShardingError(
-                    f"the rule for {axis} is {target!r}; choose from {', '.join(RULES[axis])}"
+                    f"the rule for {axis} is {shown(target)}; choose from {', '.join(RULES[axis])}"
                 )
 
     def meshes(self, role: str) -> dict[str, MeshSpec]:
@@ -123,4 +124,14 @@ class ShardingSpec:
 
 
 def is_whole(value: object, least: int) -> bool:
-    return type(value) is int and value >= least
+    return type(value) is int and least <= value < 2**63  # TOML's own range
+
+
+def shown(value: object) -> str:
+    """A value for a message, however long or deep it is."""
+    short = reprlib.Repr()
+    short.maxlist, short.maxlevel = 64, 2
+    try:
+        return short.repr(value)
+    except ValueError:  # Python does not print thousands of digits
+        return "a value with a huge number"
