@@ -9,9 +9,12 @@ import re
 import reprlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from infire_jax.errors import ConfigError, InvalidRequest
+
+MAX_LINE_CHARACTERS = 2**24  # without the newline
+TOO_LONG = "\ud800\n"  # stands for a longer line; a lone high surrogate is no text
 
 _MARKS = {  # UTF-32's little-endian mark begins with UTF-16's
     (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
@@ -29,22 +32,25 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 @contextlib.contextmanager
 def read_lines(path: str, encoding: str, table: str = "CSV") -> Iterator[Iterator[str]]:
-    """A file's lines, each with a plain newline. Bytes that do not decode stay, for `undecodable`.
+    """A file's lines, each with a plain newline. `unreadable` says which of them are not usable.
 
+    Bytes that do not decode stay, and a line over the limit comes as `TOO_LONG`.
     `table` is the format that the caller wants a spreadsheet saved in.
     """
     try:
         with os.fdopen(0, "rb", closefd=False) if path == "-" else Path(path).open("rb") as file:
             text = io.TextIOWrapper(file, _encoding(path, file.peek(8), encoding, table), "surrogateescape")
-            yield (line.removeprefix("\ufeff") for line in text)  # files that were joined have several marks
+            yield _bounded_lines(text)
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeError as error:
         raise ConfigError(f"cannot read {path}: {error}; --encoding names its encoding") from None
 
 
-def undecodable(text: str) -> str | None:
+def unreadable(text: str) -> str | None:
     """What is wrong with the text of a row, if anything."""
+    if text == TOO_LONG:
+        return f"it has more than {MAX_LINE_CHARACTERS:,} characters, which is the limit for a line"
     if not (found := _UNDECODED.search(text)):
         return None
     return (
@@ -73,6 +79,15 @@ def refuse_one_document(path: str, head: Sequence[str]) -> None:
             f"{path} holds a JSON array or indented JSON, not an object on each line; "
             "`jq -c '.[]'` converts the first, and `jq -c .` the second"
         )
+
+
+def _bounded_lines(text: TextIO) -> Iterator[str]:
+    while line := text.readline(MAX_LINE_CHARACTERS + 1):
+        if len(line) > MAX_LINE_CHARACTERS and not line.endswith("\n"):
+            while line and not line.endswith("\n"):
+                line = text.readline(2**16)
+            line = TOO_LONG
+        yield line.removeprefix("\ufeff")  # files that were joined have several marks
 
 
 def _encoding(path: str, start: bytes, given: str, table: str) -> str:

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from infire_jax.errors import ConfigError, InvalidRequest
-from infire_jax.lines import parse_record, read_lines, refuse_one_document, undecodable
+from infire_jax.lines import parse_record, read_lines, refuse_one_document, unreadable
 from infire_jax.progress import progress
 from infire_jax.training.examples import ChatEncoder, Row
 from infire_jax.training.options import TrainingOptions
@@ -114,6 +114,6 @@ def _lines(path: str, encoding: str) -> Iterator[tuple[int, str]]:
 def _as_record(given: Any) -> Mapping[str, Any]:
     if not isinstance(given, str):
         return given if isinstance(given, Mapping) else {"messages": given}
-    if problem := undecodable(given):
+    if problem := unreadable(given):
         raise InvalidRequest(problem)
     return parse_record(given.strip())

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from infire_jax.errors import ConfigError
-from infire_jax.lines import read_lines, refuse_one_document, undecodable
+from infire_jax.lines import read_lines, refuse_one_document, unreadable
 from infire_serve.batch.rows import Row, RowMaker
 from infire_serve.batch.tables import find_header, table_rows
 
@@ -15,11 +15,12 @@ logger = logging.getLogger("infire_jax")
 
 _BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
 _HEAD_LINES = 50  # within which a table's header must stand
+_HEAD_CHARACTERS = 2**20  # after which no more lines are kept to tell the format
 
 
 def read_rows(path: str, kind: str | None, encoding: str, maker: RowMaker) -> Iterator[Row]:
     with read_lines(path, encoding) as rest:
-        head = list(itertools.islice(rest, _HEAD_LINES))
+        head = _head(rest)
         lines = itertools.chain(head, rest)
         kind = kind or _BY_SUFFIX.get(Path(path).suffix.lower()) or _by_content(head, maker.prompt_name)
         logger.info("reading %s as %s", path, kind)
@@ -34,7 +35,7 @@ def read_rows(path: str, kind: str | None, encoding: str, maker: RowMaker) -> It
         if kind == "jsonl":
             refuse_one_document(path, head)
         for number, line in enumerate(lines, 1):
-            if problem := undecodable(line):
+            if problem := unreadable(line):
                 yield Row(number, problem=problem)
             elif not line.strip():
                 continue
@@ -42,6 +43,15 @@ def read_rows(path: str, kind: str | None, encoding: str, maker: RowMaker) -> It
                 yield maker.from_json(number, line.strip())
             else:
                 yield maker.from_record(number, {maker.prompt_name: line.removesuffix("\n")})
+
+
+def _head(lines: Iterator[str]) -> list[str]:
+    head, size = [], 0
+    for line in itertools.islice(lines, _HEAD_LINES):
+        head.append(line)
+        if (size := size + len(line)) > _HEAD_CHARACTERS:
+            break
+    return head
 
 
 def _by_content(head: Sequence[str], prompt_name: str) -> str:

@@ -46,8 +46,9 @@ class Ledger:
         return (Row(*found) for found in self._execute(query, (bad,)))
 
     def _add(self, row: Row) -> None:
-        if row.custom_id is not None and (first := self.find(row.custom_id)):
-            problem = f"line {first.line} already has the custom_id {reprlib.repr(row.custom_id)}"
+        # Not `find`, which would read a large row again for each repeat of its id.
+        if first := self._execute("SELECT line FROM rows WHERE custom_id = ?", (row.custom_id,)).fetchone():
+            problem = f"line {first[0]} already has the custom_id {reprlib.repr(row.custom_id)}"
             row = Row(row.line, problem=problem)
         fields = (row.line, row.custom_id, row.url, row.body, row.problem)
         self._execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", fields)

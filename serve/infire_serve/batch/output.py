@@ -5,6 +5,7 @@ import fcntl
 import json
 import logging
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,6 +19,8 @@ from infire_serve.openai.bodies import encode
 logger = logging.getLogger("infire_jax")
 
 _OPENING = f'{{"id":"{ID_PREFIX}'.encode()
+_WHOLE_OPENING = re.compile(re.escape(_OPENING) + rb'[0-9a-f]+","custom_id":')
+_PIECE_BYTES = 2**24  # the most that is read of a line which does not begin as ours
 
 
 class Entry(NamedTuple):
@@ -57,10 +60,10 @@ class OutputFile:
         self._whole_bytes = 0
         with self._reporting():
             self._file.seek(0)
-            for number, text in enumerate(self._file, 1):
+            for number, text in enumerate(iter(self._read_line, b""), 1):
                 if entry := _read_entry(text):
                     yield entry
-                elif not text.endswith(b"\n") and _is_torn(text, first=number == 1):
+                elif not text.endswith(b"\n") and _is_torn(text, first=number == 1) and self._ends_here():
                     return
                 elif text.strip():
                     raise ConfigError(
@@ -105,6 +108,22 @@ class OutputFile:
             self._file.write(line + b"\n")
             self._file.flush()
 
+    def _read_line(self) -> bytes:
+        """The next line, or the start of a long one that cannot be one answer."""
+        pieces = [self._file.readline(_PIECE_BYTES)]
+        while (
+            ID_PREFIX.encode() in pieces[0][:64]
+            and len(last := pieces[-1]) == _PIECE_BYTES
+            and not last.endswith((b"\n", b"\0"))
+            and not _WHOLE_OPENING.search(last, 64)
+        ):
+            pieces.append(self._file.readline(_PIECE_BYTES))
+        return b"".join(pieces)
+
+    def _ends_here(self) -> bool:
+        """Whether the rest of the file, which this reads, has nothing but zeros."""
+        return not any(piece.strip(b"\0") for piece in iter(lambda: self._file.read(2**16), b""))
+
     def _open_locked(self, path: Path) -> BinaryIO:
         with contextlib.ExitStack() as on_failure:
             file = on_failure.enter_context(path.open("a+b"))
@@ -143,8 +162,13 @@ def _read_entry(text: bytes) -> Entry | None:
 
 
 def _is_torn(text: bytes, first: bool) -> bool:
+    """Whether a last line is the start of one entry, so that nothing else is lost with it."""
     # After a power cut, some file systems have zeros where the last write should be.
-    written = text.rstrip(b"\0")
-    if first:
-        return bool(written) and _OPENING.startswith(written[: len(_OPENING)])
-    return written[:1] in (b"", b"{")
+    if not (written := text.rstrip(b"\0")):
+        return not first
+    if not _OPENING.startswith(written[: len(_OPENING)]) or _WHOLE_OPENING.search(written, 1):
+        return False
+    try:
+        return json.JSONDecoder().raw_decode(written.decode("latin-1"))[1] == len(written)
+    except (ValueError, RecursionError):
+        return True

@@ -17,6 +17,7 @@ from infire_serve.openai.fields import CHAT, COMPLETIONS, FIELDS
 logger = logging.getLogger("infire_jax")
 
 ID_PREFIX = "infire-"
+MAX_DEPTH = 256  # of lists and objects, far below where `json` runs out of stack
 _MAX_WARNINGS = 10
 
 
@@ -57,9 +58,10 @@ class RowMaker:
         try:
             custom_id = _custom_id(record.get("custom_id"))
             url, body = self._request({name: value for name, value in record.items() if value is not None})
+            check_depth(body)
             unset = {name: value for name, value in self.defaults.items() if body.get(name) is None}
             return Row(line, custom_id, url, json.dumps(body | unset))
-        except (InvalidRequest, RecursionError) as error:
+        except InvalidRequest as error:
             return Row(line, custom_id, problem=str(error))
 
     def warn_unused(self, name: str) -> None:
@@ -101,6 +103,16 @@ class RowMaker:
         if not values.text("with --chat, a prompt", prompt):
             raise InvalidRequest("the prompt is empty")
         return CHAT, {"messages": [{"role": "user", "content": prompt}]} | body
+
+
+def check_depth(value: Any) -> None:
+    """Refuse JSON that was read here, but might fail to be written or read again deeper in the stack."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        if not (nests := [each for each in level if isinstance(each, dict | list)]):
+            return
+        level = [each for nest in nests for each in (nest.values() if isinstance(nest, dict) else nest)]
+    raise InvalidRequest(f"its JSON is nested too deeply, with more than {MAX_DEPTH} levels")
 
 
 def _custom_id(value: Any) -> str | None:

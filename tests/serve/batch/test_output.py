@@ -101,10 +101,21 @@ def test_answers_to_other_requests_stop_the_job_and_stay(job, flags, finished, r
         '{"id":"vllm-1","custom_id":"a","response":{"status_code":400,"body":{}},"error":null}\n',
         "{ours}a note at the end",
         '{"id":"infire-\n{ours}',
+        '{ours}{"my": "note at the end"}',
     ],
 )
 def test_a_file_that_is_not_ours_is_left_as_it_is(job, flags, finished, content):
     job.output.write_bytes(before := content.encode().replace(b"{ours}", finished))
+    assert "was not written by `infire batch`" in job.run(*flags, status=1)
+    assert job.output.read_bytes() == before
+
+
+@pytest.mark.parametrize("newline", [b"\r", b"", b" "])
+@pytest.mark.parametrize("cut", [0, 50])
+def test_answers_that_have_lost_their_line_ends_are_not_taken_for_one_torn_line(
+    job, flags, finished, newline, cut
+):
+    job.output.write_bytes(before := finished[:100] + finished[100 + cut :].replace(b"\n", newline))
     assert "was not written by `infire batch`" in job.run(*flags, status=1)
     assert job.output.read_bytes() == before
 
