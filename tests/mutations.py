@@ -151,26 +151,33 @@ def fuzz(mutate, read, errors, rounds, spare_bytes=2**20, bytes_per_byte=100):
     def hangs(*_):
         raise TimeoutError("it hangs")
 
+    def attempt(seed, given):
+        """Whether its memory was in proportion."""
+        signal.setitimer(signal.ITIMER_PROF, HANG_SECONDS)
+        tracemalloc.start()
+        try:
+            read(given)
+            outcomes["read"] += 1
+        except errors:
+            outcomes["refused"] += 1
+        except Exception as error:
+            kind = (type(error), *traceback.extract_tb(error.__traceback__)[-1][:2])
+            faults.setdefault(kind, f"seed {seed}: {traceback.format_exc(-4)[:1500]}")
+        finally:
+            peak = tracemalloc.get_traced_memory()[1]
+            tracemalloc.stop()
+            signal.setitimer(signal.ITIMER_PROF, 0)
+        return peak <= spare_bytes + bytes_per_byte * len(given)
+
     outcomes, faults, handler = collections.Counter(), {}, signal.signal(signal.SIGPROF, hangs)
     try:
         for seed in range(rounds * LONGER):
             given = mutate(random.Random(seed))
-            signal.setitimer(signal.ITIMER_PROF, HANG_SECONDS)
-            tracemalloc.start()
-            try:
-                read(given)
-                outcomes["read"] += 1
-            except errors:
-                outcomes["refused"] += 1
-            except Exception as error:
-                kind = (type(error), *traceback.extract_tb(error.__traceback__)[-1][:2])
-                faults.setdefault(kind, f"seed {seed}: {traceback.format_exc(-4)[:1500]}")
-            finally:
-                peak = tracemalloc.get_traced_memory()[1]
-                tracemalloc.stop()
-                signal.setitimer(signal.ITIMER_PROF, 0)
-            if peak > spare_bytes + bytes_per_byte * len(given):
-                faults.setdefault("memory", f"seed {seed}: {len(given):,} bytes of input took {peak:,}")
+            # A second try, since now and then Python rebuilds its own table of interned strings.
+            if not attempt(seed, given) and not attempt(seed, given):
+                faults.setdefault(
+                    "memory", f"seed {seed}: {len(given):,} bytes of input took too much memory"
+                )
     finally:
         signal.signal(signal.SIGPROF, handler)
     assert not faults, "\n".join(faults.values())
