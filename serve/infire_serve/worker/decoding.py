@@ -31,10 +31,13 @@ class Decoding:
         request = self._request
         handle = supervisor.track(request, self._on_event, lambda sink: engine.submit(request, sink, self))
         listening = asyncio.create_task(self._listen(handle))
+        if request.sampling.n > 1:
+            self._intake.last_pages.open(self)
         try:
             while await self._write_reports():
                 pass
         finally:
+            self._intake.last_pages.close(self)
             handle.cancel()
             listening.cancel()
 
@@ -72,7 +75,7 @@ class Decoding:
     def load(self, job: PrefillJob) -> Transfer:
         """Ask the router for a prefill worker's KV. This makes the call the request's `KVConnector`."""
         number = next(self._numbers)
-        self._transfers[number] = transfer = RemoteTransfer(job, number, self._intake, self._post)
+        self._transfers[number] = transfer = RemoteTransfer(job, number, self._intake, self._post, self)
         return transfer
 
     def _on_event(self, event: TokenEvent | Exception) -> None:

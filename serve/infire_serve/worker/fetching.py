@@ -22,6 +22,7 @@ from infire_jax.rpc import worker_pb2 as pb
 from infire_serve.event_loop import call_on
 from infire_serve.rpc.statuses import Context
 from infire_serve.worker import parts
+from infire_serve.worker.last_pages import LastPage, LastPages
 from infire_serve.worker.packing import BlockPacker, block_bytes
 from infire_serve.worker.sources import Sources
 from infire_serve.worker.traffic import Traffic
@@ -43,6 +44,7 @@ class Intake:
     waiting: "weakref.WeakValueDictionary[str, RemoteTransfer]" = dataclasses.field(
         default_factory=weakref.WeakValueDictionary
     )
+    last_pages: LastPages = dataclasses.field(default_factory=LastPages)
 
 
 class Supply:
@@ -70,12 +72,21 @@ class Supply:
 
 
 class RemoteTransfer:
-    """A `Transfer` from a prefill worker. It tries for as long as the router offers sources."""
+    """A `Transfer` from a prefill worker. It tries for as long as the router offers sources.
+
+    `request` names its request in `intake.last_pages`.
+    """
 
     def __init__(
-        self, job: PrefillJob, number: int, intake: Intake, report: Callable[[pb.DecodeReport], None]
+        self,
+        job: PrefillJob,
+        number: int,
+        intake: Intake,
+        report: Callable[[pb.DecodeReport], None],
+        request: object,
     ) -> None:
         self._job, self._number, self._intake, self._report = job, number, intake, report
+        self._request = request
         self._offers: queue.SimpleQueue[str | Supply | None] = queue.SimpleQueue()
         self._call: Any = None
         self._cancelled = False
@@ -92,6 +103,10 @@ class RemoteTransfer:
             call.cancel()
 
     def __iter__(self) -> Iterator[KVBlock | Prefilled]:
+        if page := self._intake.last_pages.find(self._request, self._job):
+            yield BlockPacker(self._intake.layout).unpack(page.block)
+            yield page.prefilled
+            return
         failure = ""
         try:
             while source := self._ask(failure):
@@ -129,16 +144,21 @@ class RemoteTransfer:
         """Yield a call's blocks. Each moves the job's start, so another source sends only the rest."""
         layout, length = self._intake.layout, len(self._job.token_ids)
         packer, self._call = BlockPacker(layout), call
+        job, message = self._job, None
+        within_a_page = length - 1 - job.start < layout.page_size and job.prompt_logprobs is None
         most_bytes = 2 * block_bytes(layout) + SCORE_BYTES * length
         try:
             if self._cancelled:  # `cancel` may have looked before there was a call
                 call.cancel()
             for response in parts.joined(call, most_bytes):
                 if response.HasField("prefilled") and self._job.start == length - 1:
-                    return worker_wire.unpack_prefilled(response.prefilled)
+                    prefilled = worker_wire.unpack_prefilled(response.prefilled)
+                    if within_a_page and message is not None:
+                        self._intake.last_pages.keep(self._request, LastPage(job, message, prefilled))
+                    return prefilled
                 if not response.HasField("block") or response.block.start != self._job.start:
                     break
-                block = packer.unpack(response.block)
+                block = packer.unpack(message := response.block)
                 self._intake.traffic.count(response.block)
                 self._job = dataclasses.replace(self._job, start=block.stop)
                 yield block
