@@ -1,10 +1,12 @@
 """One call to a decode worker, and the prefill workers that it uses. It runs on the router's event loop."""
 
 import asyncio
+import contextlib
 import dataclasses
 import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
+from typing import Any
 
 import grpc
 
@@ -72,7 +74,8 @@ class DecodeAttempt:
     async def run(self, on_event: Callable[[TokenEvent], None]) -> None:
         """Run until the samples have ended. Raises `Lost`, or an `InfireError` that ends the request."""
         self._task, metadata = asyncio.current_task(), self._registry.credentials.metadata
-        call = self._registry.stub(self.worker).Decode(self._each_command(), metadata=metadata)
+        call = self._registry.stub(self.worker).Decode(metadata=metadata)  # type: ignore[call-arg]
+        writing = asyncio.create_task(self._write_commands(call))
         try:
             while self._lengths and isinstance(report := await call.read(), pb.DecodeReport):
                 self._take(report, on_event)
@@ -81,6 +84,7 @@ class DecodeAttempt:
                 raise _meaning(error) from None
         finally:
             call.cancel()
+            writing.cancel()
         if self._lengths:
             raise Lost("it ended the call early")
 
@@ -105,9 +109,12 @@ class DecodeAttempt:
             self._release(number)
         self._commands.put_nowait(None)
 
-    async def _each_command(self) -> AsyncIterator[pb.DecodeOrder]:
-        while (command := await self._commands.get()) is not None:
-            yield command
+    async def _write_commands(self, call: Any) -> None:
+        """Write the commands. Given an iterator of them, gRPC would format a traceback for every call."""
+        with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # which `run` sees too
+            while (command := await self._commands.get()) is not None:
+                await call.write(command)
+            await call.done_writing()
 
     def _take(self, report: pb.DecodeReport, on_event: Callable[[TokenEvent], None]) -> None:
         for message in report.events:

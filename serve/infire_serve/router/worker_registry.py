@@ -27,6 +27,7 @@ POLL_SECONDS = 0.5
 ANSWER_SECONDS = (links.WORKER_PING_MS + links.WORKER_PATIENCE_MS) / 1000
 FILES_SECONDS = 120.0
 STATUS_SECONDS = 2.0
+COUNTERS = ("preemptions", "compilations", "kv_bytes")
 
 
 class WorkerRegistry:
@@ -50,14 +51,15 @@ class WorkerRegistry:
         self._described: dict[Member, pb.Description] = {}
         self._asked: set[Member] = set()
         self._first: str | None = None
-        self._statuses: dict[str, tuple[Member, pb.StatusResponse]] = {}  # by instance
+        self._statuses: dict[Member, pb.StatusResponse] = {}  # the latest, of the present process
+        self._earlier: dict[Member, pb.StatusResponse] = {}  # the counters of those before it, summed
 
     @property
     def failure(self) -> Unavailable | None:
         return self.decode.failure or self.prefill.failure
 
     def stub(self, member: Member) -> "worker_pb2_grpc.WorkerAsyncStub":
-        return worker_pb2_grpc.WorkerStub(self.channels[member])
+        return self._stubs[member]
 
     async def follow(self, folder: Path, on_silence: Callable[[Member, float], None]) -> None:
         """Poll the workers until cancelled. The model's text files are put into `folder`.
@@ -69,22 +71,29 @@ class WorkerRegistry:
         self.channels = {
             member: links.async_worker_channel(member.address, self.credentials) for member, _ in members
         }
+        self._stubs = {member: worker_pb2_grpc.WorkerStub(each) for member, each in self.channels.items()}
         await asyncio.gather(*(self._follow(member, role) for member, role in members))
 
     async def statuses(self) -> list[tuple[Member, pb.StatusResponse, bool]]:
-        """The latest status of every process so far, so that sums never fall, and whether it is fresh."""
+        """The workers' latest statuses, and whether each is fresh. Ended ones stay, so sums never fall."""
 
-        async def ask(member: Member) -> str | None:
+        async def ask(member: Member) -> Member | None:
             with contextlib.suppress(grpc.aio.AioRpcError):
                 status = await self.stub(member).Status(
                     pb.StatusRequest(), timeout=STATUS_SECONDS, metadata=self.credentials.metadata
                 )
-                self._statuses[status.instance] = member, status
-                return status.instance
+                last = self._statuses.get(member, status)
+                if last.instance != status.instance:
+                    earlier = self._earlier.setdefault(member, pb.StatusResponse())
+                    for name in COUNTERS:
+                        setattr(earlier, name, getattr(earlier, name) + getattr(last, name))
+                self._statuses[member] = status
+                return member
             return None
 
         fresh = await asyncio.gather(*(ask(member) for member in self.channels if not member.problem))
-        return [(*known, instance in fresh) for instance, known in self._statuses.items()]
+        latest = [(member, status, member in fresh) for member, status in self._statuses.items()]
+        return latest + [(member, status, False) for member, status in self._earlier.items()]
 
     async def close(self) -> None:
         for channel in self.channels.values():

@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import AsyncIterator
-from typing import Any, cast
+from collections.abc import AsyncIterator, Callable
+from typing import Any, TypeVar, cast
 
 from infire_jax.engine.engine import Engine
 from infire_jax.errors import ConfigError, InvalidRequest, Unavailable
@@ -23,6 +23,15 @@ from infire_serve.worker.fetching import Intake, Supply
 from infire_serve.worker.sending import Sending
 from infire_serve.worker.sources import Sources
 from infire_serve.worker.traffic import Traffic
+
+INLINE_BYTES = 2048  # to check such a message costs less than to pass it to a thread
+
+_Value = TypeVar("_Value")
+
+
+async def _run(slow: bool, function: Callable[..., _Value], *arguments: Any) -> _Value:
+    """Call a function, on a thread if it is slow. A small request thus waits for no other's grammar."""
+    return await asyncio.to_thread(function, *arguments) if slow else function(*arguments)
 
 
 class _Loaded:
@@ -95,14 +104,16 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             if not isinstance(first, pb.DecodeOrder) or not first.HasField("request"):
                 raise InvalidRequest("a call begins with its request")
             loaded.check_caller("decode", first.request.identity, "the router's other workers")
-            request = await asyncio.to_thread(worker_wire.unpack_request, first.request, loaded.validator)
+            slow = bool(first.request.grammar) or first.ByteSize() > INLINE_BYTES
+            request = await _run(slow, worker_wire.unpack_request, first.request, loaded.validator)
             await Decoding(request, context, loaded.intake).run(loaded.engine, loaded.supervisor)
 
     async def Prefill(self, request: pb.PrefillRequest, context: Context) -> None:  # type: ignore[override]
         async with statuses(context), self._place() as loaded:
             loaded.check_caller("prefill", request.identity, "the decode worker")
             layout, link = loaded.engine.kv_layout, self._links.to(context.peer())
-            job = await asyncio.to_thread(worker_wire.unpack_job, request, loaded.validator, layout.page_size)
+            slow = request.ByteSize() > INLINE_BYTES
+            job = await _run(slow, worker_wire.unpack_job, request, loaded.validator, layout.page_size)
             await Sending(loaded.engine, job, link, loaded.traffic).run(loaded.supervisor, context)
 
     async def Supply(self, responses: Any, context: Context) -> pb.Supplied:

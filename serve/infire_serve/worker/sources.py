@@ -20,6 +20,9 @@ class _Connection:
     channel: grpc.Channel
     users: int = 0
 
+    def __post_init__(self) -> None:
+        self.stub = worker_pb2_grpc.WorkerStub(self.channel)
+
 
 class Sources:
     """The connections to the allowed prefill workers. Safe from any thread."""
@@ -46,8 +49,7 @@ class Sources:
             connection.users += 1
         failed = False
         try:
-            stub = worker_pb2_grpc.WorkerStub(connection.channel)
-            yield stub.Prefill(job, metadata=self._credentials.metadata)
+            yield connection.stub.Prefill(job, metadata=self._credentials.metadata)
         except grpc.RpcError as error:
             failed = error.code() != grpc.StatusCode.CANCELLED
             raise
