@@ -20,6 +20,7 @@ from infire_sharding import Partition
 # The most on a large card of Hopper's generation or a later one, and on any other. vLLM's server has these.
 LARGE_CARD, SEQUENCES_ON_LARGE, SEQUENCES_ON_OTHERS = 70 * GIB, 1024, 256
 TOKENS_A_SEQUENCE = LEAST_BATCHED_TOKENS // LEAST_SEQUENCES
+PAGE_TOKENS = 64  # with the kernels
 LEAST_STEPS_A_POOL = 8  # a sliding window holds a step's tokens besides its own
 
 
@@ -70,8 +71,9 @@ def usual_sequences(model: ModelConfig, gpu: Gpu) -> int:
 def temporaries(model: ModelConfig, sequences: int, tokens: int) -> int:
     """A generous estimate of the largest step's bytes on one device. Sharding only lessens them.
 
-    The logits of two steps are alive at once. Beside them runs either the sampler or a prefill step, whose
-    widest matmul has its operand and sums, attention its tiles, and an expanded matrix its scratch.
+    The logits of two steps are alive at once, and two copies of the page tables. Beside them runs either the
+    sampler or a prefill step, with its widest matmul's operand and sums, attention's tiles, and the scratch
+    of an expanded matrix.
     """
     blocks = Decoder(model, Partition()).blocks
     widths = [sum(stored.local_shape) for stored in instances(Stored, blocks)] + [
@@ -79,4 +81,5 @@ def temporaries(model: ModelConfig, sequences: int, tokens: int) -> int:
     ]
     logits = 4 * sequences * model.vocab_size
     prefill = 6 * tokens * max(widths) + sequences * MIB // 2 + 256 * MIB
-    return 2 * logits + max(4 * logits, prefill)
+    tables = 4 * sequences * model.context // PAGE_TOKENS
+    return 2 * (logits + tables) + max(4 * logits, prefill)

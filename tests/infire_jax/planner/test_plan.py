@@ -19,6 +19,7 @@ from tests.full_size import KIMI, SCOUT, changed
 
 EXAMPLES = Path(__file__).parents[3] / "examples" / "sharding"
 GIB = 2**30
+FEW = {"max_num_seqs": 32, "max_num_batched_tokens": 2048}  # whose page tables are small even for Scout
 
 
 @pytest.fixture
@@ -84,16 +85,16 @@ def test_what_does_not_fit_says_by_how_much_and_what_would(planned):
 @pytest.mark.h100
 @pytest.mark.pallas
 @pytest.mark.parametrize(
-    ("config", "hardware", "example"),
+    ("config", "hardware", "sizes"),
     [
-        (changed(SCOUT, num_hidden_layers=2, no_rope_layers=[1, 0]), "2xH200", {"tensor_parallel_size": 2}),
-        (changed(KIMI, num_hidden_layers=2, first_k_dense_replace=0), "2xH100", {"tensor_parallel_size": 2}),
+        (changed(SCOUT, num_hidden_layers=2, no_rope_layers=[1, 0]), "2xH200", FEW),
+        (changed(KIMI, num_hidden_layers=2, first_k_dense_replace=0), "2xH100", {}),
     ],
     ids=["Scout", "Kimi"],
 )
-def test_layers_of_full_width_compile_within_the_reserve_and_as_estimated(planned, config, hardware, example):
+def test_layers_of_full_width_compile_within_the_reserve_and_as_estimated(planned, config, hardware, sizes):
     """A layer's temporaries are free again before the next, so two show what all would."""
-    result = planned(config, hardware, compile=True, **example)
+    result = planned(config, hardware, compile=True, tensor_parallel_size=2, **sizes)
     (stage,), programs = result["stages"], {each["program"]: each for each in result["compiled"]["programs"]}
     assert result["fits"] and result["max_model_len"] >= 260_000 + 2048
     assert (programs["prefill"]["tokens"], programs["decode"]["tokens"]) == (

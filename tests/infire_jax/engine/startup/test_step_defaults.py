@@ -34,6 +34,7 @@ def sizes(model, gpu, role="both", **options):
         (LLAMA_8B, Gpu(48 * GIB), (256, 2048)),
         (LLAMA_8B, L4, (256, 2048)),
         (LLAMA_8B | {"vocab_size": 262_144}, L4, (128, 1024)),
+        (LLAMA_8B | {"max_position_embeddings": 10_485_760}, H100, (512, 4096)),
         (SCOUT, H200, (1024, 8192)),
         (KIMI, H100, (512, 4096)),
     ],
