@@ -78,7 +78,7 @@ class Score:
     top: tuple[tuple[int, float], ...] = ()  # the likeliest tokens, likeliest first
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True)  # never changed, but a frozen one takes five times as long to make
 class TokenEvent:
     """One step of one sample. A stop id is reported like any token, with the reason "stop".
 
@@ -193,7 +193,7 @@ class TokenEngine(Protocol):
     def stats(self) -> EngineStats: ...
 
     def warm_up(self) -> None:
-        """Compile every program now, so that no request waits for the compiler."""
+        """Compile and run every program now, so that no request is the first to."""
 
     def close(self) -> None:
         """Fail open requests with `Unavailable`, and release the devices' memory."""

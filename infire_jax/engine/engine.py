@@ -15,6 +15,7 @@ from infire_jax.engine.loop import Loop
 from infire_jax.engine.startup.start import start
 from infire_jax.errors import InvalidRequest
 from infire_jax.runner.model_runner import ModelRunner
+from infire_jax.runner.warm_up import warm_up
 from infire_jax.scheduler.pages import PageAllocator
 from infire_jax.scheduler.scheduler import Limits, Scheduler
 from infire_jax.speculation.draft_model import DraftModel
@@ -97,8 +98,7 @@ class Engine:
 
     def warm_up(self) -> None:
         for runner in self.runners.values():
-            runner.warm_up()
-        self._hosts.gather("compiled")
+            warm_up(runner)
 
     def close(self) -> None:
         self._stop()
@@ -108,8 +108,7 @@ def follow(config: EngineConfig, hosts: Hosts) -> None:
     """Load this host's shards, and run rank 0's steps until it stops. Every other rank calls this."""
     with contextlib.suppress(Dismissed):
         (runner,), *_ = start(config, "both", hosts)
-        runner.warm_up()
-        hosts.gather("compiled")
+        warm_up(runner)
         logger.info("ready: host %d follows host 0", hosts.rank)
         while True:
             runner.launch(hosts.receive(0, "step"))

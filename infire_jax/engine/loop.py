@@ -172,27 +172,24 @@ class Loop:
         return self._scheduler.plan(steps)
 
     def _read_step(self, pending: PendingStep) -> None:
-        results = list(pending.read())
+        tokens = pending.read()
         if self._speculator and pending.step.decode:
-            accepted = [len(tokens) - 1 for _, tokens in results]
-            self._speculator.learn(pending.step, accepted, pending.output.seconds * len(self._runner.ranks))
-        for chunk, tokens in results:
-            for place, (token, score) in enumerate(tokens):
-                if chunk.sequence.ended:  # it stopped or was cancelled after this step was launched
-                    break
-                if place:
-                    self._scheduler.accept_draft(chunk.sequence)
-                self._give(chunk.sequence, token, score)
-
-    def _give(self, sequence: Sequence, token: int, score: Score | None) -> None:
-        try:
-            event = self._advance(sequence, token, score)
-        except InfireError as error:
-            self._fail(sequence, error)
-            return
-        if event.finish_reason:
-            self._scheduler.remove(sequence)
-        self._deliver(sequence, event)
+            seconds = pending.output.seconds * len(self._runner.ranks)
+            self._speculator.learn(pending.step, pending.accepted_drafts(), seconds)
+        for sequence, token, score, drafted in tokens:
+            if sequence.ended:  # it stopped or was cancelled after this step was launched
+                continue
+            if drafted:
+                self._scheduler.accept_draft(sequence)
+            try:
+                plain = sequence.plain and token != BROKEN
+                event = sequence.advance(token, None) if plain else self._advance(sequence, token, score)
+            except InfireError as error:
+                self._fail(sequence, error)
+                continue
+            if event.finish_reason:
+                self._scheduler.remove(sequence)
+            self._deliver(sequence, event)
 
     def _advance(self, sequence: Sequence, token: int, score: Score | None) -> TokenEvent:
         if token == BROKEN:

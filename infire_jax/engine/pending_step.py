@@ -1,18 +1,19 @@
 """`PendingStep`: a step that has been launched, in two halves, and is read later."""
 
+import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from infire_jax.contracts.engine import Score
-from infire_jax.runner.inputs import ids_of, padded
+from infire_jax.runner.inputs import padded
 from infire_jax.runner.masks import Masks
 from infire_jax.runner.model_runner import ModelRunner
 from infire_jax.runner.penalties import Penalties
 from infire_jax.runner.step_data import Scores, StepOutput
-from infire_jax.scheduler.scheduler import Chunk, Step
+from infire_jax.scheduler.scheduler import Step
 from infire_jax.scheduler.sequence import Row, Sequence
 
 
@@ -20,34 +21,36 @@ class PendingStep:
     def __init__(self, runner: ModelRunner, step: Step, oldest: "PendingStep | None") -> None:
         """Launch the forward pass. It may feed on the tokens of the oldest step before they are read."""
         self.runner, self.step = runner, step
-        self.finals = [chunk for chunk in step.chunks if chunk.final]
-        self._rows: list[Row] = []
-        self._first_rows: dict[Sequence, int] = {}
-        for chunk in self.finals:
-            self._first_rows[chunk.sequence] = len(self._rows)
-            self._rows += [Row(chunk.sequence, chunk.drafts[:end]) for end in range(1 + len(chunk.drafts))]
+        self._finals = step.chunks if step.decode else [chunk for chunk in step.chunks if chunk.final]
         self._scored: list[tuple[Sequence, ...]] = []
-        ids = ids_of(runner.buckets, step, oldest._first_rows if oldest else {})
-        self.feeds_on_oldest, feeds_on = min(ids.tolist()) < 0, None
-        if oldest and self.feeds_on_oldest:
-            if runner.feeds_itself:
-                feeds_on = oldest.step.number
-            else:
-                assert oldest.output.tokens is not None
-                ids[ids < 0] = np.maximum(oldest.output.tokens[~ids[ids < 0]], 0)
-        runner.forward(step, ids, feeds_on)
+        inputs = runner.pack(
+            step, oldest._first_rows if oldest else {}, oldest.step.number if oldest else None
+        )
+        self._has_drafts = inputs.rows > len(self._finals)
+        rows: Iterable[int] = range(inputs.rows)
+        if self._has_drafts:
+            rows = itertools.accumulate((1 + len(chunk.drafts) for chunk in self._finals[:-1]), initial=0)
+        self._first_rows: dict[Sequence, int] = dict(
+            zip([chunk.sequence for chunk in self._finals], rows, strict=True)
+        )
+        self.feeds_on_oldest = inputs.feeds_on is not None
+        if oldest and self.feeds_on_oldest and not runner.feeds_itself:
+            assert oldest.output.tokens is not None
+            ids = runner.buckets.parts(inputs.upload, inputs.size, inputs.decode).ids
+            ids[ids < 0] = np.maximum(oldest.output.tokens[~ids[ids < 0]], 0)
+            inputs = dataclasses.replace(inputs, feeds_on=None)
+        runner.launch(inputs)
 
     def sample(self, penalties: Penalties, masks: Masks) -> None:
         """Launch the sampler, once the earlier tokens of this step's sequences have been read."""
-        ends = list(itertools.accumulate(len(chunk.positions) for chunk in self.step.chunks))
-        places = (
-            place
-            for end, chunk in zip(ends, self.step.chunks, strict=True)
-            if chunk.final
-            for place in range(end - 1 - len(chunk.drafts), end)
-        )
-        rows, scored = dict(zip(places, self._rows, strict=True)), list(self._prompt_blocks(ends))
-        logprobs = any(chunk.sequence.sampling.logprobs is not None for chunk in self.finals)
+        rows = {
+            self._first_rows[chunk.sequence] + end: Row(chunk.sequence, chunk.drafts[:end])
+            for chunk in self._finals
+            if not chunk.sequence.plain
+            for end in range(1 + len(chunk.drafts))
+        }
+        logprobs = any(row.sequence.sampling.logprobs is not None for row in rows.values())
+        scored = [] if self.step.decode else list(self._prompt_blocks())
         self.runner.sample(rows, penalties, masks, scored, logprobs)
 
     @functools.cached_property
@@ -55,29 +58,43 @@ class PendingStep:
         """The step's output, once it is there. Only the oldest step may ask."""
         return self.runner.read()
 
-    def read(self) -> Iterator[tuple[Chunk, list[tuple[int, Score | None]]]]:
-        """Wait for the step, and yield the new tokens of each chunk that got any.
-
-        A draft's row counts only if the row before it yielded that very draft. Every token is thus the one
-        that a step without drafts would have drawn.
-        """
+    def read(self) -> Iterable[tuple[Sequence, int, Score | None, bool]]:
+        """Wait for the step, and give each new token with its score, and whether it follows a draft."""
         output = self.output
         for sequences, scores in zip(self._scored, output.prompt_scores, strict=True):
             for row, sequence in enumerate(sequences):
                 sequence.prompt_scores.append(score_of(scores, row, sequence.sampling.prompt_logprobs or 0))
         tokens = [] if output.tokens is None else output.tokens.tolist()
-        for chunk in self.finals:
-            first = last = self._first_rows[chunk.sequence]
-            while last - first < len(chunk.drafts) and tokens[last] == chunk.drafts[last - first]:
-                last += 1
-            yield chunk, [(tokens[row], self._score(row)) for row in range(first, last + 1)]
+        if output.scores is None and not self._has_drafts:
+            return zip(self._first_rows, tokens, itertools.repeat(None), itertools.repeat(False))
+        return [
+            (sequence, tokens[row], self._score(sequence, row), row > first)
+            for (sequence, first), accepted in zip(
+                self._first_rows.items(), self.accepted_drafts(), strict=True
+            )
+            for row in range(first, first + accepted + 1)
+        ]
 
-    def _score(self, row: int) -> Score | None:
-        top, scores = self._rows[row].sequence.sampling.logprobs, self.output.scores
+    def accepted_drafts(self) -> list[int]:
+        """For each chunk that yields a token, how many of its drafts were right.
+
+        A draft's row counts only if the row before it yielded that very draft. Every token is thus the one
+        that a step without drafts would have drawn.
+        """
+        accepted, tokens = [0] * len(self._finals), self.output.tokens
+        if self._has_drafts and tokens is not None:
+            for at, (chunk, first) in enumerate(zip(self._finals, self._first_rows.values(), strict=True)):
+                right = tokens[first : first + len(chunk.drafts)] == chunk.drafts
+                accepted[at] = sum(itertools.takewhile(bool, right.tolist()))
+        return accepted
+
+    def _score(self, sequence: Sequence, row: int) -> Score | None:
+        top, scores = sequence.sampling.logprobs, self.output.scores
         return None if top is None or scores is None else score_of(scores, row, top)
 
-    def _prompt_blocks(self, ends: list[int]) -> Iterator[tuple[list[int], np.ndarray]]:
+    def _prompt_blocks(self) -> Iterator[tuple[list[int], np.ndarray]]:
         """The prompt rows to score, in blocks of a decode step's size: a whole chunk's logits never exist."""
+        ends = itertools.accumulate(len(chunk.positions) for chunk in self.step.chunks)
         entries = [
             (chunk.sequence, end - chunk.positions.stop + position, chunk.sequence.tokens[position + 1])
             for end, chunk in zip(ends, self.step.chunks, strict=True)

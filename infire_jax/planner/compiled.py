@@ -8,7 +8,7 @@ from infire_jax.loading import bytes_of
 from infire_jax.planner.estimate import Estimate
 from infire_jax.planner.hardware import CARDS, CARDS_A_HOST
 from infire_jax.progress import progress
-from infire_jax.runner.inputs import Buckets, blank_forward
+from infire_jax.runner.inputs import Buckets
 from infire_jax.runner.programs import Name, Programs
 from infire_sharding import MeshSpec, stage_meshes
 from unweight import hopper
@@ -60,12 +60,11 @@ def analyse(estimate: Estimate, card: str) -> list[Analysis]:
         stage, programs, name, size = job
         memory = programs.lower(name, size).compile().memory_analysis()
         assert memory is not None
-        inputs = memory.argument_size_in_bytes
-        if name != "sample":
-            inputs = (
-                bytes_of(blank_forward(buckets, size, name == "decode"))
-                + 4 * size * subject.model.hidden_size
-            )
+        if name == "sample":
+            inputs = memory.argument_size_in_bytes + bytes_of(programs.table)
+        else:
+            upload, _ = buckets.blank_upload(size, name == "decode")
+            inputs = bytes_of((upload, programs.table, programs.hidden_states(size)))
         outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes  # a pool that is copied shows here
         return Analysis(
             stage, name, size, memory.argument_size_in_bytes, inputs + memory.temp_size_in_bytes + outputs

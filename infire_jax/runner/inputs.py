@@ -1,26 +1,35 @@
-"""A step's inputs for the devices: arrays in a few fixed sizes, so that few programs serve."""
+"""The sizes of a step's inputs. They are few and fixed, so that few programs serve."""
 
 import dataclasses
 import functools
-import hashlib
-import math
-import mmap
-import struct
+import itertools
 from collections import abc
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from infire_jax.contracts.kv_transfer import BLOCK_TOKENS
-from infire_jax.kernels.attention.paged import NULL_PAGE, Batch
+from infire_jax.kernels.attention.paged import NULL_PAGE
 from infire_jax.scheduler.cache_groups import CacheGroups
-from infire_jax.scheduler.scheduler import LEAST_PREFILL, Step
-from infire_jax.scheduler.sequence import Row, Sequence
+from infire_jax.scheduler.scheduler import LEAST_PREFILL
 
 CERTAINTY = 1 << 30  # a probability of 1, in the sampler's whole numbers
 PADDING = 2**31 - 1  # an id outside any vocabulary, which is embedded as zeros; kernels may skip such rows
-MAPPED_BYTES = 1 << 18  # from which a page table costs more to clear and copy than to map
+SETTINGS = 4  # the words that begin a sequence's record: temperature, top-k, top-p and min-p
+CACHED_PAGES = 256  # of a prefix that a prefill step's own upload has room for
+
+
+class Upload(NamedTuple):
+    """The parts of the one int32 array that a step sends to the devices. Spare places are 0 or PADDING."""
+
+    ids: Any  # of each token; `~row` stands for that row of an earlier step's tokens
+    positions: Any
+    ends: Any  # of each sequence's tokens; in decode each token is a sequence of its own
+    records: Any  # of each sequence, in the sequence table
+    picks: Any  # in prefill, the tokens that yield a row of logits; in decode all do
+    uniform: Any  # the float32 bits of each row's random number
+    places: Any  # the words of the sequence table that change,
+    values: Any  # and what they become
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,15 +49,32 @@ class Buckets:
         """The sizes of a prefill step."""
         return doublings(LEAST_PREFILL, self.batched_tokens)
 
+    @functools.cached_property
+    def columns(self) -> tuple[range, ...]:
+        """Where each page table lies in a sequence's record."""
+        widths = (self.groups.width(table, self.length) for table in range(len(self.groups.specs)))
+        bounds = itertools.accumulate(widths, initial=SETTINGS)
+        return tuple(itertools.starmap(range, itertools.pairwise(bounds)))
+
+    @property
+    def table_shape(self) -> tuple[int, int]:
+        """The sequence table's records and their words. Record 0 is padding's, and stays all zeros."""
+        return 1 + self.sequences, self.columns[-1].stop
+
     def for_rows(self, count: int) -> int:
         return next(size for size in self.rows if size >= count)
 
-    def widened(self, table: int, batch: Any) -> Batch:
-        """The batch with the page table that the programs take, which has room for the longest sequences."""
-        rows, width = batch.page_tables.shape
-        pages = untouched_zeros(len(batch.starts) - 1, self.groups.width(table, self.length))
-        pages[:rows, :width] = batch.page_tables
-        return Batch(batch.positions, batch.slots, batch.starts, pages, batch.decode)  # type: ignore[arg-type]
+    def for_step(self, count: int, decode: bool) -> int:
+        return next(size for size in (self.rows if decode else self.tokens) if size >= count)
+
+    def parts(self, upload: Any, size: int, decode: bool) -> Upload:
+        """An upload's parts, on the host or on a device."""
+        return Upload(*[upload[part] for part in self._uploads[size, decode][1]])
+
+    def blank_upload(self, size: int, decode: bool) -> tuple[np.ndarray, Upload]:
+        """A step of nothing but padding, and views of its parts."""
+        upload = self._uploads[size, decode][0].copy()
+        return upload, self.parts(upload, size, decode)
 
     def block(
         self, tables: abc.Sequence[abc.Sequence[int]] = (), start: int = 0, stop: int = 0
@@ -61,109 +87,35 @@ class Buckets:
             row[: len(held)] = held
         return block
 
+    @functools.cached_property
+    def _uploads(self) -> dict[tuple[int, bool], tuple[np.ndarray, list[slice]]]:
+        steps = [*((size, True) for size in self.rows), *((size, False) for size in self.tokens)]
+        return {step: self._lay_out(*step) for step in steps}
 
-def untouched_zeros(*shape: int) -> np.ndarray:
-    """Zeros that cost only what is written: the system clears them lazily, and the CPU reads in place."""
-    if (size := 4 * math.prod(shape)) < MAPPED_BYTES:
-        return np.zeros(shape, np.int32)
-    return np.ndarray(shape, np.int32, mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+    def _lay_out(self, size: int, decode: bool) -> tuple[np.ndarray, list[slice]]:
+        """A blank upload and its parts, with room for the pages and sequences that such a step can begin."""
+        sequences = min(size, self.sequences)
+        pages = size if decode else size // self.groups.page_size + 2 * sequences + CACHED_PAGES
+        changes = pages * len(self.groups.specs) + (0 if decode else SETTINGS * sequences)
+        lengths = Upload(
+            size, size, sequences, sequences, 0 if decode else sequences, sequences, changes, changes
+        )
+        fills = Upload(PADDING, 0, 0, 0, PADDING, 0, PADDING, 0)
+        bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+        return np.repeat(np.array(fills, np.int32), lengths), list(itertools.starmap(slice, bounds))
 
 
 def doublings(least: int, most: int) -> tuple[int, ...]:
     return (*(least << shift for shift in range(most.bit_length()) if least << shift < most), most)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class SamplingBatch:
-    """Each row's settings for the sampler."""
-
-    temperature: Any
-    top_k: Any  # 0 is off
-    top_p: Any  # of CERTAINTY
-    min_p: Any
-    uniform: Any  # in [0, 1)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class LogitAdjustments:
-    """Changes to single logits: a repetition penalty, and then a bias. No logit occurs twice."""
-
-    rows: Any
-    ids: Any
-    repetition: Any
-    bias: Any
-
-
-def blank_forward(buckets: Buckets, size: int, decode: bool) -> tuple[np.ndarray, list[Batch]]:
-    """A step of nothing but padding, as the programs take it."""
-    batches = batches_of(buckets, Step(0, decode, ()), size)
-    return padded([], size, PADDING), [buckets.widened(table, batch) for table, batch in enumerate(batches)]
-
-
-def ids_of(buckets: Buckets, step: Step, unread: abc.Mapping[Sequence, int]) -> np.ndarray:
-    """A step's token ids, padded to its program's size. The id `~row` is the `unread` token of that row."""
-    ids: list[int] = []
-    for chunk in step.chunks:
-        known = chunk.sequence.tokens[chunk.positions.start : chunk.positions.stop]
-        ids += [*known, *chunk.drafts] or [~unread[chunk.sequence]]
-    size = next(size for size in (buckets.rows if step.decode else buckets.tokens) if size >= len(ids))
-    return padded(ids, size, PADDING)
-
-
-def batches_of(buckets: Buckets, step: Step, size: int) -> list[Batch]:
-    """The places of a step's tokens on each page table."""
-    return [place(buckets, step, table, size) for table in range(len(buckets.groups.specs))]
-
-
-def place(buckets: Buckets, step: Step, table: int, size: int) -> Batch:
-    """A batch of NumPy arrays, with only the live part of its page table.
-
-    In decode each token is a sequence of its own, so drafts need no other program: they repeat a page table,
-    and a layer stores before it attends.
-    """
-    groups, page = buckets.groups, buckets.groups.page_size
-    positions: list[int] = []
-    slots: list[int] = []
-    starts, tables, relative = [0], [], groups.is_relative(table)
-    for chunk in step.chunks:
-        start, stop = chunk.positions.start, chunk.positions.stop
-        skipped = groups.span(table, start, stop).start if relative else 0
-        pages = chunk.sequence.pages[table][skipped : -(-stop // page)]
-        own = range(start - skipped * page, stop - skipped * page)
-        positions += own
-        slots += [pages[position // page] * page + position % page for position in own]
-        for length in [1] * len(own) if step.decode else [len(own)]:
-            starts.append(starts[-1] + length)
-            tables.append(pages)
-    live = np.zeros((len(tables), max(map(len, tables), default=0)), np.int32)
-    for row, pages in enumerate(tables):
-        live[row, : len(pages)] = pages
-    bounds = padded(starts, min(size, buckets.sequences) + 1, starts[-1])
-    return Batch(padded(positions, size), padded(slots, size), bounds, live, step.decode)  # type: ignore[arg-type]
-
-
 def padded(values: list[int], size: int, fill: int = 0) -> np.ndarray:
     return np.array(values + [fill] * (size - len(values)), np.int32)
 
 
-def sampling_batch_of(rows: abc.Sequence[Row], size: int) -> SamplingBatch:
-    temperature, min_p, uniform = np.zeros((3, size), np.float32)
-    top_k, top_p = np.zeros(size, np.int32), padded([], size, CERTAINTY)
-    for at, row in enumerate(rows):
-        sampling = row.sequence.sampling
-        if sampling.temperature > 0:
-            temperature[at], min_p[at] = sampling.temperature, sampling.min_p
-            top_k[at], top_p[at] = min(sampling.top_k, CERTAINTY), max(1, sampling.top_p * CERTAINTY)
-            uniform[at] = noise(row.sequence, row.position)
-    return SamplingBatch(temperature, top_k, top_p, min_p, uniform)
-
-
-def noise(sequence: Sequence, position: int) -> float:
-    """A row's uniform random number, from the seed, the sample's index and the position alone."""
-    digest = hashlib.blake2b(
-        struct.pack("<3Q", sequence.sampling.seed, sequence.request.first_index + sequence.index, position),
-        digest_size=4,
-    )
-    return min(int.from_bytes(digest.digest(), "little") / 2**32, 1 - 2**-24)
+def in_calls(changes: np.ndarray, size: int) -> abc.Iterator[np.ndarray]:
+    """Changes, one a column, in runs of a program's size. Spare columns are PADDING, which it drops."""
+    for start in range(0, changes.shape[1], size):
+        call = np.full((len(changes), size), PADDING, np.int32)
+        call[:, : changes.shape[1] - start] = changes[:, start : start + size]
+        yield call

@@ -19,10 +19,10 @@ class Masks:
     def __init__(self) -> None:
         self._trails: weakref.WeakKeyDictionary[Sequence, Trail] = weakref.WeakKeyDictionary()
 
-    def allowed(self, rows: abc.Sequence[Row], size: int) -> np.ndarray | None:
-        """A bit for each row and token, or None if every token is allowed in every row."""
+    def allowed(self, rows: abc.Mapping[int, Row]) -> np.ndarray | None:
+        """A bit for each token, in each row up to the last of these. None if every token is allowed."""
         masks = None
-        for at, (sequence, drafts) in enumerate(rows):
+        for at, (sequence, drafts) in rows.items():
             if sequence.request.grammar is None or sequence.ended:
                 continue
             try:
@@ -30,7 +30,7 @@ class Masks:
             except InvalidRequest:  # `advance` meets it again, where the request can be ended
                 continue
             if masks is None:
-                masks = np.full((size, len(mask)), 0xFF, np.uint8)
+                masks = np.full((max(rows) + 1, len(mask)), 0xFF, np.uint8)
             masks[at] = mask
         return masks
 

@@ -6,9 +6,7 @@ sends them the inputs and reads the outputs.
 
 import functools
 import time
-from collections import deque
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import abc, deque
 from typing import Any
 
 import jax
@@ -18,17 +16,16 @@ from jaxtyping import Array
 from infire_jax.contracts.engine import Span, StageReport
 from infire_jax.distributed.group import Hosts
 from infire_jax.errors import Unavailable
-from infire_jax.progress import progress
-from infire_jax.runner.inputs import PADDING, Buckets, batches_of, padded, sampling_batch_of
+from infire_jax.runner.inputs import PADDING, Buckets, in_calls, padded
 from infire_jax.runner.masks import Masks
-from infire_jax.runner.penalties import Penalties, blank_adjustments
-from infire_jax.runner.programs import Duty, Name
+from infire_jax.runner.penalties import Penalties
+from infire_jax.runner.programs import CHANGES, Duty, Forward, Name, adjust_changes
+from infire_jax.runner.sequence_table import SequenceTable
 from infire_jax.runner.stage import Stage
 from infire_jax.runner.step_data import SamplingInput, StepInput, StepOutput
 from infire_jax.runner.timeline import Timeline
 from infire_jax.scheduler.scheduler import Step
-from infire_jax.scheduler.sequence import Row
-from unweight.cgroups import cores
+from infire_jax.scheduler.sequence import Row, Sequence
 
 STUCK_SECONDS = 2.0  # to wait for a thread that may be in a collective with a lost host
 
@@ -42,9 +39,9 @@ class ModelRunner:
     def __init__(
         self,
         role: Duty,
-        stages: Mapping[int, Stage],
-        ranks: Sequence[Sequence[int]],
-        reports: Sequence[StageReport],
+        stages: abc.Mapping[int, Stage],
+        ranks: abc.Sequence[abc.Sequence[int]],
+        reports: abc.Sequence[StageReport],
         buckets: Buckets,
         pages: int,
         hosts: Hosts,
@@ -56,10 +53,11 @@ class ModelRunner:
         hosts.subscribe("span", self.timeline.add)
         self._last = len(ranks) - 1
         self._tokens: deque[tuple[int, Array]] = deque(maxlen=len(ranks) + 1)
-        self._unsampled: tuple[StepInput, float, Any, Array] | None = None
-        self._all_allowed: dict[int, Array] = {}
-        no_tokens = np.zeros(buckets.sequences, np.int32)
-        self._no_tokens = stages[0].receive(no_tokens) if 0 in stages else None
+        self._unsampled: tuple[StepInput, float, Any, Forward] | None = None
+        self._table = SequenceTable(buckets)
+        self.used = False  # the KV cache may hold something
+        self.warm = False  # every program has run
+        self.hung = False  # a stage's thread waits for a device that will not answer
 
     @property
     def platform(self) -> str:
@@ -70,41 +68,28 @@ class ModelRunner:
         """Whether tokens can go from the last stage to the first without being read."""
         return set(self.ranks[0]) <= set(self.ranks[-1])
 
-    def warm_up(self) -> None:
-        jobs = [
-            (stage.programs, key)
-            for stage in self.stages.values()
-            for key in stage.programs.needed(self.role)
-        ]
-        compilers = ThreadPoolExecutor(min(8, cores()), "infire-compile")
-        try:
-            with progress("compiling", len(jobs), "program") as bar:
-                for _ in compilers.map(lambda job: job[0].compiled(*job[1]), jobs):
-                    bar.update()
-        finally:
-            compilers.shutdown(cancel_futures=True)
-
-    def forward(self, step: Step, ids: np.ndarray, feeds_on: int | None = None) -> None:
-        """Launch a step's forward pass. The id `~row` takes that row of the tokens of the step `feeds_on`."""
-        self.launch(StepInput(step.number, ids, batches_of(self.buckets, step, len(ids)), feeds_on))
+    def pack(self, step: Step, unread: abc.Mapping[Sequence, int], feeds_on: int | None) -> StepInput:
+        """A step's first half, which must be launched next. `unread` has rows of the step `feeds_on`."""
+        return self._table.pack(step, unread, feeds_on)
 
     def sample(
         self,
-        rows: Mapping[int, Row],
+        rows: abc.Mapping[int, Row],
         penalties: Penalties,
         masks: Masks,
-        scored: Sequence[tuple[list[int], np.ndarray]] = (),
+        scored: abc.Sequence[tuple[list[int], np.ndarray]] = (),
         logprobs: bool = False,
     ) -> None:
-        """Launch the sampler for the step that was launched last. `rows` are by their place in that step."""
-        each, size = list(rows.values()), self.buckets.for_rows(len(rows))
-        changes, allowed = penalties.adjustments(each), masks.allowed(each, size)
-        self.launch(
-            SamplingInput(list(scored), list(rows), changes, sampling_batch_of(each, size), logprobs, allowed)
-        )
+        """Launch the sampler for the step that was launched last.
+
+        `rows` are by their place in its logits. Those with no penalty and no grammar may be left out.
+        """
+        changes, allowed = (penalties.changes(rows), masks.allowed(rows)) if rows else (None, None)
+        self.launch(SamplingInput(list(scored), logprobs, changes, allowed))
 
     def launch(self, inputs: StepInput | SamplingInput) -> None:
         """Run half a step on this host's stages. It waits only where other hosts are involved."""
+        self.used = True
         if self.hosts.rank == 0:
             self.hosts.broadcast("step", inputs)
         if isinstance(inputs, StepInput):
@@ -117,27 +102,28 @@ class ModelRunner:
         return self.hosts.receive(self.ranks[-1][0], "output")
 
     def extract(
-        self, tables: Sequence[Sequence[int]], start: int, stop: int, position: int
+        self, tables: abc.Sequence[abc.Sequence[int]], start: int, stop: int, position: int
     ) -> list[Array | None]:
         """A copy of a block of every layer, with each head once and on every device of its stage.
 
         A layer has None where the token at `position`, with which decode begins, sees none of the block.
         """
-        given = self.buckets.block(tables, start, stop), np.int32(stop - start)
+        pages = self.buckets.block(tables, start, stop)
         return [
             layer if spec.first_seen(position) < stop else None
             for stage in self.stages.values()
             for (spec, _), layer in zip(
-                stage.programs.blocks, stage.run("extract", 1, stage.pools, *given), strict=True
+                stage.programs.blocks, stage.extract(pages, stop - start), strict=True
             )
         ]
 
-    def stage(self, layers: Sequence[Any], stop: int, position: int) -> list[Array]:
+    def stage(self, layers: abc.Sequence[Any], stop: int, position: int) -> list[Array]:
         """Bring what `extract` gave onto these devices, and wait for it. Safe from any thread."""
         blocks = [(stage, *each) for stage in self.stages.values() for each in stage.programs.blocks]
         for (_, spec, _), layer in zip(blocks, layers, strict=True):
             if layer is None and spec.first_seen(position) < stop:
                 raise Unavailable(f"prefill left out a layer's KV before position {stop}")
+        # A layer's block that no token will see goes to the null page, so zeros can stand in for it.
         moved = [
             stage.blank(block)
             if layer is None
@@ -146,93 +132,94 @@ class ModelRunner:
         ]
         return jax.block_until_ready(moved)
 
-    def insert(self, tables: Sequence[Sequence[int]], start: int, stop: int, staged: Sequence[Array]) -> None:
-        layers, given = iter(staged), (self.buckets.block(tables, start, stop), np.int32(stop - start))
+    def insert(
+        self, tables: abc.Sequence[abc.Sequence[int]], start: int, stop: int, staged: abc.Sequence[Array]
+    ) -> None:
+        layers, pages, self.used = iter(staged), self.buckets.block(tables, start, stop), True
         for stage in self.stages.values():
-            own = [next(layers) for _ in stage.programs.blocks]
-            stage.pools = stage.run("insert", 1, stage.pools, *given, own)
+            stage.insert(pages, stop - start, [next(layers) for _ in stage.programs.blocks])
 
     def close(self) -> None:
         for stage in self.stages.values():
-            stage.close(STUCK_SECONDS if self.hosts.count > 1 else None)
+            stage.close(STUCK_SECONDS if self.hosts.count > 1 or self.hung else None)
         self.stages, self._unsampled = {}, None
 
     def _forward(self, inputs: StepInput) -> None:
-        name: Name = "decode" if inputs.batches[0].decode else "prefill"
-        x: Any = inputs.ids
-        batches = [self.buckets.widened(table, batch) for table, batch in enumerate(inputs.batches)]
+        name: Name = "decode" if inputs.decode else "prefill"
+        x: Any = None
         for index, stage in self.stages.items():
-            stage.compiled(name, len(inputs.ids))  # first, so that it does not count as work
-            tokens = None
+            stage.compiled(name, inputs.size)  # first, so that it does not count as work
+            for changes in () if inputs.overflow is None else in_calls(inputs.overflow, CHANGES):
+                stage.update(changes)
             if index == 0:
-                fed = inputs.feeds_on is not None
-                tokens = stage.receive(dict(self._tokens)[inputs.feeds_on or 0]) if fed else self._no_tokens
+                fed = inputs.feeds_on
+                x = stage.no_tokens if fed is None else stage.receive(dict(self._tokens)[fed])
             elif index - 1 in self.stages:
                 x = stage.receive(x)
             else:
                 x = stage.receive(self.hosts.receive(self.ranks[index - 1][0], f"hidden {index}"))
-            launched, given = time.perf_counter(), x if index else tokens
-            # The pools are donated: the old arrays are dead once this returns.
-            x, stage.pools = stage.run(name, len(inputs.ids), stage.weights, stage.pools, x, batches, tokens)
+            launched, given = time.perf_counter(), x
+            result = stage.forward(name, inputs.size, inputs.upload, given)
+            x = result.output
             if index == self._last:
-                self._unsampled = inputs, launched, given, x
+                self._unsampled = inputs, launched, given, result
             else:
                 stage.watch(launched, given, x, functools.partial(self._done, index, inputs, x))
 
     def _sample(self, sampling: SamplingInput) -> None:
         assert self._unsampled is not None
-        inputs, launched, given, output = self._unsampled
+        (inputs, launched, given, forward), self._unsampled = self._unsampled, None
         last = self.stages[self._last]
 
-        def head(rows: list[int]) -> Array:
-            picked = last.run("pick", len(output), output, padded(rows, self.buckets.sequences, PADDING))
-            return last.run("head", self.buckets.for_rows(len(rows)), last.weights, picked)
+        def head(picked: Array, rows: int) -> Array:
+            return last.run("head", self.buckets.for_rows(rows), last.weights, picked)
 
-        def score(logits: Array, tokens: Any) -> list[Array]:
-            return list(last.run("score", len(logits), logits, tokens))
-
-        prompt_scores = [score(head(rows), targets) for rows, targets in sampling.scored]
+        prompt_scores, launched_last = [], forward.output  # a device runs its programs in order
+        for rows, targets in sampling.scored:
+            picked = last.run(
+                "pick", inputs.size, forward.output, padded(rows, self.buckets.sequences, PADDING)
+            )
+            logits = head(picked, len(rows))
+            prompt_scores.append(list(last.run("score", len(logits), logits, targets)))
+            launched_last = prompt_scores[-1][0]
         tokens = scores = None
-        if sampling.rows:
-            logits = output if inputs.batches[0].decode else head(sampling.rows)
-            adjusted = self._adjust(last, logits, sampling)
-            if any(sampling.draws.temperature.tolist()):
-                tokens = last.run("sample", len(logits), adjusted, sampling.draws)
-            else:
-                tokens = last.run("greedy", len(logits), adjusted)
+        if inputs.rows:
+            logits = forward.output if inputs.decode else head(forward.picked, inputs.rows)
+            tokens, scores = self._choose(last, logits, forward.draws, inputs.drawn, sampling)
             self._tokens.append((inputs.step, tokens))
-            scores = score(logits, tokens) if sampling.logprobs else None
+            scores = list(scores) if sampling.logprobs else None
+            launched_last = scores[0] if scores else tokens
         results = tokens, scores, prompt_scores
-        last.watch(
-            launched, given, (output, results), functools.partial(self._done, self._last, inputs, results)
-        )
+        last.watch(launched, given, launched_last, functools.partial(self._done, self._last, inputs, results))
 
-    def _adjust(self, last: Stage, logits: Array, sampling: SamplingInput) -> Array:
-        rows = len(logits)
+    def _choose(
+        self, last: Stage, logits: Array, draws: Array, drawn: bool, sampling: SamplingInput
+    ) -> tuple[Array, Any]:
+        """The rows' tokens and scores, from one program unless the penalties are too many for it."""
+        rows, changes, allowed = logits.shape[0], sampling.changes, None
         if sampling.allowed is not None:
-            mask, width = sampling.allowed, last.programs.mask_bytes
-            if mask.shape[1] != width:  # a draft model's vocabulary may be padded differently
-                mask = np.pad(mask, ((0, 0), (0, width)))[:, :width]
-            allowed, calls = last.receive(mask), sampling.adjustments or [blank_adjustments()]
-        elif calls := sampling.adjustments:
-            if rows not in self._all_allowed:  # kept, so that penalties alone send no mask
-                self._all_allowed[rows] = last.receive(last.programs.all_allowed(rows))
-            allowed = self._all_allowed[rows]
-        for changes in calls:
-            logits = last.run("adjust", rows, logits, changes, allowed)
-        return logits
+            # A draft model's vocabulary may be padded differently.
+            allowed, mask = last.programs.all_allowed(rows), sampling.allowed[:, : last.programs.mask_bytes]
+            allowed[: len(mask), : mask.shape[1]], allowed[: len(mask), mask.shape[1] :] = mask, 0
+        if changes is None:
+            if not (drawn or sampling.logprobs) and allowed is None:
+                return last.run("greedy", rows, logits), None
+            return last.sample(logits, draws, None, allowed, sampling.logprobs)
+        if changes.shape[1] <= CHANGES:
+            return last.sample(logits, draws, next(in_calls(changes, CHANGES)), allowed, sampling.logprobs)
+        adjusted = logits
+        for call in in_calls(changes, adjust_changes(rows)):
+            adjusted = last.run("adjust", rows, adjusted, call)
+        tokens, _ = last.sample(adjusted, draws, None, allowed, scored=False)
+        return tokens, last.run("score", rows, logits, tokens) if sampling.logprobs else None
 
     def _done(self, index: int, inputs: StepInput, results: Any, start: float, seconds: float) -> None:
         """Report a stage's finished step, on its thread. Only the first of its hosts does so."""
         hosts = self.hosts
         if hosts.rank != self.ranks[index][0]:
             return
-        program = "decode" if inputs.batches[0].decode else "prefill"
-        hosts.send(
-            0,
-            "span",
-            Span(self.role, index, inputs.step, program, int(inputs.batches[0].starts[-1]), start, seconds),
-        )
+        program = "decode" if inputs.decode else "prefill"
+        hosts.send(0, "span", Span(self.role, index, inputs.step, program, inputs.tokens, start, seconds))
         if index == self._last:
             tokens, scores, prompt_scores = jax.tree.map(np.asarray, results)
             hosts.send(0, "output", StepOutput(tokens, scores, prompt_scores, seconds))

@@ -5,10 +5,7 @@ from collections import abc
 
 import numpy as np
 
-from infire_jax.runner.inputs import LogitAdjustments
 from infire_jax.scheduler.sequence import Row, Sequence
-
-ENTRIES = 4096  # in one call of the program
 
 
 class TokenCounts:
@@ -59,27 +56,19 @@ def needs_changes(row: Row) -> bool:
     return bool(penalised or sampling.logit_bias or too_short(row))
 
 
-def blank_adjustments() -> LogitAdjustments:
-    unused, ids = np.full(ENTRIES, np.iinfo(np.int32).max, np.int32), np.zeros(ENTRIES, np.int32)
-    return LogitAdjustments(unused, ids, np.ones(ENTRIES, np.float32), np.zeros(ENTRIES, np.float32))
-
-
 class Penalties:
     def __init__(self) -> None:
         self._token_counts: weakref.WeakKeyDictionary[Sequence, TokenCounts] = weakref.WeakKeyDictionary()
 
-    def adjustments(self, rows: abc.Sequence[Row]) -> list[LogitAdjustments]:
+    def changes(self, rows: abc.Mapping[int, Row]) -> np.ndarray | None:
+        """The changes to these rows of logits, as `sampler.adjust` takes them, if there are any."""
         entries = []
-        for at, row in enumerate(rows):
+        for at, row in rows.items():
             if needs_changes(row):
                 if row.sequence not in self._token_counts:
                     self._token_counts[row.sequence] = TokenCounts(row.sequence)
                 ids, repetition, bias = self._token_counts[row.sequence].changes(row)
-                entries.append((np.full(len(ids), at), ids, repetition, bias))
-        columns = [np.concatenate(column) for column in zip(*entries, strict=True)]
-        calls = []
-        for start in range(0, len(columns[0]) if columns else 0, ENTRIES):
-            calls.append(call := blank_adjustments())
-            for to, column in zip((call.rows, call.ids, call.repetition, call.bias), columns, strict=True):
-                to[: len(column) - start] = column[start : start + ENTRIES]
-        return calls
+                entries.append(own := np.empty((4, len(ids)), np.int32))
+                floats = own.view(np.float32)
+                own[0], own[1], floats[2], floats[3] = at, ids, repetition, bias
+        return np.concatenate(entries, axis=1) if any(own.size for own in entries) else None

@@ -7,7 +7,7 @@ The programs need only shapes, so they can be compiled for devices that are not 
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,40 +17,56 @@ from jaxtyping import Array
 
 from infire_jax.contracts.cache_spec import CacheSpec
 from infire_jax.contracts.kv_transfer import Role
-from infire_jax.kernels.attention.paged import Batch, PagedAttention
+from infire_jax.kernels.attention.paged import PagedAttention
 from infire_jax.models import Decoder
 from infire_jax.runner import sampler
+from infire_jax.runner.batches import batches_of, draws_of, updated
 from infire_jax.runner.graphs import Graphs, compile_options
-from infire_jax.runner.inputs import Buckets, LogitAdjustments, blank_forward, sampling_batch_of
+from infire_jax.runner.inputs import SETTINGS, Buckets
 from infire_jax.runner.layer_pages import StageCaches, array_page, pages_of
-from infire_jax.runner.penalties import blank_adjustments
 from infire_sharding import MESH_AXES
 
 Name: TypeAlias = Literal[
-    "prefill", "decode", "pick", "head", "adjust", "greedy", "sample", "score", "extract", "insert"
+    "prefill", "decode", "update", "pick", "head", "adjust", "greedy", "sample", "score", "extract", "insert"
 ]
 Duty: TypeAlias = Role | Literal["draft"]
 NEEDS: dict[Duty, tuple[Name, ...]] = {
-    "both": ("prefill", "decode", "pick", "head", "adjust", "greedy", "sample", "score"),
-    "prefill": ("prefill", "pick", "head", "score", "extract"),
-    "decode": ("decode", "adjust", "greedy", "sample", "score", "insert"),
-    "draft": ("prefill", "decode", "adjust", "greedy", "sample"),
+    "both": ("prefill", "decode", "update", "pick", "head", "adjust", "greedy", "sample", "score"),
+    "prefill": ("prefill", "update", "pick", "head", "score", "extract"),
+    "decode": ("decode", "update", "adjust", "greedy", "sample", "score", "insert"),
+    "draft": ("prefill", "decode", "update", "adjust", "greedy", "sample"),
 }
 BY_HEAD = jax.P(None, MESH_AXES)
+CHANGES = 4096  # to the sequence table in a call of `update`, and to logits in one of `sample`
+
+
+def adjust_changes(rows: int) -> int:
+    """The changes to logits in a call of `adjust`: enough that one call mostly serves."""
+    return max(4 * CHANGES, 1024 * rows)
+
+
+class Forward(NamedTuple):
+    """What a stage's forward pass gives. Only the last stage has more than `output`."""
+
+    output: Any  # hidden states, or from the last stage's decode the logits
+    picked: Any = None  # in prefill, the hidden states that yield a token, padded to one size
+    draws: Any = None  # the sampler's settings, padded likewise
 
 
 class Programs:
     """The programs of one stage, each compiled on first use.
 
-    prefill, decode  (weights, pools, x, batches, tokens) -> (output, pools)
+    prefill, decode  (weights, pools, table, upload, x) -> (Forward, pools, table)
+    update           (table, changes) -> table
     pick             (hidden, rows) -> picked
     head             (weights, picked) -> logits
     extract          (pools, pages, tokens) -> blocks
     insert           (pools, pages, tokens, blocks) -> pools
 
-    `x` is token ids on the first stage, where `~row` takes that row of `tokens`, and else hidden states. The
-    last stage's decode gives logits. Its prefill gives hidden states, from which `pick` takes the few rows
-    that matter, padded to one size. The other programs are those of sampler.py.
+    `table` is the sequence table. `x` is an earlier step's tokens on the first stage, and else hidden states.
+    The other programs are those of sampler.py. A step ends in `greedy` if that is all it needs, and else in
+    `sample`, which can do everything. `adjust` takes the changes that are too many for it, and `pick` and
+    `score` serve a prompt's log-probabilities.
     """
 
     def __init__(
@@ -74,74 +90,75 @@ class Programs:
         pool = jax.ShapeDtypeStruct(shape, page.dtype, sharding=NamedSharding(mesh, BY_HEAD))
         self.pools = [pool] * buckets.groups.arrays(model.layers)
         self.mesh, self.replicated = mesh, NamedSharding(mesh, jax.P())
+        self.table = jax.ShapeDtypeStruct(buckets.table_shape, jnp.int32, sharding=self.replicated)
         self.on_cpu, self.graphs = mesh.devices.flat[0].platform == "cpu", graphs
-        self._attention, self._buckets = attention, buckets
-        self._vocab, self._hidden, self._first, self._last = (
-            model.vocab,
-            model.hidden,
-            model.first,
-            model.last,
-        )
+        self._attention, self.buckets = attention, buckets
+        self._vocab, self._hidden = model.vocab, model.hidden
+        self.first, self.last = model.first, model.last
         self.mask_bytes = -(-model.vocab.size // 8)
         self._by_vocab = BY_HEAD if model.vocab.ways > 1 else jax.P()
-        self._compiled: dict[tuple[Name, int], jax.stages.Compiled] = {}
+        self.ready: dict[tuple[Name, int], jax.stages.Compiled] = {}
         self._locks = {key: threading.Lock() for role in NEEDS for key in self.needed(role)}
 
     def needed(self, role: Duty) -> list[tuple[Name, int]]:
         """Every program and size that a request can need."""
-        rows = self._buckets.rows
-        sizes = {"prefill": self._buckets.tokens, "decode": rows, "extract": (1,), "insert": (1,)}
-        sizes["pick"] = self._buckets.tokens if self._last else ()
-        return [(name, size) for name in NEEDS[role] for size in sizes.get(name, rows if self._last else ())]
+        rows = self.buckets.rows
+        sizes = {
+            "prefill": self.buckets.tokens,
+            "decode": rows,
+            "update": (1,),
+            "extract": (1,),
+            "insert": (1,),
+        }
+        sizes["pick"] = self.buckets.tokens if self.last else ()
+        return [(name, size) for name in NEEDS[role] for size in sizes.get(name, rows if self.last else ())]
 
-    def is_compiled(self, name: Name, size: int) -> bool:
-        return (name, size) in self._compiled
+    def use(self, graphs: Graphs) -> None:
+        """Compile with these graphs from now on, and forget the programs so far."""
+        self.graphs, self.ready = graphs, {}
 
     def compiled(self, name: Name, size: int) -> jax.stages.Compiled:
         with self._locks[name, size]:
-            if not self.is_compiled(name, size):
-                self._compiled[name, size] = self.lower(name, size).compile()
-            return self._compiled[name, size]
+            if (name, size) not in self.ready:
+                self.ready[name, size] = self.lower(name, size).compile()
+            return self.ready[name, size]
 
     def lower(self, name: Name, size: int) -> jax.stages.Lowered:
         vocab, whole = self._vocab, jax.P()
-        tokens = self._whole(jax.ShapeDtypeStruct((self._buckets.sequences,), jnp.int32))
+        tokens = self._words(self.buckets.sequences)
         logits = jax.ShapeDtypeStruct(
             (size, vocab.local * vocab.ways), jnp.float32, sharding=NamedSharding(self.mesh, self._by_vocab)
         )
         match name:
             case "prefill" | "decode":
-                ids, batches = blank_forward(self._buckets, size, name == "decode")
-                x = self._whole(ids) if self._first else self._hidden_states(size)
-                out = self._by_vocab if self._last and name == "decode" else whole
-                arguments: tuple[Any, ...] = (
-                    self._weights,
-                    self.pools,
-                    x,
-                    self._whole(batches),
-                    tokens if self._first else None,
+                decode = name == "decode"
+                upload = self._whole(self.buckets.blank_upload(size, decode)[0])
+                x = tokens if self.first else self.hidden_states(size)
+                arguments: tuple[Any, ...] = self._weights, self.pools, self.table, upload, x
+                out = Forward(self._by_vocab if self.last and decode else whole, whole, whole), BY_HEAD, whole
+                forward = functools.partial(self._forward, size, decode)
+                return self._lower(name, forward, arguments, out, donate=(1, 2))
+            case "update":
+                arguments = self.table, self._words(2, CHANGES)
+                return self._lower(
+                    name, lambda table, new: updated(table, *new), arguments, whole, donate=(0,)
                 )
-                return self._lower(name, self._forward, arguments, (out, BY_HEAD), donate=(1,))
             case "pick":
-                return self._lower(name, self._pick, (self._hidden_states(size), tokens), whole)
+                return self._lower(name, self._pick, (self.hidden_states(size), tokens), whole)
             case "head":
-                arguments = self._weights, self._hidden_states(self._buckets.sequences)
+                arguments = self._weights, self.hidden_states(self.buckets.sequences)
                 return self._lower(name, functools.partial(self._head, size), arguments, self._by_vocab)
             case "adjust":
-                changes = self._whole((blank_adjustments(), self.all_allowed(size)))
-                return self._lower(name, self._adjust, (logits, *changes), self._by_vocab)
+                arguments = logits, self._words(4, adjust_changes(size))
+                return self._lower(name, functools.partial(sampler.adjust, vocab), arguments, self._by_vocab)
             case "greedy":
                 return self._lower(
                     name, lambda logits: self._pad(sampler.greedy(vocab, logits)), (logits,), whole
                 )
             case "sample":
-                draws = self._whole(sampling_batch_of([], size))
-                return self._lower(
-                    name,
-                    lambda *given: self._pad(sampler.sample(vocab, *given, on_cpu=self.on_cpu)),
-                    (logits, draws),
-                    whole,
-                )
+                draws, changes = self._words(SETTINGS + 1, self.buckets.sequences), self._words(4, CHANGES)
+                wanted, allowed = self._whole((np.zeros(2, bool), self.all_allowed(size)))
+                return self._lower(name, self._sample, (logits, draws, wanted, changes, allowed), whole)
             case "score":
                 return self._lower(
                     name,
@@ -150,36 +167,59 @@ class Programs:
                     whole,
                 )
             case "extract":
-                given = self._whole((self._buckets.block(), np.int32(0)))
+                given = self._whole((self.buckets.block(), np.int32(0)))
                 return self._lower(name, self._extract, (self.pools, *given), whole)
             case "insert":
-                given = self._whole((self._buckets.block(), np.int32(0), [block for _, block in self.blocks]))
+                given = self._whole((self.buckets.block(), np.int32(0), [block for _, block in self.blocks]))
                 return self._lower(name, self._insert, (self.pools, *given), BY_HEAD, donate=(0,))
 
     @functools.cached_property
     def blocks(self) -> list[tuple[CacheSpec, jax.ShapeDtypeStruct]]:
         """For each layer in a KV transfer, the spec of its table and the shape of its block."""
-        specs = self._buckets.groups.specs
+        specs = self.buckets.groups.specs
         return [(specs[self._placements[layer].table], self._layers[layer].block) for layer in self._owners]
+
+    def hidden_states(self, tokens: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((tokens, self._hidden.size), jnp.float32, sharding=self.replicated)
 
     def all_allowed(self, rows: int) -> np.ndarray:
         return np.full((rows, self.mask_bytes), 0xFF, np.uint8)
 
-    def allocate_pools(self) -> list[Array]:
+    def allocate(self) -> tuple[list[Array], Array]:
+        """Empty pools and an empty sequence table. It takes no graph, since those are tried only later."""
         pool = self.pools[0]
         local = jax.ShapeDtypeStruct(pool.sharding.shard_shape(pool.shape), pool.dtype)
-        allocate = self._lower("allocate", lambda: self._attention.allocate(local), (), BY_HEAD).compile()
-        return [allocate() for _ in self.pools]
+
+        def compiled(function: Callable[[], Array], out: jax.P) -> jax.stages.Compiled:
+            return self._lower("allocate", function, (), out, graphs="none").compile()
+
+        new_pool = compiled(lambda: self._attention.allocate(local), BY_HEAD)
+        new_table = compiled(lambda: jnp.zeros(self.table.shape, self.table.dtype), jax.P())
+        return [new_pool() for _ in self.pools], new_table()
 
     def _forward(
-        self, weights: list[Array], pools: list[Array], x: Array, batches: list[Batch], tokens: Array
-    ) -> Any:
-        model, batch = jax.tree.unflatten(self._structure, weights), batches[0]
+        self,
+        size: int,
+        decode: bool,
+        weights: list[Array],
+        pools: list[Array],
+        table: Array,
+        upload: Array,
+        x: Array,
+    ) -> tuple[Forward, list[Array], Array]:
+        model, step = jax.tree.unflatten(self._structure, weights), self.buckets.parts(upload, size, decode)
+        table = updated(table, step.places, step.values)
+        batches = batches_of(self.buckets, table, step, decode)
         if model.first:
-            x = jnp.where(x < 0, tokens[jnp.maximum(~x, 0)], x)
+            x = jnp.where(step.ids < 0, x[jnp.maximum(~step.ids, 0)], step.ids)
         caches = StageCaches(self._layers, self._placements, list(pools), batches, self._attention.page_size)
-        x = model(x, batch.positions, caches)
-        return model.logits(x) if model.last and batch.decode else x, caches.pools
+        x = model(x, batches[0].positions, caches)
+        if not model.last:
+            return Forward(x), caches.pools, table
+        draws = draws_of(self.buckets, table, step, decode)
+        if decode:
+            return Forward(model.logits(x), None, draws), caches.pools, table
+        return Forward(x, self._pad(self._pick(x, step.picks)), draws), caches.pools, table
 
     def _pick(self, hidden: Array, rows: Array) -> Array:
         return hidden.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
@@ -187,9 +227,10 @@ class Programs:
     def _head(self, size: int, weights: list[Array], picked: Array) -> Array:
         return jax.tree.unflatten(self._structure, weights).logits(picked[:size])
 
-    def _adjust(self, logits: Array, changes: LogitAdjustments, allowed: Array) -> Array:
-        """Apply penalties and masks, in one program since each further one lengthens the start."""
-        return sampler.restrict(self._vocab, sampler.adjust(self._vocab, logits, changes), allowed)
+    def _sample(self, logits: Array, draws: Array, *more: Array) -> Any:
+        settings = sampler.SamplingBatch.unpacked(draws[:, : len(logits)])
+        tokens, scores = sampler.finish_step(self._vocab, logits, settings, *more, on_cpu=self.on_cpu)
+        return self._pad(tokens), scores
 
     def _extract(self, pools: list[Array], pages: Array, tokens: Array) -> list[Array]:
         caches = StageCaches(self._layers, self._placements, list(pools))
@@ -201,12 +242,12 @@ class Programs:
             caches.insert(layer, pages, tokens, block)
         return caches.pools
 
-    def _pad(self, tokens: Array) -> Array:
-        """Pad tokens to one size, so that any decode program can take them."""
-        return jnp.pad(tokens, (0, self._buckets.sequences - len(tokens)))
+    def _pad(self, rows: Array) -> Array:
+        """Pad rows to one size, so that a program of any size can take them."""
+        return jnp.pad(rows, [(0, self.buckets.sequences - len(rows)), *[(0, 0)] * (rows.ndim - 1)])
 
-    def _hidden_states(self, tokens: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((tokens, self._hidden.size), jnp.float32, sharding=self.replicated)
+    def _words(self, *shape: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, jnp.int32, sharding=self.replicated)
 
     def _whole(self, tree: Any) -> Any:
         return jax.tree.map(
@@ -220,6 +261,7 @@ class Programs:
         arguments: tuple[Any, ...],
         out: Any,
         donate: tuple[int, ...] = (),
+        graphs: Graphs | None = None,
     ) -> jax.stages.Lowered:
         specs = jax.tree.map(lambda leaf: leaf.sharding.spec, arguments)
         mapped = jax.shard_map(function, mesh=self.mesh, in_specs=specs, out_specs=out, check_vma=False)
@@ -229,7 +271,7 @@ class Programs:
 
         program.__name__ = name  # for profiles and dumps
         shardings = jax.tree.map(lambda spec: NamedSharding(self.mesh, spec), out)
-        options = None if self.on_cpu else compile_options(self.graphs)
+        options = None if self.on_cpu else compile_options(graphs or self.graphs)
         jitted = jax.jit(program, out_shardings=shardings, donate_argnums=donate, compiler_options=options)
         with jax.enable_x64(False):  # whatever a notebook has set
             return jitted.lower(*arguments)

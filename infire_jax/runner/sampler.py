@@ -4,38 +4,80 @@ Probabilities are whole numbers here and a token is drawn by one given number, s
 nothing but its logits and its own settings.
 """
 
+import dataclasses
+from typing import Any
+
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, UInt8
+from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from infire_jax.contracts.engine import MAX_TOP_LOGPROBS
 from infire_jax.kernels.repeatable import settled, total
 from infire_jax.runner import selection
-from infire_jax.runner.inputs import CERTAINTY, LogitAdjustments, SamplingBatch
+from infire_jax.runner.inputs import CERTAINTY
 from infire_sharding import Axis
 
 BROKEN = -1  # in place of a token, where the model gave NaN or infinity
 BLOCK = 256  # tokens
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SamplingBatch:
+    """Each row's settings for the sampler."""
+
+    temperature: Any  # 0 is greedy
+    top_k: Any  # 0 is off
+    top_p: Any  # of CERTAINTY
+    min_p: Any
+    uniform: Any  # in [0, 1)
+
+    @classmethod
+    def unpacked(cls, words: Int[Array, "5 rows"]) -> "SamplingBatch":
+        floats = words.view(jnp.float32)
+        return cls(floats[0], words[1], words[2], floats[3], floats[4])
+
+
+def finish_step(
+    vocab: Axis,
+    logits: Float[Array, "rows local"],
+    draws: SamplingBatch,
+    wanted: Bool[Array, " 2"],
+    changes: Int[Array, "4 entries"],
+    allowed: UInt8[Array, "rows bytes"],
+    *,
+    on_cpu: bool,
+) -> tuple[Int[Array, " rows"], tuple[Array, Array, Array]]:
+    """Adjust, restrict, sample and score in one program. `wanted` says whether to adjust, and to score.
+
+    On a GPU the branches are nodes of the program's graph, and the card takes them by itself.
+    """
+    raw, whole = vocab.gather(logits), Axis(vocab.size)  # first, so that no branch holds a collective
+    logits = jax.lax.cond(wanted[0], lambda: restrict(adjust(whole, raw, changes), allowed), lambda: raw)
+    tokens = sample(logits, draws, on_cpu=on_cpu)
+    top = len(raw), min(MAX_TOP_LOGPROBS, vocab.size)
+    blank = jnp.zeros(len(raw)), jnp.zeros(top, jnp.int32), jnp.zeros(top)
+    return tokens, jax.lax.cond(wanted[1], lambda: score(whole, raw, tokens, on_cpu=on_cpu), lambda: blank)
+
+
 def adjust(
-    vocab: Axis, logits: Float[Array, "rows local"], changes: LogitAdjustments
+    vocab: Axis, logits: Float[Array, "rows local"], changes: Int[Array, "4 entries"]
 ) -> Float[Array, "rows local"]:
-    """Apply penalties, biases and bans. Unused entries have a row beyond the last."""
-    local = changes.ids - vocab.shard() * vocab.local
-    entries = logits.at[changes.rows, jnp.where(local < 0, vocab.local, local)]
+    """Apply penalties, biases and bans. No logit occurs twice, and unused entries have a row beyond the last.
+
+    An entry has a row, an id, and the float32 bits of a repetition penalty and then of a bias.
+    """
+    local, (repetition, bias) = changes[1] - vocab.shard() * vocab.local, changes[2:].view(jnp.float32)
+    entries = logits.at[changes[0], jnp.where(local < 0, vocab.local, local)]
     old, largest = entries.get(mode="clip"), jnp.finfo(jnp.float32).max / 4
-    penalised = jnp.where(old > 0, old / changes.repetition, old * changes.repetition)
-    return entries.set(jnp.clip(penalised, -largest, largest) + changes.bias, mode="drop")
+    penalised = jnp.where(old > 0, old / repetition, old * repetition)
+    return entries.set(jnp.clip(penalised, -largest, largest) + bias, mode="drop")
 
 
-def restrict(
-    vocab: Axis, logits: Float[Array, "rows local"], allowed: UInt8[Array, "rows bytes"]
-) -> Float[Array, "rows local"]:
+def restrict(logits: Float[Array, "rows n"], allowed: UInt8[Array, "rows bytes"]) -> Float[Array, "rows n"]:
     """Ban each token whose bit is not set. A NaN stays, so that a mask does not hide a broken model."""
-    bits = jnp.unpackbits(allowed, axis=-1, count=vocab.local * vocab.ways, bitorder="little")
-    own = jax.lax.dynamic_slice_in_dim(bits, vocab.shard() * vocab.local, vocab.local, axis=-1)
-    return jnp.where(own == 1, logits, logits - jnp.inf)
+    bits = jnp.unpackbits(allowed, axis=-1, count=logits.shape[1], bitorder="little")
+    return jnp.where(bits == 1, logits, logits - jnp.inf)
 
 
 def greedy(vocab: Axis, logits: Float[Array, "rows local"]) -> Int[Array, " rows"]:
@@ -49,12 +91,21 @@ def greedy(vocab: Axis, logits: Float[Array, "rows local"]) -> Int[Array, " rows
     return jnp.where(jnp.isfinite(peaks).any(-1) & (peaks < jnp.inf).all(-1), tokens, BROKEN)
 
 
-def sample(
-    vocab: Axis, logits: Float[Array, "rows local"], draws: SamplingBatch, *, on_cpu: bool
+def sample(logits: Float[Array, "rows n"], draws: SamplingBatch, *, on_cpu: bool) -> Int[Array, " rows"]:
+    """Each row's token: drawn where it has a temperature, and else the likeliest."""
+    best = greedy(Axis(logits.shape[1]), logits)
+    warm = (draws.temperature != 0) & (best != BROKEN)
+    if on_cpu:  # a GPU takes these passes in less time than is worth a branch within a branch
+        drawn = jax.lax.cond(warm.any(), lambda: _cut_and_draw(logits, draws, warm, on_cpu), lambda: best)
+    else:
+        drawn = _cut_and_draw(logits, draws, warm, on_cpu)
+    return jnp.where(warm, drawn, best)
+
+
+def _cut_and_draw(
+    logits: Float[Array, "rows n"], draws: SamplingBatch, warm: Bool[Array, " rows"], on_cpu: bool
 ) -> Int[Array, " rows"]:
     """Draw tokens under temperature, then top-k, top-p and min-p. Tokens that tie at a cut are all kept."""
-    best = greedy(vocab, logits)
-    logits = vocab.gather(logits)
     gap = jnp.abs(logits.max(-1, keepdims=True) - logits)
     rank = jax.lax.bitcast_convert_type(gap, jnp.int32)  # orders as the gap does
     temperature = jnp.maximum(draws.temperature, jnp.finfo(jnp.float32).tiny)
@@ -65,12 +116,11 @@ def sample(
         limit = jax.lax.cond(active.any(), lambda: search(rank, counted, target), lambda: target)
         return jnp.where(active[:, None] & (rank > limit[:, None]), 0, values)
 
-    weights = cut(weights, jnp.ones_like(rank), draws.top_k, draws.top_k > 0)
+    weights = cut(weights, jnp.ones_like(rank), draws.top_k, warm & (draws.top_k > 0))
     mass = jnp.round(settled(weights / total(weights)) * CERTAINTY).astype(jnp.int32)
-    mass = cut(mass, mass, draws.top_p, draws.top_p < CERTAINTY)
+    mass = cut(mass, mass, draws.top_p, warm & (draws.top_p < CERTAINTY))
     mass = jnp.where(weights >= draws.min_p[:, None], mass, 0)
-    drawn = draw(mass, draws.uniform)
-    return jnp.where((draws.temperature == 0) | (best == BROKEN), best, drawn)
+    return draw(mass, draws.uniform)
 
 
 def draw(mass: Int[Array, "rows n"], uniform: Float[Array, " rows"]) -> Int[Array, " rows"]:

@@ -3,7 +3,8 @@
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
 from typing import Any
 
 import jax
@@ -12,14 +13,20 @@ from jaxtyping import Array
 
 from infire_jax.models import Decoder
 from infire_jax.progress import progress
-from infire_jax.runner.programs import Name, Programs
+from infire_jax.runner.graphs import Graphs
+from infire_jax.runner.inputs import PADDING
+from infire_jax.runner.programs import CHANGES, Forward, Name, Programs
 
 
 class Stage:
+    """A stage's programs may be launched from any thread, since a warm-up can come while it serves."""
+
     def __init__(self, model: Decoder, programs: Programs, fail: Callable[[Exception], None]) -> None:
         self.programs = programs
         self.weights: list[Array] = jax.tree.leaves(model)
-        self.pools = programs.allocate_pools()
+        self.pools, self.table = programs.allocate()
+        # Programs take the pools and the table as donations, and all devices must get them in one order.
+        self._launching = threading.RLock()
         # The CPU may run independent programs in any order, and gloo needs the same one on every host.
         devices = programs.mesh.devices
         self._in_lockstep = (
@@ -27,25 +34,74 @@ class Stage:
         )
         self._fail, self._idle_since = fail, 0.0
         self._watched: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._blanks: dict[jax.ShapeDtypeStruct, Array] = {}
+        self._constants: dict[Hashable, Array] = {}
         self._watcher: threading.Thread | None = None
 
+    def start_over(self, graphs: Graphs) -> None:
+        """Take other graphs and an empty KV cache, since a launch that failed may have consumed the old."""
+        with self._launching:
+            self.programs.use(graphs)
+            for array in (*self.pools, self.table):
+                array.delete()
+            self.pools, self.table = self.programs.allocate()
+
     def blank(self, block: jax.ShapeDtypeStruct) -> Array:
-        """Zeros in place of a layer's block that no token will see. They are inserted into the null page."""
-        if block not in self._blanks:
-            self._blanks[block] = self.receive(np.zeros(block.shape, block.dtype))
-        return self._blanks[block]
+        """Zeros that stay on the devices."""
+        return self._constant(block, lambda: np.zeros(block.shape, block.dtype))
+
+    @property
+    def no_tokens(self) -> Array:
+        return self._constant("tokens", lambda: np.zeros(self.programs.buckets.sequences, np.int32))
 
     def compiled(self, name: Name, size: int) -> jax.stages.Compiled:
-        if not self.programs.is_compiled(name, size):
-            with progress(f"compiling {name}", 1, "program") as bar:
-                self.programs.compiled(name, size)
-                bar.update()
-        return self.programs.compiled(name, size)
+        if program := self.programs.ready.get((name, size)):
+            return program
+        with progress(f"compiling {name}", 1, "program") as bar:
+            program = self.programs.compiled(name, size)
+            bar.update()
+        return program
 
     def run(self, name: Name, size: int, *arguments: Any) -> Any:
-        result = self.compiled(name, size)(*arguments)
-        return jax.block_until_ready(result) if self._in_lockstep else result
+        program = self.compiled(name, size)
+        with self._launching:
+            result = program(*arguments)
+            return jax.block_until_ready(result) if self._in_lockstep else result
+
+    def forward(self, name: Name, size: int, upload: np.ndarray, x: Any) -> Forward:
+        with self._launching:
+            result, self.pools, self.table = self.run(
+                name, size, self.weights, self.pools, self.table, upload, x
+            )
+        return result
+
+    def update(self, changes: np.ndarray) -> None:
+        with self._launching:
+            self.table = self.run("update", 1, self.table, changes)
+
+    def extract(self, pages: np.ndarray, tokens: int) -> list[Array]:
+        with self._launching:
+            return self.run("extract", 1, self.pools, pages, np.int32(tokens))
+
+    def insert(self, pages: np.ndarray, tokens: int, blocks: list[Array]) -> None:
+        with self._launching:
+            self.pools = self.run("insert", 1, self.pools, pages, np.int32(tokens), blocks)
+
+    def sample(
+        self,
+        logits: Array,
+        draws: Array,
+        changes: np.ndarray | None,
+        allowed: np.ndarray | None,
+        scored: bool,
+    ) -> tuple[Array, Any]:
+        """The tokens, and scores that mean something only if `scored`. What is None is not uploaded."""
+        rows, wanted = logits.shape[0], (changes is not None or allowed is not None, scored)
+        given: list[Any] = [self._constant(wanted, lambda: np.array(wanted)), changes, allowed]
+        if changes is None:
+            given[1] = self._constant("changes", lambda: np.full((4, CHANGES), PADDING, np.int32))
+        if allowed is None:
+            given[2] = self._constant(("allowed", rows), lambda: self.programs.all_allowed(rows))
+        return self.run("sample", rows, logits, draws, *given)
 
     def receive(self, array: Any) -> Array:
         """Bring an array from the host, or a replicated one from any mesh, onto each device. Never waits.
@@ -61,27 +117,51 @@ class Stage:
         copies = jax.device_put([sources[index % len(sources)] for index in range(len(devices))], devices)
         return jax.make_array_from_single_device_arrays(array.shape, sharding, copies)
 
-    def watch(self, launched: float, given: Any, result: Any, then: Callable[[float, float], object]) -> None:
+    def watch(
+        self, launched: float, given: Array, result: Array, then: Callable[[float, float], object]
+    ) -> None:
         """Once `result` is there, call `then` with the time at which work on it began, and its length."""
 
         def wait() -> None:
             start = max(launched, self._idle_since)
-            if given is not None and not given.is_ready():
+            if not given.is_ready():  # type: ignore[attr-defined]
                 given.block_until_ready()
                 start = time.perf_counter()
-            jax.block_until_ready(result)
+            result.block_until_ready()
             self._idle_since = time.perf_counter()
             then(time.time() - (self._idle_since - start), self._idle_since - start)
 
-        if self._watcher is None:
-            self._watcher = threading.Thread(target=self._watch, name="infire-stage", daemon=True)
-            self._watcher.start()
-        self._watched.put(wait)
+        self._enqueue(wait)
+
+    def submit(self, task: Callable[[], object]) -> Future[object]:
+        """Do something on the stage's thread, so that the caller can give up on a device that hangs."""
+        future: Future[object] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(task())
+            except Exception as error:
+                future.set_exception(error)
+
+        self._enqueue(run)
+        return future
 
     def close(self, timeout: float | None) -> None:
         self._watched.put(None)
         if self._watcher:
             self._watcher.join(timeout)
+
+    def _constant(self, key: Hashable, make: Callable[[], np.ndarray]) -> Array:
+        if key not in self._constants:
+            self._constants[key] = self.receive(make())
+        return self._constants[key]
+
+    def _enqueue(self, task: Callable[[], object]) -> None:
+        with self._launching:
+            if self._watcher is None:
+                self._watcher = threading.Thread(target=self._watch, name="infire-stage", daemon=True)
+                self._watcher.start()
+        self._watched.put(task)
 
     def _watch(self) -> None:
         for wait in iter(self._watched.get, None):
@@ -89,3 +169,4 @@ class Stage:
                 wait()
             except Exception as error:
                 self._fail(error)
+            del wait  # or the step's logits would stay until the next one

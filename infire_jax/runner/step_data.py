@@ -6,13 +6,8 @@ from typing import TypeAlias
 import numpy as np
 
 from infire_jax.distributed.messages import sendable
-from infire_jax.kernels.attention.paged import Batch
-from infire_jax.runner.inputs import LogitAdjustments, SamplingBatch
 
 Scores: TypeAlias = list[np.ndarray]  # what `sampler.score` returns
-
-for kind in (LogitAdjustments, Batch, SamplingBatch):
-    sendable(kind)
 
 
 @sendable
@@ -21,8 +16,13 @@ class StepInput:
     """The first half of a step. The id `~row` stands for that row of the tokens of the step `feeds_on`."""
 
     step: int
-    ids: np.ndarray
-    batches: list[Batch]  # one for each page table, of which it has the live part
+    decode: bool
+    size: int  # of its program
+    tokens: int
+    rows: int  # that yield a token
+    drawn: bool  # some row has a temperature
+    upload: np.ndarray  # see `inputs.Upload`
+    overflow: np.ndarray | None  # the places and values of changes that `upload` has no room for
     feeds_on: int | None = None
 
 
@@ -31,11 +31,9 @@ class StepInput:
 class SamplingInput:
     """A step's second half, from the last stage's output to tokens. It follows its `StepInput` directly."""
 
-    scored: list[tuple[list[int], np.ndarray]]  # blocks of rows, each with the tokens to score
-    rows: list[int]  # those that yield a token
-    adjustments: list[LogitAdjustments]
-    draws: SamplingBatch
+    scored: list[tuple[list[int], np.ndarray]]  # blocks of a prompt's rows, each with the tokens to score
     logprobs: bool
+    changes: np.ndarray | None = None  # to single logits, as `sampler.adjust` takes them
     allowed: np.ndarray | None = None  # a bit for each row and token, where a row has a grammar
 
 

@@ -100,6 +100,13 @@ class CacheGroups:
             length = min(length, position + self.step_tokens)
         return range(first // self.page_size, -(-length // self.page_size))
 
+    def next_change(self, table: int, span: range) -> int:
+        """The first position at which a token may need other entries of a table than this span."""
+        spec, end = self.specs[table], span.stop * self.page_size
+        if spec.chunk:
+            return min(end, spec.first_seen(end - self.page_size) + spec.chunk)
+        return min(end, (span.start + 1) * self.page_size + spec.sliding - 1) if spec.sliding else end
+
     def run_from(self, position: int, most: int) -> int:
         """The tokens that one step may take: no more than every table's span has room for."""
         for spec in self.specs:

@@ -44,6 +44,7 @@ class KVCacheManager:
                 if (more := self.allocator.acquire(span.stop - len(pages))) is None:
                     return False
                 pages += more
+        sequence.settled = min(map(self.groups.next_change, self._tables, spans))
         return True
 
     def reserve(self, sequence: Sequence, count: int, spare: int) -> int:
@@ -70,7 +71,7 @@ class KVCacheManager:
     def close(self, sequence: Sequence) -> None:
         for pages in sequence.pages:
             self._give_up(pages)
-        sequence.pages, sequence.computed = [], 0
+        sequence.pages, sequence.computed, sequence.settled = [], 0, 0
 
     def cached_tokens(self, sequence: Sequence) -> int:
         """The tokens that `open` found cached. Pages behind a window that are merely skipped are no hit."""

@@ -50,11 +50,14 @@ class PageAllocator:
 
     def acquire(self, count: int, shared: Sequence[int] = (), spare: int = 0) -> list[int] | None:
         """Hold the `shared` pages and `count` new ones, unless that leaves fewer than `spare`."""
-        if count + sum(page in self._idle for page in shared) + spare > self.available:
+        revived = [page for page in shared if page in self._idle] if shared else ()
+        if count + len(revived) + spare > self.available:
             return None
-        for page in shared:
+        for page in revived:
             self._idle.pop(page, None)
-        pages = [*shared, *(self._empty.pop() if self._empty else self._evict() for _ in range(count))]
+        pages = list(shared)
+        for _ in range(count):
+            pages.append(self._empty.pop() if self._empty else self._evict())
         for page in pages:
             self._holders[page] = self._holders.get(page, 0) + 1
         return pages

@@ -2,7 +2,8 @@
 
 import dataclasses
 import itertools
-from collections import abc, deque
+from collections import abc
+from typing import NamedTuple
 
 from infire_jax.scheduler.cache_groups import CacheGroups
 from infire_jax.scheduler.kv_cache_manager import KVCacheManager
@@ -12,6 +13,7 @@ from infire_jax.scheduler.waiting import WaitingQueue
 
 LEAST_PREFILL = 16  # tokens in the smallest prefill program
 CROWDED = 0.75  # of a step's budget: streams that take more would leave a prompt to crawl
+NOTHING = range(0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,8 +28,7 @@ class Limits:
         return max(1, min(self.in_flight, tokens // self.least_micro_batch))
 
 
-@dataclasses.dataclass(frozen=True)
-class Chunk:
+class Chunk(NamedTuple):
     sequence: Sequence
     positions: range
     scored: range  # the positions that score a prompt token
@@ -116,13 +117,12 @@ class Scheduler:
         budget = self._token_budget(len(streams), prompts, in_flight) - len(streams)
         self._prompts_passed_over = len(streams) > CROWDED * self.limits.batched_tokens
         # Oldest first: room is made at the cost of the youngest, so no chunk of this step loses its pages.
-        wanted = {*streams, *prompts}
-        queue = deque(sequence for sequence in self.running if sequence in wanted)
+        queue = iter(filter({*streams, *prompts}.__contains__, [*self.running]) if prompts else streams)
         chunks, tokens = [], 0
-        while sequence := queue.popleft() if queue else self._admit_next() if budget > 0 else None:
+        while sequence := next(queue, None) or (self._admit_next() if budget > 0 else None):
             if sequence.decoding:
-                if self._grow(sequence):
-                    chunks.append(self._take(sequence, 1))
+                if sequence.computed < sequence.settled or self._grow(sequence):
+                    chunks.append(self._take_token(sequence))
                     tokens += 1
             elif budget > 0 and self._grow(sequence):
                 most = min(budget, sequence.length - sequence.computed)
@@ -170,18 +170,17 @@ class Scheduler:
     def _due(self, in_flight: abc.Sequence[Step]) -> list[Sequence]:
         """The running streams that get a token in the next step, oldest first."""
         # Those on their last token count too, or the final steps would be halved again and again.
-        count = sum(sequence.decoding for sequence in self.running)
-        decoding = [sequence for sequence in self.running if sequence.decoding and sequence.wants_token]
-        micro_batches = self.limits.micro_batches(count)
+        decoding = [sequence for sequence in self.running if sequence.decoding]
+        micro_batches = self.limits.micro_batches(len(decoding))
         if sum(step.streams > 0 for step in list(in_flight)[1:]) >= micro_batches:
             return []
         # The oldest step's tokens go from device to device; those of later steps are not there yet.
         newest = in_flight[0].number if in_flight else self._steps
-        ready = sorted(
-            (s for s in decoding if s.last_step <= newest), key=lambda sequence: sequence.last_step
-        )
-        chosen = set(ready[: -(-count // micro_batches)])
-        return [sequence for sequence in decoding if sequence in chosen]
+        ready = [each for each in decoding if each.length < each.full_length and each.last_step <= newest]
+        if (share := -(-len(decoding) // micro_batches)) >= len(ready):
+            return ready
+        chosen = set(sorted(ready, key=lambda sequence: sequence.last_step)[:share])
+        return [sequence for sequence in ready if sequence in chosen]
 
     def _grow(self, sequence: Sequence) -> bool:
         """Make room for a sequence's next tokens by preempting the youngest, which may include it."""
@@ -190,6 +189,15 @@ class Scheduler:
             self.waiting.add_preempted(youngest := self.running.pop())
             self._release(youngest)
         return bool(sequence.pages)
+
+    def _take_token(self, sequence: Sequence) -> Chunk:
+        """What `_take` does for a stream's next token, which is most of the work of planning."""
+        position = sequence.computed
+        sequence.computed = stop = position + 1
+        sequence.length, sequence.last_step = stop + 1, self._steps + 1
+        if stop // self.allocator.page_size > sequence.published:
+            self.kv_cache.publish(sequence)
+        return tuple.__new__(Chunk, (sequence, range(position, stop), NOTHING, True, ()))  # in half the time
 
     def _take(self, sequence: Sequence, count: int) -> Chunk:
         positions, unscored = range(sequence.computed, sequence.computed + count), sequence.unscored

@@ -1,14 +1,13 @@
 """One sample of a request, as the scheduler tracks it."""
 
 import dataclasses
-import functools
 from typing import NamedTuple
 
 from infire_jax.contracts.engine import FinishReason, Request, Sampling, Score, Sink, TokenEvent
 from infire_jax.contracts.kv_transfer import KVConnector
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     """One sample's tokens and pages.
 
@@ -21,10 +20,15 @@ class Sequence:
     sink: Sink
     connector: KVConnector | None = None  # its KV is computed elsewhere
     exported: bool = False  # it is decoded elsewhere, from its last token on
+    sampling: Sampling = dataclasses.field(init=False)
+    prompt_length: int = dataclasses.field(init=False)
+    full_length: int = dataclasses.field(init=False)  # where max_tokens is 0, a token carries the result
+    plain: bool = dataclasses.field(init=False)  # no logit is changed or scored, and it has no grammar
     length: int = dataclasses.field(init=False)
     computed: int = 0  # tokens whose keys and values are in `pages`
     decoding: bool = False  # prefill is over; a preemption starts it again
     pages: list[list[int]] = dataclasses.field(default_factory=list)  # its tables, while it runs
+    settled: int = 0  # its tables serve as they are for the tokens before this position
     page_keys: list[bytes] = dataclasses.field(default_factory=list)  # of the whole pages known so far
     published: int = 0  # pages that have been offered to the prefix cache
     cached_tokens: int | None = None  # found there at the first admission
@@ -32,32 +36,32 @@ class Sequence:
     prompt_scores: list[Score] = dataclasses.field(default_factory=list)
     last_step: int = -1
     ended: bool = False
+    _tokens: list[int] | None = None
 
     def __post_init__(self) -> None:
-        self.length = len(self.request.prompt_ids) + len(self.request.resumed) - self.exported
+        self.sampling, self.prompt_length = self.request.sampling, len(self.request.prompt_ids)
+        self.full_length = self.prompt_length + max(self.sampling.max_tokens, 1)
+        self.length = self.prompt_length + len(self.request.resumed) - self.exported
+        sampling = self.sampling
+        changed = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
+        steered = sampling.logit_bias or sampling.min_tokens or self.request.grammar is not None
+        self.plain = sampling.max_tokens > 0 and sampling.logprobs is None and not (changed or steered)
 
-    @functools.cached_property
+    @property
     def tokens(self) -> list[int]:
         """Its own copy of the prompt, and the reply. It is made on first use, so not while it is queued."""
-        return [*self.request.prompt_ids, *self.request.resumed]
+        if self._tokens is None:
+            self._tokens = [*self.request.prompt_ids, *self.request.resumed]
+        return self._tokens
 
-    @property
-    def sampling(self) -> Sampling:
-        return self.request.sampling
-
-    @property
-    def prompt_length(self) -> int:
-        return len(self.request.prompt_ids)
+    def twin(self) -> "Sequence":
+        """A sequence with the very same list of tokens, to hold other pages."""
+        return Sequence(self.request, self.index, self.sink, _tokens=self.tokens)
 
     @property
     def unread(self) -> bool:
         """Whether its last token is still in flight."""
         return len(self.tokens) < self.length
-
-    @property
-    def wants_token(self) -> bool:
-        """Whether it needs another token. Where max_tokens is 0, one is computed to carry the result."""
-        return self.length - self.prompt_length < max(self.sampling.max_tokens, 1)
 
     @property
     def unscored(self) -> range:
@@ -68,16 +72,20 @@ class Sequence:
 
     def advance(self, token: int | None, score: Score | None) -> TokenEvent:
         """Take the next token, or None where the request only scores its prompt."""
-        first = len(self.tokens) == self.prompt_length
+        tokens, sampling = self.tokens, self.sampling
+        first = len(tokens) == self.prompt_length
         if token is not None:
-            self.tokens.append(token)
+            tokens.append(token)
         reason: FinishReason | None = None
-        if token in self.sampling.stop_ids:
+        if token in sampling.stop_ids:
             reason = "stop"
-        elif len(self.tokens) - self.prompt_length == self.sampling.max_tokens:
+        elif len(tokens) - self.prompt_length == sampling.max_tokens:
             reason = "length"
-        scores = tuple(self.prompt_scores) if first and self.sampling.prompt_logprobs is not None else None
-        return TokenEvent(self.index, token, score, reason, scores, (self.cached_tokens or 0) if first else 0)
+        if not first:
+            return TokenEvent(self.index, token, score, reason)
+        scores = None if sampling.prompt_logprobs is None else tuple(self.prompt_scores)
+        self.prompt_scores = []  # the event has them, and they are large
+        return TokenEvent(self.index, token, score, reason, scores, self.cached_tokens or 0)
 
 
 class Row(NamedTuple):

@@ -8,7 +8,6 @@ import dataclasses
 import logging
 from collections.abc import Mapping
 
-from infire_jax.runner.inputs import ids_of
 from infire_jax.runner.masks import Masks
 from infire_jax.runner.model_runner import ModelRunner
 from infire_jax.runner.penalties import Penalties
@@ -118,9 +117,7 @@ class DraftModel(Drafter):
 
     def _shadow(self, sequence: Sequence) -> Shadow:
         if sequence not in self._shadows:
-            own = Sequence(sequence.request, sequence.index, sequence.sink)
-            own.tokens = sequence.tokens
-            self._shadows[sequence] = Shadow(own)
+            self._shadows[sequence] = Shadow(sequence.twin())
         return self._shadows[sequence]
 
     def _open(self, shadow: Shadow) -> bool:
@@ -165,7 +162,7 @@ class DraftModel(Drafter):
     def _forward(self, chunks: list[Chunk], decode: bool, unread: Mapping[Sequence, int]) -> None:
         self._launched += 1
         step = Step(self._launched, decode, tuple(chunks))
-        self._runner.forward(step, ids_of(self._buckets, step, unread), step.number - 1 if unread else None)
+        self._runner.launch(self._runner.pack(step, unread, step.number - 1))
 
     def _read(self, rows: Mapping[Sequence, int]) -> dict[Sequence, int]:
         output = self._runner.read()

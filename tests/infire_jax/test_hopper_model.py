@@ -64,7 +64,7 @@ def test_every_matmul_of_decode_is_our_kernel_on_compressed_weights(programs):
     program = programs.compiled("decode", 16)
     attention = {"attention_decode": LAYERS, "attention_merge": LAYERS}
     assert kernels_of(program) == {"matmul_small_batch": 4 * LAYERS + 1, **attention}
-    memory, pools = program.memory_analysis(), bytes_of(programs.pools)
+    memory, pools = program.memory_analysis(), bytes_of([programs.pools, programs.table])
     assert memory.alias_size_in_bytes == pools
     assert 0.75 * BF16_BYTES <= memory.argument_size_in_bytes - pools <= 0.765 * BF16_BYTES
     assert memory.temp_size_in_bytes < 2 * 4096 * 4096  # less than the smallest matrix
@@ -75,7 +75,7 @@ def test_every_matmul_of_decode_is_our_kernel_on_compressed_weights(programs):
 def test_every_matmul_of_prefill_is_our_kernel(programs):
     program = programs.compiled("prefill", 512)
     assert kernels_of(program) == {"matmul_large_batch": 4 * LAYERS, "attention_prefill": LAYERS}
-    assert program.memory_analysis().alias_size_in_bytes == bytes_of(programs.pools)
+    assert program.memory_analysis().alias_size_in_bytes == bytes_of([programs.pools, programs.table])
     assert program.memory_analysis().temp_size_in_bytes < GATE_UP_BYTES
 
 

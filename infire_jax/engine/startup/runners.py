@@ -19,6 +19,7 @@ from infire_jax.runner.inputs import Buckets
 from infire_jax.runner.model_runner import ModelRunner
 from infire_jax.runner.programs import Programs
 from infire_jax.runner.stage import Stage
+from infire_jax.runner.warm_up import try_graphs
 
 logger = logging.getLogger("infire_jax")
 
@@ -58,7 +59,8 @@ def assemble(
         raise ConfigError("speculation needs to undo rejected tokens, which a recurrent layer's state cannot")
     rows = config.sequences if plan.role == "prefill" else config.decode_tokens
     buckets = Buckets(rows, config.batched_tokens, plan.groups, length)
-    graphs: Graphs = "none" if config.cuda_graphs == "off" else "whole"
+    on_cpu = meshes[0].devices.flat[0].platform == "cpu"
+    graphs: Graphs = "none" if on_cpu or config.cuda_graphs == "off" else "whole"
     stages = {
         index: Stage(part, Programs(part, meshes[index], attention, pages, buckets, graphs), hosts.fail)
         for index, part in parts.items()
@@ -71,4 +73,7 @@ def assemble(
         StageReport(plan.role, index, placement.device_names(mesh, hosts.count), layers, *by_stage[index])
         for index, (mesh, layers) in enumerate(zip(meshes, plan.cuts, strict=True))
     ]
-    return ModelRunner(plan.role, stages, plan.ranks, reports, buckets, pages, hosts)
+    runner = ModelRunner(plan.role, stages, plan.ranks, reports, buckets, pages, hosts)
+    if graphs != "none":
+        try_graphs(runner)
+    return runner

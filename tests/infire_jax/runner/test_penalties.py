@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 
 from infire_jax import LLM, SamplingParams
-from infire_jax.contracts.engine import Request, Sampling
-from infire_jax.runner.penalties import ENTRIES, Penalties
-from infire_jax.scheduler.sequence import Row, Sequence
+from infire_jax.runner import model_runner
 from tests.checkpoints import EOS_ID, write_checkpoint
 from tests.reference import random_prompts, transformers_model
 
@@ -62,8 +60,17 @@ def test_penalties_follow_their_formulas(llm, settings):
     assert expected[0] != expected_tokens(model, PROMPTS[0])
 
 
-def test_changes_that_outnumber_one_call_are_spread_over_several():
-    request = Request("", tuple(range(ENTRIES - 1)), Sampling(1, 0, repetition_penalty=2.0))
-    calls = Penalties().adjustments([Row(Sequence(request, index, print)) for index in range(2)])
-    entries = [(row, id_) for call in calls for row, id_ in zip(call.rows, call.ids, strict=True) if row < 2]
-    assert entries == [(row, id_) for row in range(2) for id_ in range(ENTRIES - 1)]
+def test_changes_that_outnumber_one_call_are_spread_over_several(llm, monkeypatch):
+    params = SamplingParams(max_tokens=12, seed=3, repetition_penalty=3.0, logprobs=2, regex="[a-z]{40}")
+    expected = llm.generate(PROMPTS, params)
+    calls, in_calls = [], model_runner.in_calls
+
+    def in_short_calls(changes, size):
+        for start in range(0, changes.shape[1], 16):
+            calls.append(size)
+            yield from in_calls(changes[:, start : start + 16], size)
+
+    monkeypatch.setattr(model_runner, "CHANGES", 0)
+    monkeypatch.setattr(model_runner, "in_calls", in_short_calls)
+    assert [each.outputs for each in llm.generate(PROMPTS, params)] == [each.outputs for each in expected]
+    assert len(calls) > 2 * 12

@@ -6,7 +6,7 @@ import pytest
 
 from infire_jax import LLM, SamplingParams
 from infire_jax.loading import bytes_of
-from infire_jax.runner.inputs import blank_forward
+from infire_jax.runner.warm_up import null_step
 from tests.checkpoints import write_checkpoint
 from tests.reference import SMOL, random_prompts
 
@@ -21,7 +21,7 @@ def stage():
 @pytest.mark.parametrize(("name", "size"), [("decode", 1), ("decode", 16), ("prefill", 64)])
 def test_a_step_neither_expands_the_weights_nor_copies_a_pool(stage, name, size):
     memory = stage.programs.compiled(name, size).memory_analysis()
-    weights, pools = bytes_of(stage.weights), bytes_of(stage.pools)
+    weights, pools = bytes_of(stage.weights), bytes_of([stage.pools, stage.table])
     assert memory.alias_size_in_bytes == pools
     assert memory.argument_size_in_bytes < weights + pools + 2**20
     one_layer = 2 * 576 * (960 + 576 + 3 * 1536)  # in BF16; one layer's pool is seven times as large
@@ -29,10 +29,9 @@ def test_a_step_neither_expands_the_weights_nor_copies_a_pool(stage, name, size)
 
 
 def test_padding_is_zeros_throughout_so_that_the_matmul_can_skip_it(stage):
-    ids, batches = blank_forward(stage.programs._buckets, 64, decode=False)
-    ids[0], batches[0].starts[1:] = 5, 1
-    tokens = np.zeros(64, np.int32)
-    hidden, stage.pools = stage.run("prefill", 64, stage.weights, stage.pools, ids, batches, tokens)
+    hidden = stage.forward(
+        "prefill", 64, null_step(stage.programs.buckets, 64, False, 1), stage.no_tokens
+    ).output
     assert np.asarray(hidden).any(axis=1).tolist() == [True] + [False] * 63
 
 

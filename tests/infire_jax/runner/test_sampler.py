@@ -1,21 +1,19 @@
 """The sampler against the plain formulas."""
 
-import functools
-
 import jax
 import numpy as np
 import pytest
 
 from infire_jax import SamplingParams
 from infire_jax.runner import sampler
-from infire_jax.runner.inputs import CERTAINTY, SamplingBatch
-from infire_sharding import Axis
+from infire_jax.runner.inputs import CERTAINTY
+from infire_jax.runner.sampler import SamplingBatch
 
 pytestmark = pytest.mark.optimized
 
 VOCAB, ROWS = 50, 4000
 LOGITS = (2 * np.random.default_rng(0).standard_normal(VOCAB)).astype(np.float32)
-sample = jax.jit(functools.partial(sampler.sample, Axis(VOCAB)), static_argnames="on_cpu")
+sample = jax.jit(sampler.sample, static_argnames="on_cpu")
 
 
 def shares(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):

@@ -40,7 +40,7 @@ def run(scheduler, sequences, before_step=lambda count: None, slots=None):
     texts, in_flight, steps = {}, deque(), []
     while True:
         before_step(len(steps))
-        streams = [each for each in scheduler.running if each.decoding and each.wants_token]
+        streams = [each for each in scheduler.running if each.decoding and each.length < each.full_length]
         if not ((step := scheduler.plan([earlier for earlier, _ in in_flight])) or in_flight):
             return steps
         feeds = False

@@ -1,0 +1,65 @@
+"""The devices' side of the sequence table: from it and a step's upload, what the layers and sampler take."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from infire_jax.contracts.cache_spec import CacheSpec
+from infire_jax.kernels.attention.paged import NULL_PAGE, Batch
+from infire_jax.runner.inputs import SETTINGS, Buckets, Upload
+
+
+def updated(
+    table: Int[Array, "records words"], places: Int[Array, " n"], values: Int[Array, " n"]
+) -> Int[Array, "records words"]:
+    return table.reshape(-1).at[places].set(values, mode="drop").reshape(table.shape)
+
+
+def batches_of(
+    buckets: Buckets, table: Int[Array, "records words"], step: Upload, decode: bool
+) -> list[Batch]:
+    """The places of a step's tokens on each page table.
+
+    A record keeps pages that its sequence has given up, and those of its earlier owners. So each sequence
+    gets only the pages that its tokens see, and the null page for the rest.
+    """
+    groups, page = buckets.groups, buckets.groups.page_size
+    tokens, starts = jnp.arange(len(step.positions)), jnp.pad(step.ends, (1, 0))
+    owners, live = tokens if decode else _owners(step, tokens), tokens < step.ends[-1]
+    firsts = step.positions if decode else step.positions.at[starts[:-1]].get(mode="clip")
+    lasts = step.positions if decode else step.positions.at[step.ends - 1].get(mode="clip")
+    batches = []
+    for index, (spec, columns) in enumerate(zip(groups.specs, buckets.columns, strict=True)):
+        first_pages = _first_seen(spec, firsts)[:, None] // page
+        entries, positions = jnp.arange(len(columns)), step.positions
+        held = table[step.records, columns.start : columns.stop]
+        if groups.is_relative(index):
+            entries += first_pages
+            held = jnp.take_along_axis(held, entries % len(columns), axis=1)
+            positions = jnp.where(live, positions - first_pages[owners, 0] * page, 0)
+        pages = jnp.where((first_pages <= entries) & (entries <= lasts[:, None] // page), held, NULL_PAGE)
+        own = jnp.where(live, pages[owners, positions // page], NULL_PAGE)
+        batches.append(Batch(positions, own * page + positions % page, starts, pages, decode))
+    return batches
+
+
+def draws_of(
+    buckets: Buckets, table: Int[Array, "records words"], step: Upload, decode: bool
+) -> Int[Array, "5 sequences"]:
+    """Each row's settings and random number, as `sampler.SamplingBatch.unpacked` takes them."""
+    records = step.records
+    if not decode:
+        records = jnp.where(step.picks < step.ends[-1], records[_owners(step, step.picks)], 0)
+    draws = jnp.vstack([table[records, :SETTINGS].T, step.uniform])
+    return jnp.pad(draws, ((0, 0), (0, buckets.sequences - len(records))))
+
+
+def _owners(step: Upload, tokens: Int[Array, " n"]) -> Int[Array, " n"]:
+    """The sequence of each token. Padding counts as the last one's."""
+    return (step.ends[:-1] <= tokens[:, None]).sum(-1)
+
+
+def _first_seen(spec: CacheSpec, positions: Int[Array, " n"]) -> Int[Array, " n"]:
+    """`CacheSpec.first_seen`, for an array."""
+    if spec.chunk:
+        return positions // spec.chunk * spec.chunk
+    return jnp.maximum(positions - spec.sliding + 1, 0) if spec.sliding else jnp.zeros_like(positions)
