@@ -19,14 +19,13 @@ from unweight.hopper.tiles import ROW, Chunk, Escapes, Ref, StripReader
 from unweight.layouts import int4_fragments
 from unweight.layouts.fragments import CHUNKS, LINE_WORDS, TILE, TILE_LINES, Fragments
 from unweight.layouts.int4_fragments import SPAN_LINES, SPAN_TILES
-from unweight.layouts.plain import as_floats
 from unweight.packed import Layout
-from unweight.quantized import GROUP
 
 Refs: TypeAlias = dict[str, Ref]
 Index: TypeAlias = Int[Array, ""]
 
 _NIBBLES, _BIASES = np.uint32(0x000F000F), np.uint32(0x43004300)  # in bfloat16, 0x4300 + n is 128 + n
+_LOW_HALF, _BOTH_HALVES = np.uint32(0xFFFF), np.uint32(0x10001)
 
 
 class Source(abc.ABC):
@@ -119,8 +118,9 @@ class Int4(Source):
         # The difference is exact, so the product is rounded once, as the format says.
         biased = [(words >> 4 * chunk) & _NIBBLES | self._biases for chunk in range(CHUNKS)]
         levels = tiles.join(biased, jnp.bfloat16, self._interpret) - (128 + 8)
-        scales = (as_floats(half.astype(jnp.uint16), jnp.bfloat16) for half in (pair, pair >> 16))
-        return levels * jnp.concatenate([tiles.across(scale, GROUP) for scale in scales], axis=1)
+        # Each scale twice in a word, and each such word in the two chunks of its group of columns.
+        first, second = (tiles.across(half * _BOTH_HALVES) for half in (pair & _LOW_HALF, pair >> 16))
+        return levels * tiles.join([first, first, second, second], jnp.bfloat16, self._interpret)
 
 
 class CodedInt4(Int4):

@@ -94,9 +94,9 @@ def load_chunks(lines: Ref, interpret: bool) -> list[Chunk]:
     return [load(refs.at[i], plgpu.Layout.WGMMA) for i in range(count)]
 
 
-def across(rows: Shaped[Array, " 64"], columns: int = CHUNK_SHAPE[1]) -> Shaped[Array, "64 columns"]:
-    """Each row's value in all of its columns."""
-    return plgpu.layout_cast(jax.lax.broadcast_in_dim(rows, (TILE, columns), (0,)), plgpu.Layout.WGMMA)
+def across(rows: Shaped[Array, " 64"]) -> Shaped[Array, "64 8"]:
+    """Each row's value in all of its columns of a chunk."""
+    return plgpu.layout_cast(jax.lax.broadcast_in_dim(rows, CHUNK_SHAPE, (0,)), plgpu.Layout.WGMMA)
 
 
 def join(chunks: Sequence[Chunk], dtype: Any, interpret: bool) -> Shaped[Array, "64 64"]:
@@ -133,6 +133,7 @@ def _join(chunks: Sequence[Chunk], dtype: Any) -> Shaped[Array, "64 64"]:
     return rename(*chunks)
 
 
-def load(ref: Ref, layout: Any) -> Array:
-    # Plain loads: a warp's words are adjacent already, and need no swizzle to avoid bank conflicts.
-    return plgpu.load(ref, layout=layout, optimized=False)  # type: ignore[call-arg]  # older in JAX 0.10
+def load(ref: Ref, layout: Any, *, optimized: bool = False) -> Array:
+    """Load into registers. Only rows in swizzled shared memory have an `optimized` way."""
+    whole = ((),) if jax.__version_info__ < (0, 11) else ()  # JAX 0.10 wants an index
+    return plgpu.load(ref, *whole, layout=layout, optimized=optimized)

@@ -124,7 +124,7 @@ def _kernel(
 def _lead(
     span: Span, q: Ref, firsts: Ref, lasts: Ref, ring: Ring, shared: Shared, half: int, scale: float
 ) -> Softmax:
-    first, last = (tiles.load(bounds, tiles.COLUMN, optimized=False) for bounds in (firsts, lasts))
+    first, last = (tiles.load(bounds, tiles.COLUMN) for bounds in (firsts, lasts))
     # Neither bound falls from row to row, so every row sees what lies between these two.
     latest_first, earliest_last = firsts[ROWS - 1], lasts[0]
 
@@ -160,7 +160,7 @@ def _follow(span: Span, table: Ref, pool: Ref, ring: Ring, shared: Shared, half:
         stage, coming = jax.lax.rem(step, STAGES), look_up(step + STAGES)  # early, so no copy waits for it
         plgpu.barrier_wait(ring.filled.at[stage])
         plgpu.barrier_wait(shared.written)
-        peak, total = (tiles.load(ref, tiles.COLUMN, optimized=False) for ref in (shared.peak, shared.total))
+        peak, total = (tiles.load(ref, tiles.COLUMN) for ref in (shared.peak, shared.total))
         softmax = softmax.follow(peak, total).mix(shared.weights, ring.stages.at[stage, :, half : 2 * half])
 
         @pl.when(step + STAGES < span.steps)

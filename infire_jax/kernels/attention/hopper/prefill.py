@@ -160,7 +160,7 @@ def _produce(
 def _consume(
     span: Span, q: Ref, firsts: Ref, lasts: Ref, keys: Ring, values: Ring, turns: Ref, me: Array, scale: float
 ) -> Softmax:
-    first, last = (tiles.load(bounds, tiles.COLUMN, optimized=False) for bounds in (firsts, lasts))
+    first, last = (tiles.load(bounds, tiles.COLUMN) for bounds in (firsts, lasts))
     # Neither bound falls from row to row, so every row sees what lies between these two.
     latest_first, earliest_last = firsts[ROWS - 1], lasts[0]
 

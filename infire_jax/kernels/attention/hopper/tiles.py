@@ -11,6 +11,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float, Int
 
+from unweight.hopper.tiles import load
+
 Ref: TypeAlias = Any  # Pallas has no public type for a sliced or swizzled reference
 
 ROWS = 64  # the queries of one wgmma
@@ -38,14 +40,9 @@ def swizzled(shape: tuple[int, ...], dtype: np.dtype) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(128)))
 
 
-def load(source: Ref, layout: Any, *, optimized: bool = True) -> Array:
-    # The types are checked on JAX 0.10 too, whose `load` has another signature.
-    return plgpu.load(source, layout=layout, optimized=optimized)  # type: ignore[call-arg]
-
-
 def load_queries(queries: Ref, row: Int[Array, ""]) -> Float[Array, "rows dim"]:
     """Load queries with ordinary loads, since a swizzled copy could only start at every eighth row."""
-    return load(queries.at[pl.ds(row, ROWS)], TILE, optimized=False)
+    return load(queries.at[pl.ds(row, ROWS)], TILE)
 
 
 def erase_stale(values: Ref, live: Int[Array, ""]) -> None:
@@ -53,7 +50,7 @@ def erase_stale(values: Ref, live: Int[Array, ""]) -> None:
     for column in range(0, values.shape[1], 64):  # in pieces, for a warpgroup that has few registers
         piece = values.at[:, pl.ds(column, 64)]
         rows = plgpu.broadcasted_iota(jnp.int32, piece.shape, 0, layout=TILE)
-        piece[...] = jnp.where(rows < live, load(piece, TILE), 0)
+        piece[...] = jnp.where(rows < live, load(piece, TILE, optimized=True), 0)
     plgpu.commit_smem()  # wgmma reads through the async proxy, which sees ordinary stores only after a fence
 
 
