@@ -19,8 +19,10 @@ import numpy as np
 
 import unweight
 from infire_jax.columns import format_table
+from infire_jax.kernels.add_norm import add_norm
 from infire_jax.kernels.attention.hopper import HopperAttention
-from infire_jax.kernels.attention.paged import Batch
+from infire_jax.kernels.attention.hopper.rope import rotate_and_store
+from infire_jax.kernels.attention.paged import Batch, HeadTransform
 from unweight import Stack, api, stacks
 from unweight.formats import CODED, DENSE, INT4, WeightFormat
 from unweight.hopper import Hopper, choices, offline, sass
@@ -46,12 +48,14 @@ def describe(kernel: offline.MachineCode, case: str) -> Entry:
     }
 
 
-def matmul(shape: tuple[int, int], tokens: int) -> Iterator[Entry]:
+def matmul(
+    shape: tuple[int, int], tokens: int, multiply: Callable[..., Any] = unweight.matmul
+) -> Iterator[Entry]:
     packed = api.abstract(shape, jnp.bfloat16, Hopper(), escapes=0)
     x = jax.ShapeDtypeStruct((tokens, shape[1]), jnp.bfloat16)
     choice = Hopper().choice(shape, tokens)
     tiles = choice.tiles_per_warpgroup(count_tiles(shape)[1])
-    for kernel in offline.machine_code(unweight.matmul, x, packed):
+    for kernel in offline.machine_code(multiply, x, packed):
         count = sass.instructions_per_weight(kernel.sass, tiles, SMOLLM2_ESCAPES_PER_WEIGHT)
         case = f"{shape[0]}x{shape[1]}, batch {tokens}, {choice}"
         yield describe(kernel, case) | {"instructions_per_weight": round(count, 2)}
@@ -103,6 +107,29 @@ def attention(
         yield describe(kernel, f"32 heads of {dim} over {kv_heads}, {tokens} tokens of {sequences} sequences")
 
 
+def fused(tokens: int, hidden: int = 4096, heads: int = 32, kv_heads: int = 8) -> Iterator[Entry]:
+    """The kernels that do the steps between a decode layer's matmuls: by default Llama-3.1-8B's."""
+
+    def array(dtype: Any, *shape: int) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype)
+
+    bf16, f32, dim, parts = np.dtype(jnp.bfloat16), np.float32, 128, 4
+    normalise = functools.partial(add_norm, gain=1.0, epsilon=1e-5, dtype=bf16, interpret=False)
+    stream = array(f32, tokens, hidden), array(f32, parts, tokens, hidden), array(bf16, hidden)
+    for kernel in offline.machine_code(normalise, *stream):
+        yield describe(kernel, f"{tokens} tokens of {hidden}, {parts} splits")
+    transform = HeadTransform(*(array(f32, tokens, 1, halves, dim // 2) for halves in (1, 2)))
+    each = array(np.int32, tokens)
+    batch = Batch(each, each, array(np.int32, tokens + 1), array(np.int32, tokens, 1), True)
+    terms, pool = (
+        array(f32, parts, tokens, (heads + 2 * kv_heads) * dim),
+        HopperAttention().pool(1024, kv_heads, dim, bf16),
+    )
+    store = functools.partial(rotate_and_store, interpret=False)
+    for kernel in offline.machine_code(store, terms, transform, pool, batch):
+        yield describe(kernel, f"{heads} heads of {dim} over {kv_heads}, {tokens} tokens, {parts} splits")
+
+
 # Gate and up of Llama 4 Scout and Kimi K2.5 at tensor 2, in a decode of 32 and a chunk of 2,048.
 STACKS = [
     (16, (8192, 5120), 32, CODED),
@@ -117,10 +144,13 @@ PROGRAMS: list[Callable[[], Iterator[Entry]]] = [
     functools.partial(matmul, (2048, 2048), tokens=1),
     functools.partial(matmul, (2048, 2048), tokens=2048),
     functools.partial(matmul, (2048, 2048), tokens=4096),
+    functools.partial(matmul, (2048, 2048), tokens=1, multiply=Hopper().rounded_matmul),
+    functools.partial(matmul, (2048, 2048), tokens=2048, multiply=Hopper().rounded_matmul),
     *(functools.partial(grouped, *case) for case in STACKS),
     functools.partial(attention, tokens=32, sequences=32),
     functools.partial(attention, tokens=2048, sequences=16),
     functools.partial(attention, tokens=2048, sequences=16, kv_heads=1, dim=576, rank=512),  # Kimi's
+    functools.partial(fused, tokens=32),
 ]
 
 

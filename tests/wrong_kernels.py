@@ -5,6 +5,9 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from infire_jax.kernels.attention.cpu import CpuAttention
+from infire_jax.layers.norm import normalise
+from infire_jax.layers.rope import Rotation
 from unweight import cpu
 from unweight.cpu.choices import Loops
 from unweight.layouts.panels import TABLE_WORDS
@@ -67,3 +70,40 @@ class WrongWithStacks(cpu.Cpu):
         if self.fault == "multiplies the rows left over":
             sizes = sizes.at[-1].add(len(x) - sizes.sum())
         return super().grouped_matmul(x, dataclasses.replace(stack, arrays=arrays), sizes)
+
+
+@dataclasses.dataclass(frozen=True)
+class RoundsTowardsZero(cpu.Cpu):
+    """Wrong only in a fused step, by up to twice what rounding may be."""
+
+    fused: bool = dataclasses.field(default=True, kw_only=True)
+
+    def rounded_matmul(self, x, packed):
+        bits = jax.lax.bitcast_convert_type(self.matmul(x, packed), jnp.uint32) >> 16
+        return jax.lax.bitcast_convert_type(bits.astype(jnp.uint16), jnp.bfloat16)
+
+
+@dataclasses.dataclass(frozen=True)
+class FusedInXla(CpuAttention):
+    """Decodes from a matmul's terms with the layers' own arithmetic. It is right unless it has a `fault`."""
+
+    fused: bool = dataclasses.field(default=True, kw_only=True)
+    fault: str = ""
+
+    def fuses(self, shape):
+        return self.fused
+
+    def decode_fused(self, terms, transform, pool, batch, firsts, scale, dtype):
+        tokens, kv_heads, dim = len(firsts), pool.shape[1], 2 * transform.cos.shape[-1]
+        sums = (
+            (terms[:-1] if self.fault == "drops a term" else terms).sum(0)[:tokens].reshape(tokens, -1, dim)
+        )
+        q, k, v = jnp.split(sums, [sums.shape[1] - 2 * kv_heads, sums.shape[1] - kv_heads], axis=1)
+        if norms := transform.norms[:: -1 if self.fault == "swaps the norms" else 1]:
+            q, k = (normalise(x, transform.epsilon) * weight for x, weight in zip((q, k), norms, strict=True))
+        sin = -transform.sin if self.fault == "turns the other way" else transform.sin
+        rotate = Rotation(batch.positions, transform.cos, sin, interleaved=False)
+        k = k if self.fault == "leaves the keys" else rotate(k)
+        q, k, v = (x.astype(jnp.bfloat16) for x in (rotate(q), k, v))
+        out, pool = self(q.astype(jnp.float32), k, v, pool, batch, firsts, scale)
+        return out.astype(dtype), pool

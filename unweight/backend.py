@@ -10,7 +10,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, BFloat16, Float, Int, Shaped
 
 from unweight.layouts.int4_panels import Int4Panels
 from unweight.layouts.panels import CodedPanels
@@ -29,6 +29,8 @@ class Backend:
     coded: type[CodedLayout] = CodedPanels
     tuned: frozenset[tuple[Shape, int, Any]] = frozenset()  # see `with_choice`
     int4: type[QuantizedLayout] = dataclasses.field(default=Int4Panels, kw_only=True)
+    # Whether the steps between a model's matmuls may go to fused kernels, which need not keep the last bits.
+    fused: bool = dataclasses.field(default=False, kw_only=True)
 
     @property
     def name(self) -> str:
@@ -104,6 +106,14 @@ class Backend:
         if isinstance(packed.layout, Plain):
             return dot(x, packed.arrays["weights"])
         return not_before(x, packed.shape[0], lambda: dot_by_blocks(x, packed))
+
+    def partial_sums(self, x: Float[Array, "tokens in"], packed: Packed) -> Float[Array, "parts rows out"]:
+        """Terms that add up to `matmul`, for a kernel that adds them. Rows past the tokens mean nothing."""
+        return self.matmul(x, packed)[None]
+
+    def rounded_matmul(self, x: Float[Array, "tokens in"], packed: Packed) -> BFloat16[Array, "tokens out"]:
+        """`matmul`, rounded once to bfloat16."""
+        return self.matmul(x, packed).astype(jnp.bfloat16)
 
     def matmul_transposed(self, y: Float[Array, "tokens out"], packed: Packed) -> Float[Array, "tokens in"]:
         """`y @ w`, for gradients, with dtypes as in `matmul`. It expands a block of rows at a time."""

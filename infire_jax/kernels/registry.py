@@ -1,6 +1,7 @@
 """The kernel registry: what runs an op on a weight format and a device. A slower choice logs its reason."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
@@ -12,7 +13,13 @@ from infire_jax.contracts.options import KernelOptions
 from infire_jax.errors import ConfigError
 from infire_jax.kernels.attention import cpu
 from infire_jax.kernels.attention.paged import KVShape, PagedAttention
-from infire_jax.kernels.checks import check_grouped_matmul, check_lookup, check_matmul
+from infire_jax.kernels.checks import (
+    check_add_norm,
+    check_grouped_matmul,
+    check_lookup,
+    check_matmul,
+    check_rounded_matmul,
+)
 from infire_jax.kernels.workload import MatmulShape, OpName
 from unweight.backend import Backend
 from unweight.choice import warn_once
@@ -31,6 +38,16 @@ class Op:
     tunable: bool = False
 
 
+def add_norm_for(backend: Backend, hidden: int) -> Callable[..., Any] | None:
+    """The kernel that adds a layer's output and normalises the sum, if there is one. Else XLA takes three."""
+    if backend.name != "hopper":
+        return None
+    from infire_jax.kernels import add_norm  # Pallas takes a while to import
+
+    interpret = getattr(backend, "interpret", False)
+    return functools.partial(add_norm.add_norm, interpret=interpret) if add_norm.supports(hidden) else None
+
+
 OPS: dict[OpName, Op] = {
     "matmul": Op(check_matmul, lambda backend, layout, _: backend.has_kernel(layout), tunable=True),
     # A CPU back end's lookup is the reference's, unless it has its own, and takes long to compile.
@@ -39,6 +56,10 @@ OPS: dict[OpName, Op] = {
         lambda backend, _, device: device.platform != "cpu" or type(backend).lookup is not Backend.lookup,
     ),
     "grouped matmul": Op(check_grouped_matmul, lambda backend, layout, _: backend.has_grouped_kernel(layout)),
+    "rounded matmul": Op(
+        check_rounded_matmul, lambda backend, layout, _: backend.fused and backend.has_kernel(layout)
+    ),
+    "add and norm": Op(functools.partial(check_add_norm, add_norm_for), lambda backend, *_: backend.fused),
 }
 
 

@@ -1,5 +1,6 @@
 """The start-up check: runs the registry's kernels on a process's devices, and replaces those that fail."""
 
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -12,7 +13,7 @@ from infire_jax.contracts.options import KernelOptions
 from infire_jax.errors import ConfigError
 from infire_jax.kernels import tuning_file
 from infire_jax.kernels.attention.paged import KVShape, PagedAttention
-from infire_jax.kernels.checks import KernelFault, abridge, check_attention
+from infire_jax.kernels.checks import KernelFault, abridge, check_attention, check_fused_decode
 from infire_jax.kernels.checks.launch import workers_for
 from infire_jax.kernels.registry import OPS, choose_attention, on_kernels
 from infire_jax.kernels.workload import KernelWorkload, MatmulShape, record
@@ -40,13 +41,17 @@ def settle_attention(
     if fault := first_fault([(check_attention, attention, shape) for shape in shapes], matmul, local):
         give_up(config, fault, "attention is on the slow path, in plain XLA")
         return PagedAttention(rank=attention.rank)
+    jobs = [(check_fused_decode, attention, shape) for shape in shapes if attention.fuses(shape)]
+    if jobs and (fault := first_fault(jobs, matmul, local)):
+        give_up(config, fault, "RoPE and the KV write are not fused, which is slower")
+        return dataclasses.replace(attention, fused=False)
     return attention
 
 
 def settle_matmul(
     config: KernelOptions, matmul: Backend, devices: Collection[jax.Device], shapes: Iterable[MatmulShape]
 ) -> Backend:
-    """The first back end that passes on `devices`: tuned kernels, then untuned ones, then plain XLA.
+    """The first back end that passes on `devices`: tuned kernels, then untuned, unfused, and plain XLA.
 
     The checks have fixed inputs and are remembered, so equal calls give equal kernels.
     """
@@ -69,6 +74,10 @@ def settle_matmul(
         logger.warning("ignoring the tuning in %s, since %s", path, fault)
     if not (fault := fault_of(matmul)):
         return matmul
+    unfused = dataclasses.replace(matmul, fused=False)
+    if matmul.fused and not fault_of(unfused, on_kernels(checked, unfused, local[0])):
+        give_up(config, fault, "the steps between the matmuls are not fused, which is slower")
+        return unfused
     give_up(config, fault, "on the slow path, which keeps weights compressed and rebuilds them in plain XLA")
     # A GPU's kernels share their encoder and their lookup with the slow path.
     if fault := fault_of(matmul.reference, [each for each in checked if each.op == "lookup"]):

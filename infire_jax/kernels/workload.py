@@ -14,7 +14,7 @@ from unweight.backend import Backend
 from unweight.formats import WeightFormat
 from unweight.packed import Layout, Shape
 
-OpName: TypeAlias = Literal["matmul", "lookup", "grouped matmul"]
+OpName: TypeAlias = Literal["matmul", "lookup", "grouped matmul", "rounded matmul", "add and norm"]
 
 
 @dataclasses.dataclass(frozen=True)

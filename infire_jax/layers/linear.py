@@ -1,8 +1,9 @@
 """The layers that hold matrices. They alone know that weights are compressed and cut over devices."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -12,6 +13,7 @@ import unweight
 from infire_jax.layers.low_rank import LowRank
 from infire_jax.layers.stored import Stored, StoredStack
 from infire_sharding import Axis
+from unweight.backend import Backend
 
 
 class Frozen(nnx.Variable[Any]):
@@ -25,6 +27,19 @@ def rounded(x: Float[Array, "*shape"], weights: np.dtype) -> Float[Array, "*shap
 
 def project(x: Float[Array, "tokens in"], weight: unweight.Packed) -> Float[Array, "tokens out"]:
     return unweight.matmul(rounded(x, weight.dtype), weight, jnp.float32)
+
+
+def backend_of(layer: nnx.Module) -> Backend:
+    """The back end that a layer's matrices were loaded for."""
+    leaves = jax.tree.leaves(layer, is_leaf=lambda node: isinstance(node, unweight.Packed))
+    return next(leaf.backend for leaf in leaves if isinstance(leaf, unweight.Packed))
+
+
+class Deferred(NamedTuple):
+    """A layer's output before its last sums, which are done in the form that the residual stream asks for."""
+
+    result: Callable[[], Float[Array, "tokens out"]]
+    terms: Callable[[], Float[Array, "parts rows out"]]  # as of `Linear.terms`
 
 
 class Linear(nnx.Module):
@@ -42,18 +57,43 @@ class Linear(nnx.Module):
     def dtype(self) -> np.dtype:
         return self.weight.get_value().dtype
 
+    @property
+    def input_dtype(self) -> np.dtype:
+        """The dtype in which `x` may come with no change to the result. An adapter reads it unrounded."""
+        return np.dtype(jnp.bfloat16 if self.dtype == jnp.bfloat16 and not self.updates else jnp.float32)
+
     def __call__(self, x: Float[Array, "tokens in"]) -> list[Float[Array, "tokens _"]]:
+        return self._split(self._joined(x))
+
+    def deferred(self, x: Float[Array, "tokens in"]) -> Deferred:
+        return Deferred(lambda: self._joined(x), lambda: self.terms(x))
+
+    def terms(self, x: Float[Array, "tokens in"]) -> Float[Array, "parts rows out"]:
+        """Terms that add up to the outputs side by side, for a fused kernel to add.
+
+        Rows beyond the tokens mean nothing. A sum over devices travels in bfloat16, at half the bytes.
+        """
+        if self.input_dtype != jnp.bfloat16 or self.bias is not None:
+            return self._joined(x)[None]
+        weight, x = self.weight.get_value(), rounded(self.inputs.mask(x, 0), self.dtype)
+        if self.inputs.ways == 1:
+            return weight.backend.partial_sums(x, weight)
+        return self.inputs.sum(weight.backend.rounded_matmul(x, weight))[None]
+
+    def local(self, x: Float[Array, "tokens in"]) -> Float[Array, "tokens out"]:
+        """This device's part of the outputs side by side, without the bias."""
         x = self.inputs.mask(x, 0)
         y = project(x, self.weight.get_value())
-        if self.updates:
-            parts = self._split(y)
-            for place, update in self.updates.items():
-                parts[place] += update(x, self.inputs, self.outputs[place])
-            y = jnp.concatenate(parts, axis=-1)
-        y = self.inputs.sum(y)
-        if self.bias is not None:
-            y += self.bias.get_value().astype(jnp.float32)
-        return self._split(y)
+        if not self.updates:
+            return y
+        parts = self._split(y)
+        for place, update in self.updates.items():
+            parts[place] += update(x, self.inputs, self.outputs[place])
+        return jnp.concatenate(parts, axis=-1)
+
+    def _joined(self, x: Float[Array, "tokens in"]) -> Float[Array, "tokens out"]:
+        y = self.inputs.sum(self.local(x))
+        return y if self.bias is None else y + self.bias.get_value().astype(jnp.float32)
 
     def _split(self, y: Float[Array, "tokens out"]) -> list[Float[Array, "tokens _"]]:
         return jnp.split(y, np.cumsum([axis.local for axis in self.outputs[:-1]], dtype=int), axis=-1)
@@ -89,8 +129,10 @@ class Vocabulary(nnx.Module):
     def embed(self, ids: Int[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
         local = ids - self.vocab.shard() * self.vocab.local
         here = (local >= 0) & (local < self.vocab.local)
-        rows = unweight.lookup(self.weight.get_value(), local).astype(jnp.float32)
-        return self.vocab.sum(jnp.where(here[:, None], rows, 0))
+        weight = self.weight.get_value()
+        # One device has the row and the others add zeros, so the sum is exact in the weights' own dtype.
+        rows = unweight.lookup(weight, local).astype(weight.dtype if weight.backend.fused else jnp.float32)
+        return self.vocab.sum(jnp.where(here[:, None], rows, 0)).astype(jnp.float32)
 
     def logits(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens local_vocab"]:
         return self.vocab.mask(project(x, self.weight.get_value()), -jnp.inf)

@@ -7,12 +7,13 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from einops import rearrange, repeat
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from infire_jax.kernels.repeatable import settled, total
-from infire_jax.layers.linear import Linear, Stacked
+from infire_jax.layers.linear import Deferred, Linear, Stacked, rounded
 from infire_jax.layers.mlp import SwiGLU
 from infire_jax.layers.stored import Apart, Stored, StoredStack, Together
 from infire_sharding import Axis, Partition
@@ -78,6 +79,8 @@ class Mixture(nnx.Module):
     `sources` are where the checkpoint keeps the experts' gate and up matrices, and their down matrices.
     """
 
+    input_dtype = np.dtype(np.float32)  # for the router
+
     def __init__(
         self,
         router: str,
@@ -98,9 +101,26 @@ class Mixture(nnx.Module):
         )
         self.down = Stacked(StoredStack(sources[1], self.experts, (hidden,), self.width), config.chosen)
 
-    def __call__(
+    def __call__(self, x: Float[Array, "tokens hidden"], live: Bool[Array, " tokens"]) -> Deferred:
+        routed, shared, ways = self._routed(x, live), self.shared, self.experts.ways * self.width.ways
+
+        def result() -> Array:
+            out = self.experts.sum(routed, self.width)
+            return out if shared is None else out + shared(x).result()
+
+        def terms() -> Array:
+            if ways == 1 or (shared is not None and shared.down.inputs.ways != ways):
+                return result()[None]
+            # One all-reduce serves both kinds of expert.
+            local = routed if shared is None else routed + shared.down.local(shared.activations(x))
+            return self.experts.sum(rounded(local, self.down.dtype), self.width)[None]
+
+        return Deferred(result, terms)
+
+    def _routed(
         self, x: Float[Array, "tokens hidden"], live: Bool[Array, " tokens"]
     ) -> Float[Array, "tokens hidden"]:
+        """This device's part of the routed experts' output."""
         chosen, weights = self.router(x)
         # Padding, and the choices that other devices serve, are sorted behind the last expert.
         count = self.experts.local
@@ -117,8 +137,7 @@ class Mixture(nnx.Module):
         if not self.weighs_input:
             outs = settled(outs * weights[..., None])
         # One by one, since XLA would choose the order of a sum by the batch's size.
-        out = self.experts.sum(functools.reduce(operator.add, jnp.unstack(outs, axis=1)), self.width)
-        return out if self.shared is None else out + self.shared(x)
+        return functools.reduce(operator.add, jnp.unstack(outs, axis=1))
 
 
 def experts_apart(name: str, format: WeightFormat) -> tuple[Apart, Apart]:

@@ -1,10 +1,11 @@
 """The gated feed-forward layer."""
 
 import jax
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from infire_jax.layers.linear import Linear
+from infire_jax.layers.linear import Deferred, Linear
 from infire_sharding import Axis
 
 
@@ -13,10 +14,14 @@ class SwiGLU(nnx.Module):
         self.gate_up = Linear({f"{name}.gate_proj": width, f"{name}.up_proj": width}, hidden, bias)
         self.down = Linear({f"{name}.down_proj": hidden}, width, bias)
 
-    def __call__(
-        self, x: Float[Array, "tokens hidden"], live: Array | None = None
-    ) -> Float[Array, "tokens hidden"]:
+    @property
+    def input_dtype(self) -> np.dtype:
+        return self.gate_up.input_dtype
+
+    def __call__(self, x: Float[Array, "tokens hidden"], live: Array | None = None) -> Deferred:
         # Padding costs a dense layer no more weights, so it has no use for `live`.
+        return self.down.deferred(self.activations(x))
+
+    def activations(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens width"]:
         gate, up = self.gate_up(x)
-        (out,) = self.down(jax.nn.silu(gate) * up)
-        return out
+        return jax.nn.silu(gate) * up

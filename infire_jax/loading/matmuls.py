@@ -45,6 +45,10 @@ def matmul_shapes(
     for stored in instances(Stored, whole.blocks):
         if stored.columns is not None:
             add(stored, every)
+        if stored.columns is not None and stored.rows == (whole.hidden,):  # it ends a layer
+            add(stored, every, op="add and norm")
+            if stored.columns.ways > 1:
+                add(stored, every, op="rounded matmul")
     add(instances(Stored, whole.output)[0], steps.rows)
     add(instances(Stored, whole.embedding)[0], (), op="lookup")
     for layer in instances(Stacked, whole.blocks):

@@ -14,10 +14,11 @@ from infire_jax.kernels.repeatable import scaled
 from infire_jax.layers.attention.cache import Cache, Caches
 from infire_jax.layers.attention.latent_layer import LatentAttention
 from infire_jax.layers.attention.layer import Attention
-from infire_jax.layers.linear import Vocabulary
+from infire_jax.layers.linear import Vocabulary, backend_of
 from infire_jax.layers.mixture import Mixture
 from infire_jax.layers.mlp import SwiGLU
 from infire_jax.layers.norm import RMSNorm
+from infire_jax.layers.residual import Residual
 from infire_jax.layers.rope import Rope, Rotation
 from infire_jax.models.projections import projections
 from infire_jax.models.rope_settings import read_rope
@@ -36,12 +37,11 @@ class Block(nnx.Module):
         self.mlp = config.feed_forward(name, layer, partition)
         self.gain, self.rope = config.residual_gain, config.rope
 
-    def __call__(
-        self, x: Float[Array, "tokens hidden"], rotate: Rotation, cache: Cache
-    ) -> tuple[Float[Array, "tokens hidden"], Cache]:
-        attended, cache = self.attention(self.attention_norm(x), rotate, cache)
-        x = x + scaled(attended, self.gain)
-        return x + scaled(self.mlp(self.mlp_norm(x), cache.live), self.gain), cache
+    def __call__(self, stream: Residual, rotate: Rotation, cache: Cache) -> tuple[Residual, Cache]:
+        stream, x = stream.normalised(self.attention_norm, self.attention.input_dtype)
+        attended, cache = self.attention(x, rotate, cache)
+        stream, x = stream.add(attended, self.gain).normalised(self.mlp_norm, self.mlp.input_dtype)
+        return stream.add(self.mlp(x, cache.live), self.gain), cache
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -137,9 +137,10 @@ class Decoder(nnx.Module):
         if self.embedding is not None:
             x = scaled(self.embedding.embed(x), self.embedding_gain)
         rotations = {rope: rope.at(positions) for rope in dict.fromkeys(block.rope for block in self.blocks)}
+        stream = Residual(x, backend_of(self.blocks[0]))
         for place, block in enumerate(self.blocks):
-            x, caches[place] = run_block(block, x, rotations[block.rope], caches[place])
-        return x
+            stream, caches[place] = run_block(block, stream, rotations[block.rope], caches[place])
+        return stream.total()
 
     def logits(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens local_vocab"]:
         assert self.norm is not None and self.output is not None, "only the last stage has logits"
@@ -147,6 +148,6 @@ class Decoder(nnx.Module):
 
 
 @jax.jit
-def run_block(block: Block, x: Array, rotate: Rotation, cache: Any) -> tuple[Array, Any]:
+def run_block(block: Block, stream: Residual, rotate: Rotation, cache: Any) -> tuple[Residual, Any]:
     """Apply a block. It is jitted so that equal blocks are traced once, and XLA inlines it."""
-    return block(x, rotate, cache)
+    return block(stream, rotate, cache)

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 from infire_jax.kernels.repeatable import scaled
 from infire_jax.layers.attention.uncached import Uncached
 from infire_jax.layers.linear import Vocabulary
+from infire_jax.layers.residual import Residual
 from infire_jax.layers.rope import Rope, Rotation
 from infire_jax.loading.stages import BY_SHARD
 from infire_jax.models.decoder import Block
@@ -59,7 +60,7 @@ def run_block(mesh: Mesh, block: Block, x: Array, rotate: Rotation, places: Unca
 
     @jax.checkpoint
     def run(block: Any, x: Array, rotate: Rotation, places: Uncached) -> Array:
-        return block(x.reshape(-1, x.shape[-1]), rotate, places)[0].reshape(x.shape)
+        return block(Residual(x.reshape(-1, x.shape[-1])), rotate, places)[0].total().reshape(x.shape)
 
     return on_mesh(mesh, run, block, x, rotate, places)
 

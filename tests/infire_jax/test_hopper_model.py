@@ -22,15 +22,15 @@ from unweight.layouts.fragments import Fragments
 
 LAYERS, BF16_BYTES = 32, 2 * 8_030_261_248  # as Llama-3.1-8B's model card counts its parameters
 GATE_UP_BYTES = 2 * 28672 * 4096
+NORMS = {"add_norm": 2 * LAYERS - 1}  # the first has nothing to add
 
 
 @pytest.mark.pallas
 def test_two_layers_on_the_interpreted_kernels_match_the_cpu(tmp_path, caplog):
     """The prompt takes a large batch and then a small one, and decode crosses into the second page."""
     sizes = {"intermediate_size": 128, "vocab_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
-    config = EngineConfig(
-        write_checkpoint(tmp_path, **sizes), max_model_len=128, max_num_seqs=1, max_num_batched_tokens=48
-    )
+    model = write_checkpoint(tmp_path, "qwen3", head_dim=128, **sizes)  # it has every step that is fused
+    config = EngineConfig(model, max_model_len=128, max_num_seqs=1, max_num_batched_tokens=48)
     prompt = np.random.default_rng(0).integers(256, size=63).tolist()
     with contextlib.closing(Engine(config, Hopper(interpret=True))) as engine:
         assert engine.info.kernels == "hopper"
@@ -62,8 +62,8 @@ def programs():
 @pytest.mark.h100
 def test_every_matmul_of_decode_is_our_kernel_on_compressed_weights(programs):
     program = programs.compiled("decode", 16)
-    attention = {"attention_decode": LAYERS, "attention_merge": LAYERS}
-    assert kernels_of(program) == {"matmul_small_batch": 4 * LAYERS + 1, **attention}
+    attention = dict.fromkeys(["rope_and_store", "attention_decode", "attention_merge"], LAYERS)
+    assert kernels_of(program) == {"matmul_small_batch": 4 * LAYERS + 1, **attention, **NORMS}
     memory, pools = program.memory_analysis(), bytes_of([programs.pools, programs.table])
     assert memory.alias_size_in_bytes == pools
     assert 0.75 * BF16_BYTES <= memory.argument_size_in_bytes - pools <= 0.765 * BF16_BYTES
@@ -74,7 +74,7 @@ def test_every_matmul_of_decode_is_our_kernel_on_compressed_weights(programs):
 @pytest.mark.h100
 def test_every_matmul_of_prefill_is_our_kernel(programs):
     program = programs.compiled("prefill", 512)
-    assert kernels_of(program) == {"matmul_large_batch": 4 * LAYERS, "attention_prefill": LAYERS}
+    assert kernels_of(program) == {"matmul_large_batch": 4 * LAYERS, "attention_prefill": LAYERS, **NORMS}
     assert program.memory_analysis().alias_size_in_bytes == bytes_of([programs.pools, programs.table])
     assert program.memory_analysis().temp_size_in_bytes < GATE_UP_BYTES
 

@@ -21,10 +21,11 @@ def report():
     return {entry["name"]: entry for entry in json.loads(done.stdout)}
 
 
-def test_decode_is_one_graph(report):
-    assert (report["decode"]["graphs"], report["decode"]["outside_graphs"]) == (1, 0)
+@pytest.mark.parametrize("name", ["decode", "decode_tensor_8", "sample"])
+def test_a_program_is_one_graph(report, name):
+    assert (report[name]["graphs"], report[name]["outside_graphs"]) == (1, 0)
 
 
 @pytest.mark.parametrize("name", ["decode", "decode_tensor_8"])
-def test_a_layer_takes_few_kernels(report, name):
-    assert 4 < report[name]["kernels_per_layer"] <= 16  # four are its matmuls
+def test_a_layer_takes_at_most_ten_kernels(report, name):
+    assert 4 < report[name]["kernels_per_layer"] <= 10  # four are its matmuls

@@ -26,7 +26,7 @@ from unweight.layouts.plain import Plain, as_floats
 from unweight.packed import CodedLayout, Layout, Packed, Shape, Stack
 from unweight.quantized import QuantizedLayout
 
-OLDEST_JAX, FIRST_UNTESTED_JAX = (0, 11, 2), (0, 13)
+OLDEST_JAX, FIRST_UNTESTED_JAX = (0, 10, 2), (0, 13)
 
 _KERNELS: dict[type, Callable[..., Array]] = {
     SmallBatch: matmul_small_batch,
@@ -45,6 +45,7 @@ class Hopper(Backend):
     coded: type[CodedLayout] = Fragments
     interpret: bool = False
     int4: type[QuantizedLayout] = dataclasses.field(default=Int4Fragments, kw_only=True)
+    fused: bool = dataclasses.field(default=True, kw_only=True)
 
     @property
     def name(self) -> str:
@@ -75,11 +76,26 @@ class Hopper(Backend):
         if not packed.compressed:
             return super().matmul(x, packed)
         if x.dtype == jnp.bfloat16:
-            return self._multiply(x, packed)
-        products = self._multiply(
-            einops.rearrange(split(x), "part token column -> (part token) column"), packed
-        )
+            return self.partial_sums(x, packed)[:, : len(x)].sum(axis=0)
+        products = self.matmul(einops.rearrange(split(x), "part token column -> (part token) column"), packed)
         return einops.reduce(products, "(part token) row -> token row", "sum", token=x.shape[0])
+
+    def partial_sums(self, x: Float[Array, "tokens in"], packed: Packed) -> Float[Array, "parts rows out"]:
+        if not packed.compressed or x.dtype != jnp.bfloat16:
+            return super().partial_sums(x, packed)
+        choice = self.choice(packed.shape, len(x))
+        sums = _KERNELS[type(choice)](self._padded(x, choice), packed.arrays, choice, self.interpret)
+        return sums[..., : packed.shape[0]]
+
+    def rounded_matmul(self, x: Float[Array, "tokens in"], packed: Packed) -> BFloat16[Array, "tokens out"]:
+        if not packed.compressed or x.dtype != jnp.bfloat16:
+            return super().rounded_matmul(x, packed)
+        choice = self.choice(packed.shape, len(x))
+        if not choice.can_round():
+            return super().rounded_matmul(x, packed)
+        multiply = _KERNELS[type(choice)]
+        sums = multiply(self._padded(x, choice), packed.arrays, choice, self.interpret, rounded=True)
+        return sums[: len(x), : packed.shape[0]]
 
     def matmul_transposed(self, y: Float[Array, "tokens out"], packed: Packed) -> Float[Array, "tokens in"]:
         if not isinstance(packed.layout, Fragments):
@@ -109,12 +125,11 @@ class Hopper(Backend):
         products = self.grouped_matmul(parts, stack, 3 * sizes)
         return einops.reduce(products, "(row part) out -> row out", "sum", part=3)
 
-    def _multiply(self, x: BFloat16[Array, "tokens in"], packed: Packed) -> Float32[Array, "tokens out"]:
+    def _padded(self, x: BFloat16[Array, "tokens in"], choice: Choice) -> BFloat16[Array, "rows columns"]:
         tokens, columns = x.shape
-        choice = self.choice(packed.shape, tokens)
-        x = jnp.pad(x, ((0, choice.padded(tokens) - tokens), (0, -columns % TILE)))
-        sums = _KERNELS[type(choice)](x, packed.arrays, choice, self.interpret)
-        return sums[:, :tokens, : packed.shape[0]].sum(axis=0)
+        # Up to one group of eight rows, the copy engine makes up the missing ones with zeros.
+        unpadded = self.fused and isinstance(choice, SmallBatch) and tokens < OCTET
+        return jnp.pad(x, ((0, 0 if unpadded else choice.padded(tokens) - tokens), (0, -columns % TILE)))
 
 
 def split(x: Float32[Array, "*shape"]) -> BFloat16[Array, "3 *shape"]:
@@ -136,5 +151,5 @@ def unsupported(device: Any) -> str | None:
     if device.platform not in ("gpu", "cuda") or getattr(device, "compute_capability", None) != "9.0":
         return f"the kernels need a Hopper GPU (compute capability 9.0), and this is a {device.device_kind}"
     if not OLDEST_JAX <= jax.__version_info__ < FIRST_UNTESTED_JAX:
-        return f"the kernels need JAX 0.11.2 to 0.12 (and so Python 3.12), and this is JAX {jax.__version__}"
+        return f"the kernels need JAX 0.10.2 to 0.12, and this is JAX {jax.__version__}"
     return None

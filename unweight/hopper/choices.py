@@ -22,6 +22,7 @@ FUSED_TOKENS = 2048  # beyond this, an expansion costs under a tenth of the matm
 SCRATCH_WEIGHTS = 1 << 27  # the most that an expansion writes at a time: 256 MiB
 OCTET = 8  # rows of `x`: wgmma and the swizzle take them in eights
 MOST_SHARDS = 8  # of a layer's experts, so a stack may get only an eighth of the rows
+LARGEST_CLUSTER = 4  # blocks; two to a multiprocessor, larger ones might not all find room at once
 PARTIAL_BYTES = 16 << 20  # the most that a stack's partial sums take, so that they stay in the L2 cache
 
 
@@ -44,6 +45,10 @@ class SmallBatch:
 
     def stage_bytes(self, tokens: int) -> int:
         return self.tiles * _bytes(1, self.padded(tokens))
+
+    def can_round(self) -> bool:
+        """Whether the kernel can add up its splits, and so round the result. They then form a cluster."""
+        return self.splits <= LARGEST_CLUSTER
 
     def suits(self, shape: Shape, tokens: int) -> bool:
         tiles = count_tiles(shape)[1]
@@ -75,6 +80,9 @@ class LargeBatch:
     def stage_bytes(self, tokens: int) -> int:
         return _bytes(self.strips, min(self.tokens, self.padded(tokens)))
 
+    def can_round(self) -> bool:
+        return self.splits == 1 and self.stages >= self.strips  # each strip leaves through a stage
+
     def suits(self, shape: Shape, tokens: int) -> bool:
         most_tokens = {2: 256, 4: 64}.get(self.strips, 0)  # what the registers of a multiprocessor hold
         return (
@@ -98,6 +106,9 @@ class Expand:
     def tiles_per_warpgroup(strip_tiles: int) -> int:
         # Few, since a block has no pipeline: a multiprocessor hides the waits by holding many.
         return max(size for size in (1, 2, 3, 4) if strip_tiles % size == 0)
+
+    def can_round(self) -> bool:
+        return False
 
     def suits(self, shape: Shape, tokens: int) -> bool:
         return self.strips >= 1

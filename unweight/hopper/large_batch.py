@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, BFloat16, Float32, Int
+from jaxtyping import Array, BFloat16, Float, Int
 
 from unweight.hopper import launch
 from unweight.hopper.choices import LargeBatch
@@ -31,19 +31,25 @@ class _State(NamedTuple):
     cursor: Cursor
 
 
-@functools.partial(jax.jit, static_argnames=("choice", "interpret"))
+@functools.partial(jax.jit, static_argnames=("choice", "interpret", "rounded"))
 def matmul_large_batch(
-    x: BFloat16[Array, "tokens in"], arrays: Arrays, choice: LargeBatch, interpret: bool
-) -> Float32[Array, "splits tokens out"]:
-    """Partial sums of `x @ w.T`, with `x` padded to whole tiles and to `choice.padded` tokens."""
+    x: BFloat16[Array, "tokens in"],
+    arrays: Arrays,
+    choice: LargeBatch,
+    interpret: bool,
+    rounded: bool = False,
+) -> Float[Array, "*splits tokens out"]:
+    """Partial sums of `x @ w.T`, with `x` padded to whole tiles and to `choice.padded` tokens.
+
+    With `rounded`, the result is the one split's sums in bfloat16.
+    """
     strips, tiles = arrays["starts"].shape
     batches = pl.cdiv(x.shape[0], choice.tokens)
     tokens = x.shape[0] // batches
     part, stages = tokens // choice.strips, min(choice.stages, pl.cdiv(tiles, choice.splits))
 
-    def body(
-        x: Ref, matrix: dict[str, Ref], out: Ref, word_slots: Ref, x_slots: Ref, arrived: Ref, released: Ref
-    ) -> None:
+    def body(x: Ref, matrix: dict[str, Ref], out: Ref, ring: tuple[Ref, ...], *finished: Ref) -> None:
+        word_slots, x_slots, arrived, released = ring
         # Blocks that start together read the same weights, so all but one find them in the L2 cache.
         block, batch = launch.divide(jax.lax.axis_index("block"), batches)
         group, split = launch.divide(block, choice.splits)
@@ -103,20 +109,33 @@ def matmul_large_batch(
             return sums[...]
 
         sums = pl.run_scoped(accumulate, plgpu.ACC((TILE, tokens), jnp.float32))
-        pl.when(own < strips)(lambda: launch.store_sums(out.at[split], batch * tokens, strip, sums))
+        if rounded:
+            plgpu.commit_smem()  # a barrier too: all four warps have left the ring
+            plgpu.barrier_arrive(*finished)
+            plgpu.barrier_wait(*finished)
+            window = out.at[pl.ds(batch * tokens, tokens), pl.ds(strip * TILE, TILE)]
+            pl.when(own < strips)(lambda: launch.store_rounded(window, x_slots.at[member], sums))
+        else:
+            pl.when(own < strips)(lambda: launch.store_sums(out.at[split], batch * tokens, strip, sums))
 
+    ring = (
+        plgpu.SMEM((stages, choice.strips, TILE_LINES, LINE_WORDS), jnp.uint32),
+        launch.swizzled((max(stages, choice.strips) if rounded else stages, tokens, TILE)),
+        plgpu.Barrier(num_arrivals=2 * choice.strips, num_barriers=stages),
+        plgpu.Barrier(num_arrivals=choice.strips, num_barriers=stages),
+    )
+    shape = (x.shape[0], strips * TILE)
     return launch.kernel(
         body,
-        "matmul_large_batch",
+        "matmul_large_batch_rounded" if rounded else "matmul_large_batch",
         pl.cdiv(strips, choice.strips) * choice.splits * batches,
         interpret,
         num_threads=choice.strips,
         thread_name="member",
-        out_type=jax.ShapeDtypeStruct((choice.splits, x.shape[0], strips * TILE), jnp.float32),
-        scratch_types=[
-            plgpu.SMEM((stages, choice.strips, TILE_LINES, LINE_WORDS), jnp.uint32),
-            launch.swizzled((stages, tokens, TILE)),
-            plgpu.Barrier(num_arrivals=2 * choice.strips, num_barriers=stages),
-            plgpu.Barrier(num_arrivals=choice.strips, num_barriers=stages),
-        ],
+        out_type=(
+            jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+            if rounded
+            else jax.ShapeDtypeStruct((choice.splits, *shape), jnp.float32)
+        ),
+        scratch_types=[ring, plgpu.Barrier(num_arrivals=choice.strips)] if rounded else [ring],
     )(x, arrays)

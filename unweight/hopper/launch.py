@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir.dialects import nvvm
 from jaxtyping import Array, Float, Int
 
 from unweight.hopper.tiles import Ref
@@ -58,4 +59,40 @@ def store_sums(
 ) -> None:
     """Write a strip's sums to `out` [tokens, rows]. A warp's store fills whole 32-byte sectors."""
     window = out.at[pl.ds(token, sums.shape[1]), pl.ds(strip * TILE, TILE)]
-    window.transpose((1, 0))[...] = plgpu.layout_cast(sums, plgpu.Layout.WGMMA_TRANSPOSED)
+    _store_transposed(window, sums)
+
+
+def store_rounded(window: Ref, staged: Ref, sums: Float[Array, "64 tokens"]) -> None:
+    """Write a strip's sums to `window` [tokens, 64] in 16 bits, through swizzled shared memory."""
+    _store_transposed(staged, sums)
+    plgpu.commit_smem()  # shows every warp's stores to the copy engine
+    plgpu.copy_smem_to_gmem(staged, window)
+    plgpu.wait_smem_to_gmem(0)
+
+
+def _store_transposed(window: Ref, sums: Float[Array, "64 tokens"]) -> None:
+    transposed = plgpu.layout_cast(sums.astype(window.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
+    window.transpose((1, 0))[...] = transposed
+
+
+def cluster_barrier(axis: str, interpret: bool) -> tuple[Any, ...]:
+    """The scratch that `sync_cluster` takes."""
+    return (plgpu.ClusterBarrier(collective_axes=(axis,)),) if interpret else ()
+
+
+def sync_cluster(scratch: tuple[Ref, ...]) -> None:
+    """Wait for the cluster's other blocks, and see what they have stored in global memory.
+
+    Pallas's own barrier orders memory only within a block, so it serves only in the interpreter.
+    """
+    if scratch:
+        plgpu.barrier_arrive(*scratch)
+        plgpu.barrier_wait(*scratch)
+        return
+
+    @plgpu.inline_mgpu()
+    def release_and_acquire(_: Any) -> None:
+        nvvm.cluster_arrive()
+        nvvm.cluster_wait()
+
+    release_and_acquire()

@@ -11,34 +11,50 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, BFloat16, Float32
+from jaxtyping import Array, BFloat16, Float, Float32
 
 from unweight.hopper import launch
 from unweight.hopper.choices import SmallBatch
-from unweight.hopper.tiles import Cursor, Ref, StripReader
+from unweight.hopper.tiles import Cursor, Ref, StripReader, load
 from unweight.layouts.fragments import LINE_WORDS, TILE, TILE_LINES
 from unweight.packed import Arrays
 
 
-@functools.partial(jax.jit, static_argnames=("choice", "interpret"))
+@functools.partial(jax.jit, static_argnames=("choice", "interpret", "rounded"))
 def matmul_small_batch(
-    x: BFloat16[Array, "tokens in"], arrays: Arrays, choice: SmallBatch, interpret: bool
-) -> Float32[Array, "splits tokens out"]:
-    """Partial sums of `x @ w.T`, with `x` padded to whole tiles and to a multiple of 8 tokens."""
-    tokens, (strips, tiles) = x.shape[0], arrays["starts"].shape
+    x: BFloat16[Array, "tokens in"],
+    arrays: Arrays,
+    choice: SmallBatch,
+    interpret: bool,
+    rounded: bool = False,
+) -> Float[Array, "*splits rows out"]:
+    """Partial sums of `x @ w.T`, with `x` padded to whole tiles, and beyond 8 tokens to a multiple of 8.
+
+    With `rounded` the result is their total in bfloat16, with just the rows of `x`, as an all-reduce needs.
+    """
+    tokens, (strips, tiles) = choice.padded(len(x)), arrays["starts"].shape
     steps, lines, columns = tiles // choice.tiles, choice.tiles * TILE_LINES, choice.tiles * TILE
     stages = min(choice.stages, steps // choice.splits)
 
-    def body(x: Ref, matrix: dict[str, Ref], out: Ref, word_slots: Ref, x_slots: Ref, arrived: Ref) -> None:
-        strip, split = launch.divide(jax.lax.axis_index("block"), choice.splits)
+    def all_rows(array: Ref, column: Array, width: int) -> Ref:
+        """The copy engine reads zeros for rows that are not there, and drops what is written to them."""
+        return array.at[pl.ds(jnp.int32(0), tokens), pl.ds(column, width)]  # Pallas would refuse a plain 0
+
+    def multiply_share(
+        x: Ref,
+        matrix: dict[str, Ref],
+        strip: Array,
+        split: Array,
+        word_slots: Ref,
+        x_slots: Ref,
+        arrived: Ref,
+    ) -> Float32[Array, "64 tokens"]:
         first, count = launch.share(steps, choice.splits, split)
 
         def fetch(step: Array, slot: Array | int) -> None:
             words = matrix["words"].at[strip, pl.ds(step * lines, lines)]
             plgpu.copy_gmem_to_smem(words, word_slots.at[slot], arrived.at[slot])
-            plgpu.copy_gmem_to_smem(
-                x.at[:, pl.ds(step * columns, columns)], x_slots.at[slot], arrived.at[slot]
-            )
+            plgpu.copy_gmem_to_smem(all_rows(x, step * columns, columns), x_slots.at[slot], arrived.at[slot])
 
         for slot in range(stages):
             fetch(first + slot, slot)
@@ -68,19 +84,65 @@ def matmul_small_batch(
             )
             return sums[...]
 
-        launch.store_sums(
-            out.at[split], 0, strip, pl.run_scoped(accumulate, plgpu.ACC((TILE, tokens), jnp.float32))
-        )
+        return pl.run_scoped(accumulate, plgpu.ACC((TILE, tokens), jnp.float32))
 
+    def store_shares(x: Ref, matrix: dict[str, Ref], out: Ref, ring: tuple[Ref, ...]) -> None:
+        strip, split = launch.divide(jax.lax.axis_index("block"), choice.splits)
+        launch.store_sums(out.at[split], 0, strip, multiply_share(x, matrix, strip, split, *ring))
+
+    def add_shares(
+        x: Ref,
+        matrix: dict[str, Ref],
+        out: Ref,
+        shares: Ref,
+        ring: tuple[Ref, ...],
+        staged: Ref,
+        met: tuple[Ref, ...],
+    ) -> None:
+        """A strip's blocks are a cluster. The first adds the others' sums, by way of the L2 cache."""
+        strip, split = jax.lax.axis_index("block"), jax.lax.axis_index("split")
+        sums = multiply_share(x, matrix, strip, split, *ring)
+        if choice.splits > 1:
+
+            @pl.when(split > 0)
+            def hand_over() -> None:
+                shares[strip, split] = sums
+
+            launch.sync_cluster(met)
+
+        @pl.when(split == 0)
+        def finish() -> None:
+            others = (load(shares.at[strip, other], plgpu.Layout.WGMMA) for other in range(1, choice.splits))
+            launch.store_rounded(all_rows(out, strip * TILE, TILE), staged, sum(others, sums))
+
+    ring = (
+        plgpu.SMEM((stages, lines, LINE_WORDS), jnp.uint32),
+        launch.swizzled((stages, tokens, columns)),
+        plgpu.Barrier(num_arrivals=2, num_barriers=stages),
+    )
+    if not rounded:
+        return launch.kernel(
+            store_shares,
+            "matmul_small_batch",
+            strips * choice.splits,
+            interpret,
+            out_type=jax.ShapeDtypeStruct((choice.splits, tokens, strips * TILE), jnp.float32),
+            scratch_types=[ring],
+        )(x, arrays)
     return launch.kernel(
-        body,
-        "matmul_small_batch",
-        strips * choice.splits,
+        add_shares,
+        "matmul_small_batch_rounded",
+        strips,
         interpret,
-        out_type=jax.ShapeDtypeStruct((choice.splits, tokens, strips * TILE), jnp.float32),
+        cluster=(choice.splits,),
+        cluster_names=("split",),
+        out_type=(
+            jax.ShapeDtypeStruct((len(x), strips * TILE), jnp.bfloat16),
+            jax.ShapeDtypeStruct((strips, choice.splits, TILE, tokens), jnp.float32),
+        ),
         scratch_types=[
-            plgpu.SMEM((stages, lines, LINE_WORDS), jnp.uint32),
-            launch.swizzled((stages, tokens, columns)),
-            plgpu.Barrier(num_arrivals=2, num_barriers=stages),
+            ring,
+            launch.swizzled((tokens, TILE)),
+            launch.cluster_barrier("split", interpret),
         ],
-    )(x, arrays)
+    )(x, arrays)[0]

@@ -25,6 +25,7 @@ class KVShape:
     head_dim: int
     dtype: np.dtype
     rank: int | None = None  # in a latent cache, the leading part of a key that is also the value
+    normalised: bool = False  # whether each head of queries and keys has a learned norm
 
 
 @jax.tree_util.register_dataclass
@@ -43,6 +44,17 @@ class Batch:
     decode: bool = dataclasses.field(metadata={"static": True})  # token i is the only one of sequence i
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class HeadTransform:
+    """What turns projections into queries and keys: an RMS norm of each head if it has `norms`, then RoPE."""
+
+    cos: Float[Array, "tokens 1 1 dim/2"]
+    sin: Float[Array, "tokens 1 2 dim/2"]  # negated for the first half
+    norms: tuple[Float[Array, " dim"], ...] = ()  # the weights of the queries, and of the keys
+    epsilon: float = dataclasses.field(default=0.0, metadata={"static": True})
+
+
 @dataclasses.dataclass(frozen=True)
 class PagedAttention:
     """The reference paged attention, which runs anywhere. It gathers the pages that it reads, which is slow.
@@ -55,6 +67,7 @@ class PagedAttention:
 
     page_size: int = 16
     rank: int | None = dataclasses.field(default=None, kw_only=True)
+    fused: bool = dataclasses.field(default=False, kw_only=True)  # whether to use `decode_fused` where it can
 
     @property
     def name(self) -> str:
@@ -107,6 +120,23 @@ class PagedAttention:
         """
         pool = self.store(k, v, pool, batch)
         return self.attend(q, pool, k.dtype, batch, firsts, scale), pool
+
+    def fuses(self, shape: KVShape) -> bool:
+        """Whether `decode_fused` takes such heads. The reference leaves those steps to the layer."""
+        return False
+
+    def decode_fused(
+        self,
+        terms: Float[Array, "parts rows qkv"],
+        transform: HeadTransform,
+        pool: Shaped[Array, "pages kv_heads ..."],
+        batch: Batch,
+        firsts: Int[Array, " tokens"],
+        scale: float,
+        dtype: np.dtype,
+    ) -> tuple[Float[Array, "tokens heads dim"], Shaped[Array, "pages kv_heads ..."]]:
+        """A call on the transformed sum of `terms`, with its result in `dtype`. Further rows are not read."""
+        raise NotImplementedError(f"{self.name} attention fuses nothing")
 
     def store(self, k: Array, v: Array, pool: Array, batch: Batch) -> Array:
         entries = jax.lax.bitcast_convert_type(jnp.stack([k, v][: self.parts], axis=2), pool.dtype)

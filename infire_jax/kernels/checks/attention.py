@@ -1,4 +1,4 @@
-"""The check of paged attention: three sequences are prefilled in ragged chunks, and then decode a token."""
+"""The checks of paged attention: three sequences are prefilled in ragged chunks, and decode."""
 
 import functools
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from infire_jax.kernels.attention.paged import Batch, KVShape, PagedAttention
+from infire_jax.kernels.attention.paged import Batch, HeadTransform, KVShape, PagedAttention
 from infire_jax.kernels.checks.launch import KernelFault, blaming, on_each, replicated, results
 
 # Chunks, and the tokens of each. A GPU needs so long a context before its blocks reuse their rings.
@@ -15,6 +15,7 @@ CPU_PREFILL, GPU_PREFILL = (2, 48), (32, 512)
 SEQUENCES = 4  # the last stays unused
 SHARPNESS = 3  # so few keys decide a result that a lost one shows
 COMPARED_TOKENS = 6  # of each sequence in a step
+FUSED_STEPS, FUSED_PARTS, FUSED_ROWS, EPSILON = 3, 3, 8, 0.25
 
 
 class Conversation:
@@ -29,11 +30,18 @@ class Conversation:
         self._history = np.zeros((3, 2, shape.kv_heads, chunks * chunk, shape.head_dim), np.float32)
         self._lengths = [0, 0, 0]
 
-    def step(self, counts: Sequence[int], size: int, decode: bool) -> tuple[tuple[np.ndarray, ...], Batch]:
-        """`q`, `k`, `v` and `firsts`, and the batch that adds so many tokens to each sequence."""
+    def step(
+        self, counts: Sequence[int], size: int, decode: bool, turned: np.ndarray | None = None
+    ) -> tuple[tuple[np.ndarray, ...], Batch]:
+        """`q`, `k`, `v` and `firsts`, and the batch that adds so many tokens to each sequence.
+
+        `turned` gives the heads of `q` and then those of `k`, which are otherwise drawn here.
+        """
         shape, dim = self._shape, self._shape.head_dim
         q = SHARPNESS * self._random.standard_normal((size, shape.kv_heads * shape.group, dim), np.float32)
         kv = self._random.standard_normal((2, size, shape.kv_heads, dim), np.float32).astype(shape.dtype)
+        if turned is not None:
+            q, kv[0] = np.split(turned, [q.shape[1]], axis=1)
         if shape.rank:
             kv[1] = kv[0]
         positions, slots, firsts = np.zeros((3, size), np.int32)
@@ -77,10 +85,7 @@ def check_attention(attention: PagedAttention, shape: KVShape, devices: Sequence
     kernel = f"the {attention.name} {kind} of {shape.kv_heads}x{shape.group} heads of {shape.head_dim}"
     ragged = (chunk * 3 // 4 + 1, chunk // 8 + 1, 1)
     with blaming(kernel, devices):
-        empty = attention.pool(conversation.pages, shape.kv_heads, shape.head_dim, shape.dtype)
-        # All ones is a NaN in every format, as a page may hold beyond the end of its sequence.
-        stale = np.full(empty.size * empty.dtype.itemsize, 255, np.uint8).view(empty.dtype)
-        pool = jax.device_put(stale.reshape(empty.shape), replicated(devices))
+        pool = stale_pool(attention, shape, conversation.pages, devices)
         attend = on_each(functools.partial(attention, scale=shape.head_dim**-0.5), devices)
         for index in range(chunks + 1):
             decode = index == chunks
@@ -94,3 +99,64 @@ def check_attention(attention: PagedAttention, shape: KVShape, devices: Sequence
             for device, mixed in found:
                 if not (np.abs(mixed[tokens] - expected) <= bounds).all():
                     raise KernelFault(f"{kernel} is wrong in {'decode' if decode else 'prefill'} on {device}")
+
+
+def stale_pool(
+    attention: PagedAttention, shape: KVShape, pages: int, devices: Sequence[jax.Device]
+) -> jax.Array:
+    empty = attention.pool(pages, shape.kv_heads, shape.head_dim, shape.dtype)
+    # All ones is a NaN in every format, as a page may hold beyond the end of its sequence.
+    stale = np.full(empty.size * empty.dtype.itemsize, 255, np.uint8).view(empty.dtype)
+    return jax.device_put(stale.reshape(empty.shape), replicated(devices))
+
+
+def check_fused_decode(attention: PagedAttention, shape: KVShape, devices: Sequence[jax.Device]) -> None:
+    """Decode from the first token on, so that every key that the kernel writes weighs on a result."""
+    conversation, random = Conversation(shape, attention.page_size, 1, 10), np.random.default_rng(0)
+    kernel = f"the {attention.name} fused decode of {shape.kv_heads}x{shape.group} heads of {shape.head_dim}"
+    with blaming(kernel, devices):
+        pool = stale_pool(attention, shape, conversation.pages, devices)
+        options = {
+            "scale": shape.head_dim**-0.5,
+            "dtype": shape.dtype if shape.dtype == jnp.bfloat16 else np.float32,
+        }
+        attend = on_each(functools.partial(attention.decode_fused, **options), devices)
+        for _ in range(FUSED_STEPS):
+            transform, projected, turned = draw_heads(random, shape)
+            (q, _, v, firsts), batch = conversation.step((1, 1, 1), SEQUENCES, True, turned)
+            terms = random.standard_normal(
+                (FUSED_PARTS, FUSED_ROWS, (turned[0].size + v[0].size)), np.float32
+            )
+            wanted = np.concatenate([projected, v.astype(np.float64)], axis=1).reshape(SEQUENCES, -1)
+            terms[0, :SEQUENCES] = wanted - terms[1:, :SEQUENCES].sum(0)
+            out, pool = attend(terms, transform, pool, batch, firsts)
+            tokens, expected, bounds = conversation.answers(q, firsts, batch)
+            bounds = bounds + float(jnp.finfo(out.dtype).eps) * np.abs(expected)
+            for device, mixed in results(out):
+                if not (np.abs(mixed[tokens].astype(np.float32) - expected) <= bounds).all():
+                    raise KernelFault(f"{kernel} is wrong on {device}")
+
+
+def draw_heads(random: np.random.Generator, shape: KVShape) -> tuple[HeadTransform, np.ndarray, np.ndarray]:
+    """A transform, and heads of queries and keys before it and after it, when they fit the pool's dtype."""
+    dim, heads = shape.head_dim, (shape.kv_heads * shape.group, shape.kv_heads)
+    angles = random.uniform(0, 2 * np.pi, (SEQUENCES, 1, 1, dim // 2))
+    cos, sin = np.cos(angles), np.sin(angles) * [[-1], [1]]
+    norms = tuple(random.uniform(0.5, 2, dim).astype(shape.dtype) for _ in heads) if shape.normalised else ()
+    weights = np.repeat(np.array(norms, np.float64), heads, axis=0) if norms else 1
+
+    def rotate(x: np.ndarray, way: int) -> np.ndarray:
+        halves = x.reshape(SEQUENCES, -1, 2, dim // 2)
+        return (halves * cos + way * halves[:, :, ::-1] * sin).reshape(x.shape)
+
+    def mean_square(x: np.ndarray) -> np.ndarray:
+        return (x * x).mean(-1, keepdims=True)
+
+    # The inputs are worked back from rounded results, so that no kernel can round one the other way.
+    drawn = random.standard_normal((SEQUENCES, sum(heads), dim))
+    turned = rotate(drawn / np.sqrt(mean_square(drawn) + EPSILON) * weights, 1).astype(shape.dtype)
+    projected = rotate(turned.astype(np.float64), -1) / weights
+    if norms:
+        projected *= np.sqrt(EPSILON / (1 - mean_square(projected)))
+    transform = HeadTransform(cos.astype(np.float32), sin.astype(np.float32), norms, EPSILON)  # type: ignore[arg-type]
+    return transform, projected, turned

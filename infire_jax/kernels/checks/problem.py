@@ -57,13 +57,19 @@ class Problem:
             layout = layout.with_room(matmul.shape, escapes)
         return layout, [backend.encode(w, layout) for w in matrices]
 
-    def count_wrong(self, product: np.ndarray, first_token: int = 0, shift: int = 0) -> int:
-        """The number of wrong sums, NaNs too, of the tokens from `first_token` on with `matrix(shift)`."""
+    def count_wrong(
+        self, product: np.ndarray, first_token: int = 0, shift: int = 0, rounding: float = 0
+    ) -> int:
+        """The number of wrong sums, NaNs too, of the tokens from `first_token` on with `matrix(shift)`.
+
+        A sum that was rounded may be off by a further share of `rounding`.
+        """
         columns, right = (shift + np.arange(self._matmul.shape[0])) % len(self._rows), 0
         for row in range(min(len(product), DISTINCT_TOKENS)):
             token = (first_token + row) % DISTINCT_TOKENS
-            errors = np.abs(product[row::DISTINCT_TOKENS] - self._products[token, columns])
-            right += int(np.count_nonzero(errors <= self._bounds[token, columns]))
+            exact, bounds = self._products[token, columns], self._bounds[token, columns]
+            errors = np.abs(product[row::DISTINCT_TOKENS] - exact)
+            right += int(np.count_nonzero(errors <= bounds + rounding * (np.abs(exact) + bounds)))
         return product.size - right
 
 

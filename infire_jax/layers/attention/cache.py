@@ -7,9 +7,10 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Float32, Int, Shaped
 
-from infire_jax.kernels.attention.paged import Batch, PagedAttention
+from infire_jax.kernels.attention.paged import Batch, HeadTransform, KVShape, PagedAttention
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,12 +44,31 @@ class Cache(LayerCache):
 
         A borrowed cache holds this step's keys and values already, and `k` and `v` go to the null page.
         """
-        batch, positions = self.batch, self.batch.positions
-        firsts = jnp.zeros_like(positions) if behind is None else jnp.maximum(positions - behind, 0)
+        batch, firsts = self.batch, self._firsts(behind)
         if self.borrowed:
             batch = dataclasses.replace(batch, slots=jnp.zeros_like(batch.slots))
         out, pool = self.kernel(q, k, v, self.pool, batch, firsts, scale)
         return out, dataclasses.replace(self, pool=pool)
+
+    def fuses(self, shape: KVShape) -> bool:
+        return self.batch.decode and not self.borrowed and self.kernel.fuses(shape)
+
+    def attend_fused(
+        self,
+        terms: Float[Array, "parts rows qkv"],
+        transform: HeadTransform,
+        scale: float,
+        behind: Int[Array, " tokens"] | int | None,
+        dtype: np.dtype,
+    ) -> tuple[Float[Array, "tokens heads dim"], "Cache"]:
+        """Attend from the terms of the QKV matmul, where the cache `fuses`."""
+        firsts = self._firsts(behind)
+        out, pool = self.kernel.decode_fused(terms, transform, self.pool, self.batch, firsts, scale, dtype)
+        return out, dataclasses.replace(self, pool=pool)
+
+    def _firsts(self, behind: Int[Array, " tokens"] | int | None) -> Int[Array, " tokens"]:
+        positions = self.batch.positions
+        return jnp.zeros_like(positions) if behind is None else jnp.maximum(positions - behind, 0)
 
 
 @jax.tree_util.register_dataclass

@@ -7,6 +7,7 @@ value's to the result, and all heads attend to the latent itself.
 import dataclasses
 
 import jax.numpy as jnp
+import numpy as np
 from einops import rearrange
 from flax import nnx
 from jaxtyping import Array, Float
@@ -14,7 +15,7 @@ from jaxtyping import Array, Float
 from infire_jax.contracts.cache_spec import FULL
 from infire_jax.kernels.attention.paged import KVShape
 from infire_jax.layers.attention.cache import Cache
-from infire_jax.layers.linear import Linear, Stacked
+from infire_jax.layers.linear import Deferred, Linear, Stacked
 from infire_jax.layers.norm import RMSNorm
 from infire_jax.layers.rope import Rotation
 from infire_jax.layers.stored import StoredStack, Together
@@ -61,9 +62,13 @@ class LatentAttention(nnx.Module):
         rank = self.config.rank
         return KVShape(1, self.heads.local, rank + self.config.rope_dim, self.down.dtype, rank)
 
+    @property
+    def input_dtype(self) -> np.dtype:
+        return self.down.input_dtype
+
     def __call__(
         self, x: Float[Array, "tokens hidden"], rotate: Rotation, cache: Cache
-    ) -> tuple[Float[Array, "tokens hidden"], Cache]:
+    ) -> tuple[Deferred, Cache]:
         config = self.config
         q, k = self.down(x)
         if self.q_norm is not None and self.q_up is not None:
@@ -75,8 +80,7 @@ class LatentAttention(nnx.Module):
         latent, turning = jnp.split(k[:, None], [config.rank], axis=-1)
         k = jnp.concatenate([self.norm(latent), rotate(turning)], axis=-1).astype(self.down.dtype)
         mixed, cache = cache.attend(q, k, k[..., : config.rank], config.scale)
-        (out,) = self.out(rearrange(by_head(self.values, mixed), "t h d -> t (h d)"))
-        return out, cache
+        return self.out.deferred(rearrange(by_head(self.values, mixed), "t h d -> t (h d)")), cache
 
 
 def by_head(matrices: Stacked, x: Float[Array, "tokens heads in"]) -> Float[Array, "tokens heads out"]:

@@ -3,15 +3,16 @@
 import dataclasses
 
 import jax.numpy as jnp
+import numpy as np
 from einops import rearrange
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from infire_jax.contracts.cache_spec import CacheSpec
-from infire_jax.kernels.attention.paged import KVShape
+from infire_jax.kernels.attention.paged import HeadTransform, KVShape
 from infire_jax.kernels.repeatable import settled
 from infire_jax.layers.attention.cache import Cache
-from infire_jax.layers.linear import Linear
+from infire_jax.layers.linear import Deferred, Linear
 from infire_jax.layers.norm import RMSNorm, normalise
 from infire_jax.layers.rope import Rotation
 from infire_sharding import Axis, Partition
@@ -67,13 +68,29 @@ class Attention(nnx.Module):
 
     @property
     def kv_shape(self) -> KVShape:
-        return KVShape(
-            self.heads.local_groups, self.heads.local_members, self.config.head_dim, self.qkv.dtype
-        )
+        heads = self.heads.local_groups, self.heads.local_members, self.config.head_dim
+        return KVShape(*heads, self.qkv.dtype, normalised=self.q_norm is not None)
+
+    @property
+    def input_dtype(self) -> np.dtype:
+        return self.qkv.input_dtype
 
     def __call__(
         self, x: Float[Array, "tokens hidden"], rotate: Rotation, cache: Cache
-    ) -> tuple[Float[Array, "tokens hidden"], Cache]:
+    ) -> tuple[Deferred, Cache]:
+        config = self.config
+        behind = rotate.positions % config.chunk if config.chunk else config.window and config.window - 1
+        scale = config.scale or config.head_dim**-0.5
+        if cache.fuses(self.kv_shape) and (transform := self._transform(rotate)):
+            mixed, cache = cache.attend_fused(
+                self.qkv.terms(x), transform, scale, behind, self.out.input_dtype
+            )
+        else:
+            mixed, cache = cache.attend(*self._heads(x, rotate), scale, behind)
+        return self.out.deferred(rearrange(mixed, "t h d -> t (h d)")), cache
+
+    def _heads(self, x: Float[Array, "tokens hidden"], rotate: Rotation) -> tuple[Array, Array, Array]:
+        """The queries, keys and values."""
         config, dtype = self.config, self.qkv.dtype
         q, k, v = (rearrange(part, "t (h d) -> t h d", d=config.head_dim) for part in self.qkv(x))
         if self.q_norm is not None and self.k_norm is not None:
@@ -84,8 +101,14 @@ class Attention(nnx.Module):
             q, k = normalise(q, config.qk_norm_epsilon), normalise(k, config.qk_norm_epsilon)
         if config.temperature:
             q = q * config.temperature.at(rotate.positions)
-        behind = rotate.positions % config.chunk if config.chunk else config.window and config.window - 1
-        scale = config.scale or config.head_dim**-0.5
-        mixed, cache = cache.attend(q, k.astype(dtype), v.astype(dtype), scale, behind)
-        (out,) = self.out(rearrange(mixed, "t h d -> t (h d)"))
-        return out, cache
+        return q, k.astype(dtype), v.astype(dtype)
+
+    def _transform(self, rotate: Rotation) -> HeadTransform | None:
+        """What `_heads` does to queries and keys, if that is no more than a fused kernel can do."""
+        config, norms = self.config, [norm for norm in (self.q_norm, self.k_norm) if norm is not None]
+        if not config.rotated or rotate.interleaved or config.temperature:
+            return None
+        if config.qk_norm_epsilon and not config.qk_norm_learned:
+            return None
+        weights = tuple(norm.weight.get_value() for norm in norms)
+        return HeadTransform(rotate.cos, rotate.sin, weights, config.qk_norm_epsilon or 0.0)

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from einops import rearrange
 from jaxtyping import Array, Bool, Float, Int
 
+from infire_jax.kernels.attention.paged import KVShape
+
 QUERIES_AT_ONCE = 512  # so that the scores in memory grow with the length, and not with its square
 
 
@@ -31,6 +33,9 @@ class Uncached:
     @property
     def live(self) -> Bool[Array, " tokens"]:
         return self.sequences.ravel() > 0
+
+    def fuses(self, shape: KVShape) -> bool:
+        return False
 
     def attend(
         self,

@@ -36,6 +36,7 @@ def frequencies(attention):
 
 class Recurrent(nnx.Module):
     cache_spec = CacheSpec(state=32)
+    input_dtype = np.dtype(np.float32)
 
     def __init__(self, name, hidden, partition):
         heads, self.kv_heads = partition.grouped("heads", 4, 1, 32)
@@ -45,7 +46,7 @@ class Recurrent(nnx.Module):
     def __call__(self, x, rotate, cache):
         inputs = self.into(x)[0].reshape(len(x), -1, 32)
         states, cache = cache.scan(lambda state, new: (DECAY * state + new / 4,) * 2, inputs)
-        return self.out(states.reshape(len(x), -1))[0], cache
+        return self.out.deferred(states.reshape(len(x), -1)), cache
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -10,6 +10,7 @@ from infire_jax import LLM, MeshSpec, ShardingSpec
 from infire_jax.engine.config import EngineConfig
 from infire_jax.planner.hardware import Hardware
 from infire_jax.planner.plan import plan
+from tests.fusing import fusing
 from tests.reference import GRANITE, SMOL, assert_within_bound, prose
 
 pytestmark = [pytest.mark.slow, pytest.mark.optimized]
@@ -26,6 +27,13 @@ print(json.dumps([memory.weight_bytes, memory.dense_weight_bytes, peak]))
 def test_log_probabilities_are_as_close_to_float32_as_those_of_transformers():
     with LLM(SMOL) as llm:
         assert_within_bound(llm, SMOL, [prose("execmodel", 30), prose("compound", 2500)], 96)
+
+
+@pytest.mark.transformers
+def test_that_bound_holds_with_the_all_reduces_of_a_gpu_in_bfloat16():
+    sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 128}
+    with fusing(), LLM(SMOL, tensor_parallel_size=2, **sizes) as llm:
+        assert_within_bound(llm, SMOL, [prose("execmodel", 128)], 96)
 
 
 @pytest.mark.transformers

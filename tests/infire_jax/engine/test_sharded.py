@@ -93,6 +93,8 @@ def test_the_padding_of_a_vocabulary_is_never_sampled_or_listed_and_changes_no_s
 def test_eight_h100s_make_two_all_reduces_a_layer_and_gather_no_weights():
     _, programs = offline_stage(LLAMA_8B | {"num_hidden_layers": 3}, tensor=8, sequences=1, batched_tokens=16)
     assert_two_all_reduces_a_layer(programs, 3, 4096, 8)
+    for program in (programs.compiled("decode", 1), programs.compiled("prefill", 16)):
+        assert set(re.findall(r"= \(?(\w+)\[\S* all-reduce(?:-start)?\(", program.as_text())) == {"bf16"}
 
 
 @pytest.mark.parametrize(

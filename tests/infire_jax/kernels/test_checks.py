@@ -14,18 +14,22 @@ from infire_jax.kernels.checks import (
     KernelFault,
     abridge,
     attention,
+    check_add_norm,
     check_attention,
+    check_fused_decode,
     check_grouped_matmul,
     check_matmul,
+    check_rounded_matmul,
 )
 from infire_jax.kernels.checks.launch import results
 from infire_jax.kernels.checks.problem import Problem
 from infire_jax.kernels.workload import MatmulShape
-from tests.wrong_kernels import ForgetsEscapes, WrongWithStacks, on_this_cpu
+from tests.wrong_kernels import ForgetsEscapes, FusedInXla, RoundsTowardsZero, WrongWithStacks, on_this_cpu
 from unweight import api, cpu, stacks
 from unweight.backend import Backend
 from unweight.cpu.choices import Loops
 from unweight.formats import CODED, INT4
+from unweight.hopper import Hopper
 from unweight.layouts.fragments import Fragments
 
 BF16 = np.dtype(jnp.bfloat16)
@@ -152,3 +156,31 @@ def test_right_attention_passes_on_several_devices():
 def test_right_attention_passes_at_the_length_that_a_gpu_is_given(monkeypatch):
     monkeypatch.setattr(attention, "CPU_PREFILL", attention.GPU_PREFILL)
     check_attention(CpuAttention(path=cpu.paths()[0]), KVShape(1, 1, 64, BF16), jax.devices()[:1])
+
+
+def test_a_fused_decode_passes_only_if_it_is_right():
+    shape = dataclasses.replace(SHAPE, normalised=True)
+    check_fused_decode(FusedInXla(), shape, jax.devices()[:1])
+    for fault in ("drops a term", "swaps the norms", "turns the other way", "leaves the keys"):
+        with pytest.raises(KernelFault, match="fused decode of 2x3 heads of 64 is wrong"):
+            check_fused_decode(FusedInXla(fault=fault), shape, jax.devices()[:1])
+
+
+def test_a_rounded_matmul_passes_only_if_it_rounds_to_the_nearest():
+    use = use_of(on_this_cpu(), (128, 256), (1, 8))
+    check_rounded_matmul(on_this_cpu(), use, jax.devices()[:1])
+    with pytest.raises(KernelFault, match=r"rounded matmul of 128x256 got \d+ of 128 sums wrong"):
+        check_rounded_matmul(on_this_cpu(RoundsTowardsZero), use, jax.devices()[:1])
+
+
+def test_a_norm_is_checked_with_every_count_of_splits_that_it_will_meet():
+    def check(most_terms):
+        def add_norm(x, terms, weight, gain, epsilon, dtype):
+            x += gain * terms[:most_terms, : len(x)].astype(jnp.float32).sum(0)
+            return x, (x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + epsilon) * weight).astype(dtype)
+
+        check_add_norm(lambda *_: add_norm, Hopper(), use_of(Hopper(), (128, 1536), (1,)), jax.devices()[:1])
+
+    check(most_terms=3)
+    with pytest.raises(KernelFault, match=r"residual and norm of 128 numbers is wrong .* with 3 terms"):
+        check(most_terms=2)

@@ -7,6 +7,7 @@ import sys
 import types
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -17,12 +18,15 @@ from infire_jax.engine.engine import Engine
 from infire_jax.errors import ConfigError
 from infire_jax.kernels import registry, repeatable, startup, tuning_file
 from infire_jax.kernels.attention import cpu as cpu_attention
+from infire_jax.kernels.attention.paged import KVShape
 from tests.checkpoints import write_checkpoint
 from tests.mixtures import write_mixture
 from tests.wrong_kernels import (
     DoesNotCompile,
     ForgetsEscapes,
+    FusedInXla,
     LooksUpTheNextRow,
+    RoundsTowardsZero,
     WrongWithOneChoice,
     WrongWithStacks,
     on_this_cpu,
@@ -84,6 +88,23 @@ def test_wrong_attention_is_replaced_and_the_matmul_kept(tiny_model, warnings, m
     monkeypatch.undo()
     with started(tiny_model, on_this_cpu()) as engine:
         np.testing.assert_allclose(scores, continued(engine, PROMPT, 0)[1], atol=0.02)
+
+
+def test_a_wrong_fused_step_is_left_out_and_the_matmul_kept(tiny_model, warnings):
+    with started(tiny_model, on_this_cpu(RoundsTowardsZero), tensor_parallel_size=2) as engine:
+        assert engine.info.kernels == on_this_cpu().name
+        scores = continued(engine, PROMPT, 0)[1]
+    assert "rounded matmul" in warnings() and "not fused" in warnings() and "slow path" not in warnings()
+    with started(tiny_model, on_this_cpu(), tensor_parallel_size=2) as engine:
+        np.testing.assert_array_equal(scores, continued(engine, PROMPT, 0)[1])
+
+
+def test_a_wrong_fused_decode_is_left_out_and_attention_kept(warnings, monkeypatch):
+    wrong = FusedInXla(fault="turns the other way")
+    monkeypatch.setattr(startup, "choose_attention", lambda *_: wrong)
+    shapes = [KVShape(2, 3, 64, np.dtype(jnp.bfloat16))]
+    settled = startup.settle_attention(EngineConfig(), on_this_cpu(), jax.devices(), shapes)
+    assert settled == dataclasses.replace(wrong, fused=False) and "not fused" in warnings()
 
 
 def test_norms_whose_library_alone_is_missing_say_so(tiny_model, warnings, monkeypatch, request):

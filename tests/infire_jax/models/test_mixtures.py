@@ -16,6 +16,7 @@ from infire_jax.loading import TextTensors, check_tensors
 from infire_jax.models import Decoder, read_config
 from infire_sharding import Partition
 from tests.checkpoints import edit_json
+from tests.fusing import fusing
 from tests.mixtures import write_mixture
 from tests.reference import BOUND, logprobs, random_prompts
 
@@ -271,3 +272,12 @@ def test_the_published_names_are_those_that_transformers_loads(tmp_path):
             Decoder(read_config(json.loads((folder / "saved/config.json").read_text())), Partition()), saved
         )
         saved.close()
+
+
+@pytest.mark.parametrize(
+    ("family", "mesh"), [("granitemoe", {}), ("deepseek_v3", {"tensor": 2, "expert": 2})]
+)
+def test_the_path_of_the_fused_kernels_keeps_the_gain_and_the_shared_experts(tmp_path, family, mesh):
+    with fusing():
+        found = run(tmp_path, family, mesh=mesh)
+    assert all(errors.mean() < EXACT for errors in found.errors())

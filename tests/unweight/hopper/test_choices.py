@@ -77,8 +77,9 @@ def test_dense_weights_go_to_xla():
     [
         ("gpu", "9.0", (0, 11, 2), None),
         ("gpu", "9.0", (0, 12, 1), None),
-        ("gpu", "9.0", (0, 10, 2), "need JAX 0.11.2"),
-        ("gpu", "9.0", (0, 13, 0), "need JAX 0.11.2"),
+        ("gpu", "9.0", (0, 10, 2), None),
+        ("gpu", "9.0", (0, 10, 1), "need JAX 0.10.2"),
+        ("gpu", "9.0", (0, 13, 0), "need JAX 0.10.2"),
         ("gpu", "8.0", (0, 12, 1), "this is a card"),
         ("gpu", "10.0", (0, 12, 1), "this is a card"),
         ("tpu", None, (0, 12, 1), "this is a card"),

@@ -94,6 +94,25 @@ def test_kernels_fit_a_multiprocessor_and_order_their_asynchronous_work(
     assert hazards(kernel.sass) == set()
 
 
+@pytest.mark.parametrize(
+    ("shape", "tokens", "threads", "blocks"),
+    [((4096, 7168), 32, 128, 2), ((4096, 512), 256, 256, 1)],
+    ids=str,
+)
+def test_kernels_that_round_fit_a_multiprocessor_and_order_their_work(shape, tokens, threads, blocks):
+    (kernel,) = offline.machine_code(Hopper().rounded_matmul, *operands(shape, tokens))
+    assert kernel.name.endswith("_rounded") and (kernel.spill_bytes, kernel.warnings) == (0, ())
+    assert blocks * (kernel.shared_bytes + RESERVED_SHARED_BYTES) <= MULTIPROCESSOR_SHARED_BYTES
+    assert blocks * threads * (-(-kernel.registers // 8) * 8) <= MULTIPROCESSOR_REGISTERS
+    assert hazards(kernel.sass) == set()
+    if Hopper().choice(shape, tokens).splits > 1:  # the interpreter has another barrier in this one's place
+        ending = " ".join(step.opcode for step in sass.parse(kernel.sass)).rpartition("HGMMA")[2]
+        stored, loaded = r"\bSTG?\.E", r"\bLDG?\.E(?!\S*CONSTANT)"
+        assert re.search(
+            rf"{stored}.*MEMBAR.ALL.GPU.*UCGABAR_ARV.*UCGABAR_WAIT.*CCTL.IVALL.*{loaded}", ending
+        )
+
+
 @pytest.mark.parametrize("case", [*kernel_report.STACKS, (3, (100, 96), 5, INT4.held_as(DENSE))], ids=str)
 def test_grouped_kernels_fit_a_multiprocessor_and_order_their_asynchronous_work(case):
     (x, stack, _), kernel = kernel_report.experts(*case), kernel_report.grouped_kernel(*case)
@@ -134,7 +153,9 @@ def test_the_report_lists_every_kernel(monkeypatch, capsys):
     kernel_report.main()
     entries = {entry["name"]: entry for entry in json.loads(capsys.readouterr().out)}
     assert set(entries) >= {"matmul_large_batch", "expand", "attention_decode", "attention_prefill"}
-    assert set(entries) >= {"matmul_grouped_dense", "attention_latent"}
+    assert set(entries) >= {"matmul_grouped_dense", "attention_latent", "add_norm"}
+    assert set(entries) >= {"matmul_small_batch_rounded", "matmul_large_batch_rounded"}
+    assert "rope_and_store" in entries or jax.__version_info__ < (0, 11)  # which renames it
     # What the card can issue while its memory delivers a weight of 12 bits, and of 4.3.
     assert entries["matmul_grouped"]["instructions_per_weight"] <= 7
     assert entries["matmul_grouped_int4"]["instructions_per_weight"] <= 4.5

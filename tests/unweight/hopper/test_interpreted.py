@@ -56,6 +56,24 @@ def test_ragged_matrices_with_escapes(choice, tokens, shape):
     assert_is_product(multiply(x, w, choice), x, w)
 
 
+@pytest.mark.parametrize(
+    ("choice", "tokens", "shape"),
+    [
+        pytest.param(SmallBatch(1, 2, 3), 3, (100, 250), id="small: a cluster, and under eight rows"),
+        pytest.param(SmallBatch(1, 2, 1), 12, (64, 64), id="small: no split"),
+        pytest.param(LargeBatch(2, 32, 2, 1), 50, (130, 64), id="large: a spare member, and one tile"),
+    ],
+)
+def test_a_kernel_adds_its_splits_and_rounds_once(choice, tokens, shape):
+    """The numbers are whole, so that every float32 sum is exact."""
+    random, backend = np.random.default_rng(0), HOPPER.with_choice(shape, tokens, choice)
+    w, x = (random.integers(1, 16, size).astype(BF16) for size in (shape, (tokens, shape[1])))
+    multiply = jax.jit(backend.rounded_matmul).trace(x, packed := encode_with_room(w, HOPPER))
+    assert "_batch_rounded" in str(multiply.jaxpr)
+    exact = x.astype(np.float64) @ w.astype(np.float64).T
+    np.testing.assert_array_equal(bits(multiply.lower().compile()(x, packed)), bits(exact.astype(BF16)))
+
+
 @pytest.mark.parametrize("choice", PIPELINES, ids=str)
 def test_each_weight_reaches_the_product_exactly(choice):
     """A tolerance would hide a tiny escape. Here each sum has one term, and some tiles have many escapes."""

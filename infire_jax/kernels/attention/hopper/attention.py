@@ -8,11 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from infire_jax.kernels.attention.hopper import decode, latent, prefill
+from infire_jax.kernels.attention.hopper import decode, latent, prefill, rope
 from infire_jax.kernels.attention.hopper.tiles import PAGE_SIZE, ROWS
-from infire_jax.kernels.attention.paged import Batch, PagedAttention
-
-OLDEST_JAX = (0, 11, 2)  # that compiles the kernels; interpreting them takes 0.12
+from infire_jax.kernels.attention.paged import Batch, HeadTransform, KVShape, PagedAttention
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +23,7 @@ class HopperAttention(PagedAttention):
     page_size: int = PAGE_SIZE
     interpret: bool = False  # in Pallas's interpreter, on any device, with race detection
     multiprocessors: int = 132  # a step is cut to fill this many; any number gives the right result
+    fused: bool = dataclasses.field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.page_size != PAGE_SIZE:
@@ -64,12 +63,30 @@ class HopperAttention(PagedAttention):
     ) -> Array:
         if reason := self.unsupported(q.shape[2], q.shape[1] // pool.shape[1], dtype, self.rank):
             raise ValueError(reason)
-        if jax.__version_info__ < OLDEST_JAX:
-            oldest = ".".join(map(str, OLDEST_JAX))
-            raise RuntimeError(f"Hopper attention needs JAX {oldest} or later, not {jax.__version__}")
-        if not scale > 0:  # the kernels find the highest score before they scale it
-            raise ValueError(f"Hopper attention needs a positive scale, not {scale}")
-        return _attend(self, q, pool, batch, firsts, float(scale))
+        return _attend(self, q, pool, batch, firsts, _positive(scale))
+
+    def fuses(self, shape: KVShape) -> bool:
+        return self.fused and rope.supports(shape)
+
+    def decode_fused(
+        self,
+        terms: Array,
+        transform: HeadTransform,
+        pool: Array,
+        batch: Batch,
+        firsts: Array,
+        scale: float,
+        dtype: np.dtype,
+    ) -> tuple[Array, Array]:
+        queries, pool = rope.rotate_and_store(terms, transform, pool, batch, self.interpret)
+        options = _positive(scale), self.multiprocessors, self.interpret
+        return decode.attend_rows(queries, pool, batch, firsts, *options, dtype), pool
+
+
+def _positive(scale: float) -> float:
+    if not scale > 0:  # the kernels find the highest score before they scale it
+        raise ValueError(f"Hopper attention needs a positive scale, not {scale}")
+    return float(scale)
 
 
 # Both are jitted so that an unrolled model traces them once. XLA then inlines them, and merges the

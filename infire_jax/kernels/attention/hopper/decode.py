@@ -76,14 +76,27 @@ def attend(
     multiprocessors: int,
     interpret: bool,
 ) -> Float[Array, "seqs heads dim"]:
-    (seqs, heads, dim), kv_heads = q.shape, pool.shape[1]
-    group = heads // kv_heads
+    queries = jnp.pad(rearrange(q.astype(pool.dtype), "s h d -> (s h) d"), ((0, ROWS), (0, 0)))
+    return attend_rows(queries, pool, batch, firsts, scale, multiprocessors, interpret, np.dtype(np.float32))
+
+
+def attend_rows(
+    queries: Float[Array, "seqs*heads+64 dim"],
+    pool: Float[Array, "pages kv_heads 2 page_size dim"],
+    batch: Batch,
+    firsts: Int[Array, " seqs"],
+    scale: float,
+    multiprocessors: int,
+    interpret: bool,
+    dtype: np.dtype,
+) -> Float[Array, "seqs heads dim"]:
+    """A group fills only the top of wgmma's 64 rows. Whatever follows it fills the rest, to no effect."""
+    seqs, (_, kv_heads, _, _, dim) = len(firsts), pool.shape
+    group = (len(queries) - ROWS) // (seqs * kv_heads)
     most_shares = pl.cdiv(seqs * batch.page_tables.shape[1], SMALLEST_SHARE)
     blocks = min(max(BLOCKS_PER_MULTIPROCESSOR * multiprocessors // kv_heads, 1), most_shares)
     stages = RING_BYTES // (2 * PAGE_SIZE * dim * pool.dtype.itemsize)
     plan, first_slots, slot_counts = make_plan(batch, firsts, blocks)
-    # A group fills only the top of wgmma's 64 rows. The heads that follow it fill the rest, to no effect.
-    queries = jnp.pad(rearrange(q.astype(pool.dtype), "s h d -> (s h) d"), ((0, ROWS), (0, 0)))
     results = (blocks + seqs - 1) * kv_heads
     partials, log_totals = tiles.launch(
         functools.partial(_kernel, kv_heads=kv_heads, group=group, scale=scale),
@@ -101,7 +114,7 @@ def attend(
         grid=(blocks, kv_heads),
         grid_names=("share", "kv_head"),
     )(plan, batch.page_tables, queries, rearrange(pool, "p kv two t d -> (p kv) (two t) d"))
-    merged = merge(partials, log_totals, first_slots, slot_counts, kv_heads, group, interpret)
+    merged = merge(partials, log_totals, first_slots, slot_counts, kv_heads, group, interpret, dtype)
     return merged[..., :dim]
 
 

@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from infire_jax.kernels.attention.hopper import tiles
@@ -24,13 +25,14 @@ def merge(
     kv_heads: int,
     group: int,
     interpret: bool,
+    dtype: DTypeLike = jnp.float32,
 ) -> Float[Array, "seqs heads lanes"]:
     """The mean of each sequence's slots, weighted by 2 ** `log_totals`, or zeros if it has none."""
     return tiles.launch(
         functools.partial(_kernel, kv_heads=kv_heads, group=group),
         "attention_merge",
         interpret,
-        out_type=jax.ShapeDtypeStruct((len(first_slots), kv_heads * group, partials.shape[2]), jnp.float32),
+        out_type=jax.ShapeDtypeStruct((len(first_slots), kv_heads * group, partials.shape[2]), dtype),
         grid=(len(first_slots), kv_heads, group),
         grid_names=("seq", "kv_head", "member"),
     )(partials, log_totals, first_slots, slot_counts)
@@ -67,4 +69,4 @@ def _kernel(
     _, total, mixed = jax.lax.fori_loop(
         rounds * UNROLL, count, lambda i, state: add(first + i, 1, state), state
     )
-    out[seq, kv_head * group + member] = mixed / jnp.where(count > 0, total, 1)
+    out[seq, kv_head * group + member] = (mixed / jnp.where(count > 0, total, 1)).astype(out.dtype)

@@ -1,0 +1,54 @@
+"""The residual stream, which runs through a model's layers."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from infire_jax.kernels.registry import add_norm_for
+from infire_jax.kernels.repeatable import scaled
+from infire_jax.layers.linear import Deferred
+from infire_jax.layers.norm import RMSNorm
+from unweight.backend import Backend
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Residual:
+    """The hidden states, `x + gain * terms.sum(0)`.
+
+    With a `backend` that fuses, a layer's output stays in `terms` until the next norm adds it. That cannot
+    be differentiated. With any other, or with none, the output is added at once.
+    """
+
+    x: Float[Array, "tokens hidden"]
+    backend: Backend | None = dataclasses.field(default=None, metadata={"static": True})
+    terms: Float[Array, "parts rows hidden"] | None = None  # rows beyond the tokens mean nothing
+    gain: float = dataclasses.field(default=1.0, metadata={"static": True})
+
+    def total(self) -> Float[Array, "tokens hidden"]:
+        if self.terms is None:
+            return self.x
+        return self.x + scaled(self.terms[:, : len(self.x)].astype(jnp.float32).sum(0), self.gain)
+
+    def add(self, output: Deferred, gain: float) -> "Residual":
+        if self.backend and self.backend.fused:
+            return Residual(self.total(), self.backend, output.terms(), gain)
+        return Residual(self.total() + scaled(output.result(), gain), self.backend)
+
+    def normalised(self, norm: RMSNorm, dtype: np.dtype) -> tuple["Residual", Float[Array, "tokens hidden"]]:
+        """The stream with nothing left to add, and its norm: in float32, or already rounded to `dtype`."""
+        if (
+            self.backend
+            and self.terms is not None
+            and (kernel := add_norm_for(self.backend, self.x.shape[1]))
+        ):
+            x, normalised = kernel(
+                self.x, self.terms, norm.weight.get_value(), self.gain, norm.epsilon, dtype
+            )
+        else:
+            x = self.total()
+            normalised = norm(x)
+        return Residual(x, self.backend), normalised

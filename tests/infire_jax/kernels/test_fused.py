@@ -1,0 +1,129 @@
+"""The Hopper kernels for the steps between a layer's matmuls. Expected values are NumPy's, in float64."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from infire_jax.kernels import add_norm
+from infire_jax.kernels.attention.hopper import HopperAttention, rope
+from infire_jax.kernels.attention.paged import Batch, HeadTransform, KVShape
+from infire_jax.kernels.registry import add_norm_for
+from infire_jax.layers.rope import Rope
+from unweight.backend import Backend
+from unweight.hopper import Hopper, offline
+
+BF16, F16, F32 = np.dtype(jnp.bfloat16), np.dtype(np.float16), np.dtype(np.float32)
+PAGE, EPSILON = HopperAttention().page_size, 0.01
+
+
+def assert_rounds(found, exact):
+    rounding = float(jnp.finfo(found.dtype).eps) / 2
+    np.testing.assert_allclose(np.asarray(found).astype(np.float64), exact, rtol=rounding + 1e-6, atol=2e-6)
+
+
+def rms_norm(x, weight):
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + EPSILON) * weight.astype(np.float64)
+
+
+@pytest.mark.pallas
+@pytest.mark.parametrize(
+    ("hidden", "parts", "given", "dtype", "gain"),
+    [(512, 3, F32, BF16, 1.0), (384, 1, BF16, F32, 0.22), (256, 2, F32, F32, 1.0)],
+    ids=str,
+)
+def test_terms_are_added_and_normalised_and_further_rows_are_not_read(hidden, parts, given, dtype, gain):
+    random = np.random.default_rng(0)
+    x, weight = random.standard_normal((3, hidden), F32), random.standard_normal(hidden).astype(BF16)
+    terms = random.standard_normal((parts, 8, hidden)).astype(given)
+    terms[:, 3:], x[1], terms[:, 1] = np.nan, 0, 0  # the second token is padding
+    total, normalised = add_norm.add_norm(x, terms, weight, gain, EPSILON, dtype, interpret=True)
+    exact = x + gain * terms[:, :3].astype(np.float64).sum(0)
+    assert (total.dtype, normalised.dtype) == (F32, dtype)
+    assert_rounds(total, exact)
+    assert_rounds(normalised, rms_norm(exact, weight))
+
+
+@pytest.mark.pallas
+@pytest.mark.parametrize(
+    "shape",
+    [KVShape(2, 3, 128, BF16), KVShape(1, 2, 128, F16, normalised=True), KVShape(4, 3, 64, BF16)],
+    ids=str,
+)
+def test_heads_are_rotated_and_only_the_live_tokens_are_stored(shape):
+    random, dim, heads = np.random.default_rng(0), shape.head_dim, shape.kv_heads * shape.group
+    frequencies = 100.0 ** -np.arange(0, 1, 2 / dim)
+    positions, slots = np.int32([3, 1, 0]), np.int32([2 * PAGE + 63, PAGE + 1, 0])  # the last is padding
+    batch = Batch(positions, slots, np.int32([0, 1, 2, 2]), np.zeros((3, 1), np.int32), True)
+    terms = random.standard_normal((2, 8, (heads + 2 * shape.kv_heads) * dim), F32)
+    terms[:, 3:] = np.nan
+    norms = tuple(random.standard_normal((2, dim)).astype(shape.dtype)) if shape.normalised else ()
+    rotation = Rope(tuple(frequencies)).at(positions)
+    before = random.standard_normal((3, shape.kv_heads, 2, PAGE, dim)).astype(shape.dtype)
+    store = jax.jit(functools.partial(rope.rotate_and_store, interpret=True))
+    queries, pool = store(terms, HeadTransform(rotation.cos, rotation.sin, norms, EPSILON), before, batch)
+
+    def rotated(x):
+        first, second = np.split(x, 2, axis=-1)
+        turned = (first + 1j * second) * np.exp(1j * positions[:, None, None] * frequencies)
+        return np.concatenate([turned.real, turned.imag], axis=-1)
+
+    sums = terms[:, :3].astype(np.float64).sum(0).reshape(3, -1, dim)
+    q, k, v = np.split(sums, [heads, heads + shape.kv_heads], axis=1)
+    if norms:
+        q, k = rms_norm(q, norms[0]), rms_norm(k, norms[1])
+    assert_rounds(queries[: 3 * heads], rotated(q).reshape(-1, dim))
+    pool, written = np.array(pool), (slots[:2] // PAGE, slice(None), slice(None), slots[:2] % PAGE)
+    assert_rounds(pool[written], np.stack([rotated(k), v], axis=2)[:2])
+    pool[written] = before[written]
+    assert pool.tobytes() == before.tobytes()
+
+
+def test_other_sizes_and_back_ends_are_left_to_xla():
+    assert [bool(add_norm_for(Hopper(), hidden)) for hidden in (896, 8192, 576, 16384)] == [1, 1, 0, 0]
+    assert add_norm_for(Backend(fused=True), 4096) is None
+    usual = KVShape(8, 4, 128, BF16)
+    assert HopperAttention().fuses(usual) and not HopperAttention(fused=False).fuses(usual)
+    for changes in [
+        {"head_dim": 64, "kv_heads": 3},
+        {"head_dim": 64, "normalised": True},
+        {"group": 17},
+        {"head_dim": 576, "rank": 512},
+    ]:
+        assert not HopperAttention().fuses(dataclasses.replace(usual, **changes))
+
+
+@pytest.mark.h100
+@pytest.mark.parametrize(("parts", "given", "dtype"), [(2, F32, F32), (1, BF16, BF16)], ids=str)
+def test_the_widest_norm_fits_its_registers(parts, given, dtype):
+    shapes = [((64, add_norm.WIDEST), F32), ((parts, 64, add_norm.WIDEST), given), ((add_norm.WIDEST,), BF16)]
+    (kernel,) = offline.machine_code(
+        lambda *arrays: add_norm.add_norm(*arrays, 0.5, EPSILON, dtype, interpret=False),
+        *(jax.ShapeDtypeStruct(*each) for each in shapes),
+    )
+    assert (kernel.spill_bytes, kernel.warnings) == (0, ())
+
+
+@pytest.mark.h100
+@pytest.mark.parametrize(
+    "shape", [KVShape(1, rope.LARGEST_GROUP, 128, BF16, normalised=True), KVShape(8, 4, 64, F16)], ids=str
+)
+def test_rope_fits_its_registers_and_meets_a_barrier_before_it_reads_a_partner(shape):
+    def array(*sizes, dtype=F32):
+        return jax.ShapeDtypeStruct(sizes, dtype)
+
+    dim, norms = shape.head_dim, (array(shape.head_dim, dtype=shape.dtype),) * 2 * shape.normalised
+    (kernel,) = offline.machine_code(
+        functools.partial(rope.rotate_and_store, interpret=False),
+        array(4, 8, shape.kv_heads * (shape.group + 2) * dim),
+        HeadTransform(array(1, 1, 1, dim // 2), array(1, 1, 2, dim // 2), norms, EPSILON),
+        HopperAttention().pool(2**18, shape.kv_heads, dim, shape.dtype),
+        Batch(*(array(*sizes, dtype=np.int32) for sizes in [(1,), (1,), (2,), (1, 1)]), True),
+    )
+    assert (kernel.spill_bytes, kernel.warnings) == (0, ())
+    # The interpreter runs a warpgroup as one thread, so it would not miss the barrier.
+    after_the_stores = kernel.sass[kernel.sass.rindex(" STS") :]
+    assert after_the_stores.index("BAR.SYNC") < after_the_stores.index(" LDS")
