@@ -1,12 +1,22 @@
 """One running request: turns the engine's token events into deltas of text."""
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Callable
 from typing import TypeAlias
 
-from infire_jax.contracts.engine import RequestHandle, TokenEngine, TokenEvent
-from infire_jax.frontend.results import Ending, Joiner, Output, Result, ToolCall, Usage
+from infire_jax.contracts.engine import Request, RequestHandle, TokenEngine, TokenEvent
+from infire_jax.frontend.results import (
+    Ending,
+    Joiner,
+    Output,
+    Result,
+    ToolCall,
+    Usage,
+    delta_of,
+    output_of_token,
+)
 from infire_jax.frontend.validator import Job
 from infire_jax.text.detokenizer import Detokenizer
 from infire_jax.text.reply import Piece, ReplyReader
@@ -35,7 +45,7 @@ class Generation:
         fingerprint: str = "",
     ) -> None:
         self._request, self._deliver, self._fingerprint = job.request, deliver, fingerprint
-        self._tokenizer, self._job = tokenizer, job
+        self._tokenizer, self._job, self._call_ids = tokenizer, job, _CallIds(job.request)
         self._samples: dict[int, _Sample] = {}  # each from its first token on, so a queued one costs nothing
         self._unfinished = job.request.sampling.n
         self._joiner = None if stream else Joiner()
@@ -72,15 +82,13 @@ class Generation:
 
     def _on_token(self, event: TokenEvent) -> None:
         if (sample := self._samples.get(event.index)) is None:
-            sample = self._samples[event.index] = _Sample(self._tokenizer, self._job)
+            sample = self._samples[event.index] = _Sample(self._tokenizer, self._job, self._call_ids)
         if sample.finished:
             return
         output = sample.advance(event)
         if output.finish_reason and not event.finish_reason and self._handle:
             self._handle.cancel(event.index)
-        delta = Result(
-            outputs=[output], seed=self._request.sampling.seed, system_fingerprint=self._fingerprint
-        )
+        delta = delta_of(output, self._request.sampling.seed, self._fingerprint)
         if self._cached_tokens is None:
             self._cached_tokens = event.cached_tokens
             delta = self._with_prompt(delta, event)
@@ -112,17 +120,23 @@ class Generation:
 
 
 class _Sample:
-    def __init__(self, tokenizer: Tokenizer, job: Job) -> None:
-        self._request, self._sampling = job.request, job.request.sampling
+    def __init__(self, tokenizer: Tokenizer, job: Job, call_ids: "_CallIds") -> None:
+        self._sampling, self._call_ids = job.request.sampling, call_ids
         enforced = job.request.grammar is not None
         answer = Detokenizer(tokenizer, () if job.new_turn else job.request.prompt_ids, job.verbatim)
         parser = job.calling.parser(enforced, job.skip_special_tokens) if job.calling else None
         self.reader = ReplyReader(tokenizer, answer, job.thinking, parser, job.skip_special_tokens)
-        self._stops = StopStrings(job.stop)
+        self._stops, self._has_stops = StopStrings(job.stop), bool(job.stop)
         self.length = 0
         self.finished = False
 
     def advance(self, event: TokenEvent) -> Output:
+        if (token := event.token_id) is not None and not (
+            event.finish_reason or event.score or self._has_stops
+        ):
+            self.length += 1
+            thought, text, _ = self.reader.push(token)
+            return output_of_token(event.index, token, text, thought)
         token_ids = [] if event.token_id is None else [event.token_id]
         self.length += len(token_ids)
         (reasoning, text, calls), reason = self._read(event)
@@ -137,7 +151,9 @@ class _Sample:
             logprobs=None if wanted is None else [score.logprob for score in scores],
             top_logprobs=[dict(score.top) for score in scores] if wanted else None,
             tool_calls=[
-                ToolCall(index=index, id=self._call_id(event.index, index), name=name, arguments=arguments)
+                ToolCall(
+                    index=index, id=self._call_ids.of(event.index, index), name=name, arguments=arguments
+                )
                 for index, (name, arguments) in enumerate(calls)
             ],
         )
@@ -158,7 +174,19 @@ class _Sample:
         whole = Piece("".join(piece.reasoning for piece in pieces), text, calls)
         return whole, "tool_calls" if calls and reason == "stop" else reason
 
-    def _call_id(self, sample: int, index: int) -> str:
-        """A call's id. A seed repeats it, and the prompt tells a seeded conversation's turns apart."""
-        facts = (self._sampling.seed, self._request.prompt_ids, sample, index)
-        return f"call_{hashlib.blake2b(repr(facts).encode(), digest_size=12).hexdigest()}"
+
+class _CallIds:
+    """A request's call ids. A seed repeats them, and the prompt tells a conversation's turns apart."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+
+    @functools.cached_property
+    def _start(self) -> hashlib.blake2b:
+        facts = f"({self._request.sampling.seed}, {self._request.prompt_ids}, "
+        return hashlib.blake2b(facts.encode(), digest_size=12)
+
+    def of(self, sample: int, index: int) -> str:
+        digest = self._start.copy()
+        digest.update(f"{sample}, {index})".encode())
+        return f"call_{digest.hexdigest()}"

@@ -133,6 +133,39 @@ class Result:
         return self.outputs[0].message
 
 
+# These two run for every token, and skip the frozen classes' constructors, which take five times as long.
+
+
+def output_of_token(index: int, token: int, text: str, reasoning: str) -> Output:
+    """The piece for a token that ends nothing and has no log-probability."""
+    output = object.__new__(Output)
+    vars(output).update(
+        index=index,
+        text=text,
+        token_ids=[token],
+        finish_reason=None,
+        logprobs=None,
+        top_logprobs=None,
+        tool_calls=[],
+        reasoning=reasoning,
+    )
+    return output
+
+
+def delta_of(output: Output, seed: int, system_fingerprint: str) -> Result:
+    delta = object.__new__(Result)
+    vars(delta).update(
+        outputs=[output],
+        seed=seed,
+        usage=None,
+        prompt_token_ids=None,
+        prompt_logprobs=None,
+        prompt_top_logprobs=None,
+        system_fingerprint=system_fingerprint,
+    )
+    return delta
+
+
 class Joiner:
     """Joins a stream's deltas into its whole result, and keeps no object for each token meanwhile."""
 

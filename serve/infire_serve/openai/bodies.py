@@ -26,3 +26,8 @@ def parse(data: bytes) -> Body:
 def encode(body: Body) -> bytes:
     """A body as ASCII, since some readers of a stream or a file also end a line at U+2028 or U+0085."""
     return _ENCODER.encode(body).encode()
+
+
+def encode_text(text: str) -> bytes:
+    """A string as `encode` writes it."""
+    return json.encoder.encode_basestring_ascii(text).encode()

@@ -3,13 +3,16 @@
 import dataclasses
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from infire_jax.frontend.results import Output, Result
 from infire_jax.text.detokenizer import Detokenizer
 from infire_jax.text.tokenizer import Tokenizer
 from infire_serve.openai import logprobs
-from infire_serve.openai.bodies import Body, encode
+from infire_serve.openai.bodies import Body, encode, encode_text
 from infire_serve.openai.requests import Ask
+
+_BLANK = "\0"  # which no id or name can hold
 
 
 class Reply:
@@ -28,6 +31,8 @@ class Reply:
         }
         self._firsts: dict[int, Result] = {}  # by prompt: the result that has its ids and scores
         self._offsets: dict[int, logprobs.Offsets] = {}  # by choice, from its first piece on
+        self._plain = ask.params.logprobs is None and not (ask.token_ids or ask.running_usage)
+        self._forms: dict[tuple[int, int, bool], list[bytes]] = {}  # a chunk's bytes around its text
         self._begun: set[int] = set()
         self._prompt_tokens = self._completion_tokens = self._cached_tokens = self._reasoning_tokens = 0
 
@@ -39,6 +44,22 @@ class Reply:
         return encode(self._head | {"choices": choices, "usage": self._usage()} | about_prompt)
 
     def chunks(self, prompt: int, delta: Result) -> list[bytes]:
+        """A delta's chunks. Most differ from an earlier one in their text alone, and are filled in."""
+        output = delta.outputs[0]
+        if not self._plain or output.finish_reason or output.tool_calls or (output.text and output.reasoning):
+            return self._written(prompt, delta)
+        key = prompt, output.index, not output.reasoning
+        if (form := self._forms.get(key)) is None:
+            if not self.has_begun(prompt, output.index):
+                return self._written(prompt, delta)
+            field: dict[str, Any] = {"reasoning" if output.reasoning else "text": _BLANK}
+            blank = dataclasses.replace(output, token_ids=[], **field)
+            (chunk,) = self._written(prompt, dataclasses.replace(delta, outputs=[blank]))
+            form = self._forms[key] = chunk.split(encode_text(_BLANK))
+        self._completion_tokens += len(output.token_ids)
+        return [encode_text(output.text or output.reasoning).join(form)]
+
+    def _written(self, prompt: int, delta: Result) -> list[bytes]:
         chunks: list[Body] = []
         if self._ask.chat and delta.index not in self._begun:
             # The role goes alone: OpenAI's client counts the logprobs of a choice's first chunk twice.

@@ -1,10 +1,13 @@
 """Prometheus metrics. Names, labels and buckets are vLLM's, so that its dashboards need only the prefix."""
 
+import bisect
 import dataclasses
+import itertools
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.utils import floatToGoString
 
 from infire_jax.contracts.engine import EngineStats
 
@@ -28,6 +31,21 @@ class Readings:
     kv_transfer_bytes: int
 
 
+class TokenTally:
+    """The counts that change with every token. One thread gives all tokens, so they take no lock."""
+
+    def __init__(self) -> None:
+        self.tokens, self.gap_seconds = 0, 0.0
+        self.gaps = [0] * (len(_GAP) + 1)
+
+    def count(self, gap: float | None) -> None:
+        """Count a token, which came `gap` seconds after its sample's last one."""
+        self.tokens += 1
+        if gap is not None:
+            self.gap_seconds += gap
+            self.gaps[bisect.bisect_left(_GAP, gap)] += 1
+
+
 class Metrics:
     def __init__(self, model: str) -> None:
         self._model, self._registry = model, CollectorRegistry()
@@ -35,7 +53,6 @@ class Metrics:
         self._registry.register(self)
         histogram, first_token = self._histogram, _FIRST_TOKEN + _FIRST_TOKEN_TAIL
         self.first_token = histogram("time_to_first_token_seconds", "From admission on", first_token)
-        self.gap = histogram("inter_token_latency_seconds", "Between two tokens of a sample", _GAP)
         self.whole = histogram("e2e_request_latency_seconds", "From admission to the last token", _WHOLE)
         self.decode = histogram("request_decode_time_seconds", "From the first token to the last", _WHOLE)
         self.mean_gap = histogram("request_time_per_output_token_seconds", "A request's mean gap", _GAP)
@@ -43,7 +60,7 @@ class Metrics:
         self.reply_length = histogram("request_generation_tokens", "Of all its samples", _TOKENS)
         self.longest = histogram("request_max_num_generation_tokens", "Of its longest sample", _TOKENS)
         self.prompt_tokens = self._counter("prompt_tokens", "Of requests that have begun").labels(model)
-        self.generation_tokens = self._counter("generation_tokens", "New tokens").labels(model)
+        self.tally = TokenTally()
         ended = self._counter("request_success", "Requests that have ended, by how", "finished_reason")
         self.ended = {ending: ended.labels(model, ending) for ending in ENDINGS}
         self.refused = self._counter("requests_refused", "For a full queue").labels(model)
@@ -57,7 +74,16 @@ class Metrics:
             return
         stats, gauge, counter = readings.stats, GaugeMetricFamily, CounterMetricFamily
         usage = stats.pages_in_use / max(1, stats.pages)
+        name, meaning = PREFIX + "inter_token_latency_seconds", "Between two tokens of a sample"
+        gaps, bounds = (
+            HistogramMetricFamily(name, meaning, labels=[LABEL]),
+            [*map(floatToGoString, _GAP), "+Inf"],
+        )
+        buckets = list(zip(bounds, itertools.accumulate(self.tally.gaps), strict=True))
+        gaps.add_metric([self._model], buckets, self.tally.gap_seconds)
+        yield gaps
         for kind, name, meaning, value in (
+            (counter, "generation_tokens", "New tokens", self.tally.tokens),
             (gauge, "num_requests_running", "Samples that run", stats.running),
             (gauge, "num_requests_waiting", "Samples that wait", stats.waiting),
             (gauge, "kv_cache_usage_perc", "KV pages that live requests hold, from 0 to 1", usage),

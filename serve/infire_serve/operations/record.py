@@ -92,10 +92,8 @@ class Record:
             metrics.prompt_tokens.inc(len(self._request.prompt_ids))
         if event.token_id is not None:
             self._tokens[event.index] += 1
-            metrics.generation_tokens.inc()
-            if (latest := self._latest[event.index]) is not None:
-                metrics.gap.observe(now - latest)
-            self._latest[event.index] = now
+            latest, self._latest[event.index] = self._latest[event.index], now
+            metrics.tally.count(None if latest is None else now - latest)
 
     def _observe_finished(self, seconds: float) -> None:
         metrics, longest, decoding = self._metrics, max(self._tokens), seconds - (self._first or seconds)
