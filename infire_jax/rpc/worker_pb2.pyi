@@ -596,7 +596,9 @@ class KVBlock(_message.Message):
     compressed: _builtins.bool
     """Each piece is a block of unweight.entropy."""
     checksum: _builtins.int
-    """XXH3-64 of the pieces before compression, with start as its seed."""
+    """XXH3-64 of the pieces before compression, with start as its seed, and a zero byte for each layer that
+    is left out.
+    """
     @_builtins.property
     def pieces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """Each layer's keys and then its values, as [stop - start, kv_heads, head_dim]. Both are empty for

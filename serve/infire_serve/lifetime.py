@@ -1,6 +1,7 @@
-"""How a serving command stops."""
+"""How a serving command settles in, and how it stops."""
 
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -14,6 +15,14 @@ from infire_serve.interrupts import Interrupts
 logger = logging.getLogger("infire_jax")
 
 CLOSING_SECONDS = 20.0
+YOUNG_OBJECTS = 20_000  # between two collections: more than the tokens on their way to 256 streams
+
+
+def settle_heap() -> None:
+    """Keep the garbage collector off what start-up has made. Each pass over it would stop every stream."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(YOUNG_OBJECTS)
 
 
 class StopSignals(Interrupts):

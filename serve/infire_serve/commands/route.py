@@ -5,7 +5,7 @@ import logging
 from typing import Any
 
 from infire_jax.rpc.credentials import Credentials
-from infire_serve.lifetime import until_stopped
+from infire_serve.lifetime import settle_heap, until_stopped
 from infire_serve.operations.logs import server_log
 from infire_serve.options import add_server_flags, key_from, server_options
 
@@ -54,6 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
             router.warm_up()
             text_engine = TextEngine.around(router, chat_template)
             text_engine.warm_up()
+            settle_heap()
             server.serve(text_engine)
             info = router.info
             try:

@@ -12,7 +12,7 @@ from infire_jax.errors import ConfigError
 from infire_jax.rpc.credentials import Credentials
 from infire_serve.engine_flags import add_engine_flags, engine_options
 from infire_serve.hosts import add_host_flags, among_hosts
-from infire_serve.lifetime import StopSignals, close_or_exit, until_stopped
+from infire_serve.lifetime import StopSignals, close_or_exit, settle_heap, until_stopped
 from infire_serve.operations.logs import server_log
 from infire_serve.options import ServerOptions, add_server_flags, server_options
 
@@ -108,6 +108,7 @@ def _serve(
         text_engine = load_text_engine(config, role=arguments.role, hosts=hosts)
         stop_last.callback(close_or_exit, text_engine.close)
         text_engine.warm_up()
+        settle_heap()
         hosts.subscribe("drain", lambda _: asked_to_drain.set())
         hosts.broadcast("serving", None)
         server.serve(text_engine)
