@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from infire_jax import SamplingParams
 from infire_jax.contracts.engine import TokenEvent
-from infire_jax.frontend.generation import _Sample
+from infire_jax.frontend.generation import _CallIds, _Sample
 from infire_jax.frontend.results import Result, join
 from tests import chats
 from tests.chats import OPENS_THINKING, Frontend
@@ -31,7 +31,8 @@ class Model(Frontend):
 
     def deltas(self, reply, messages=USER, params=None, **options):
         ids = self.spell(reply) if isinstance(reply, str) else reply
-        self.sample = _Sample(self.tokenizer, self.job(messages, params, **options))
+        job = self.job(messages, params, **options)
+        self.sample = _Sample(self.tokenizer, job, _CallIds(job.request))
         events = [
             *(TokenEvent(0, token) for token in ids),
             TokenEvent(0, self.tokenizer.eos_id, finish_reason="stop"),
