@@ -59,6 +59,7 @@ class KVSenders:
             self.open.remove(sender)
 
     def tend(self) -> None:
+        self._untaken = sum(sender.untaken for sender in self.open)
         for sender in self.open:
             if sender.sequence.pages:
                 self._send(sender)
@@ -67,12 +68,13 @@ class KVSenders:
     def _send(self, sender: KVSender) -> None:
         sequence = sender.sequence
         while sender.sent < (stop := min(sender.sent + BLOCK_TOKENS, sequence.length)) <= sequence.computed:
-            crowded = sum(each.untaken for each in self.open) >= BLOCKS_AHEAD_IN_ALL
+            crowded = self._untaken >= BLOCKS_AHEAD_IN_ALL
             if sender.untaken >= (1 if crowded else BLOCKS_AHEAD):
                 return
             layers = self.runner.extract(sequence.pages, sender.sent, stop, sequence.length)
             sender.items.put(KVBlock(sender.sent, stop, layers))
             sender.sent, sender.untaken = stop, sender.untaken + 1
+            self._untaken += 1
         scored = sequence.sampling.prompt_logprobs is None or len(sequence.prompt_scores) == sequence.length
         if sender.sent >= sequence.length and scored:
             self.scheduler.remove(sequence)

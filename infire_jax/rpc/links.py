@@ -35,8 +35,6 @@ _WORKER_PINGS = (
     ("grpc.http2.ping_timeout_ms", WORKER_PATIENCE_MS),
 )
 _TO_WORKER = (*_CHANNEL, *_WORKER_PINGS, ("grpc.enable_http_proxy", 0))  # a proxy is set for downloads
-# A stream's reader polls for itself, since a thread in between adds two wake-ups to each message.
-_READERS_POLL = ("SingleThreadedUnaryStream", 1)
 
 CLIENT_OPTIONS = (*_CHANNEL, *_CALLER_PINGS)
 SERVER_OPTIONS = (*_SERVER, *_CALLER_PINGS)
@@ -44,7 +42,9 @@ WORKER_OPTIONS = (*_SERVER, *_WORKER_PINGS)
 
 
 def client_channel(address: str, credentials: Credentials) -> grpc.Channel:
-    return _channel(grpc, addresses.check(address), credentials, (*CLIENT_OPTIONS, _READERS_POLL))
+    """A channel whose stream readers poll for themselves: a thread in between adds two wake-ups a token."""
+    options = (*CLIENT_OPTIONS, ("SingleThreadedUnaryStream", 1))
+    return _channel(grpc, addresses.check(address), credentials, options)
 
 
 def async_client_channel(address: str, credentials: Credentials) -> grpc.aio.Channel:
@@ -52,7 +52,7 @@ def async_client_channel(address: str, credentials: Credentials) -> grpc.aio.Cha
 
 
 def worker_channel(address: str, credentials: Credentials) -> grpc.Channel:
-    return _channel(grpc, _target(address), credentials, (*_TO_WORKER, _READERS_POLL))
+    return _channel(grpc, _target(address), credentials, _TO_WORKER)
 
 
 def async_worker_channel(address: str, credentials: Credentials) -> grpc.aio.Channel:

@@ -1,5 +1,7 @@
 """Where a decode worker's KV comes from, and that no caller can make it connect anywhere."""
 
+import contextlib
+import gc
 import queue
 import socket
 
@@ -79,3 +81,20 @@ def test_parts_fit_a_message_and_cannot_pile_up():
         list(parts.joined(slices[:1] * 5, 2 * MAX_REQUEST_BYTES))
     with pytest.raises(Unavailable, match="damaged"):
         list(parts.joined([slices[0], slices[-1]], 2 * MAX_REQUEST_BYTES))
+
+
+def test_a_fetch_that_is_cancelled_leaves_no_call_behind(prefills):
+    """Every fetch ends so, at its last message. A channel whose readers poll would keep each such call."""
+
+    def calls_alive():
+        gc.collect()
+        return sum(type(each).__name__ == "_CallState" for each in gc.get_objects())
+
+    address, identity = prefills[0].address, prefills[0].service._ready().description.identity
+    with contextlib.closing(Sources([address])) as sources:
+        before = calls_alive()
+        for _ in range(20):
+            with sources.prefill(address, pb.PrefillRequest(identity=identity, token_ids=[1, 2])) as call:
+                next(call)
+                call.cancel()
+        assert calls_alive() - before < 10
