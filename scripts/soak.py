@@ -1,216 +1,241 @@
 """Sends many requests over gRPC and HTTP, a fifth of them invalid, cancelled or abandoned.
 
-    python scripts/soak.py --model HuggingFaceTB/SmolLM2-135M-Instruct   # starts a server on loopback
+    python scripts/soak.py --workers 2 --requests 100000                 # a router and workers, with faults
+    python scripts/soak.py --model HuggingFaceTB/SmolLM2-135M-Instruct   # one server on loopback
     python scripts/soak.py --server 127.0.0.1:50051 --url http://127.0.0.1:8000
 
 It fails unless every valid request finishes, every invalid one is refused, no page stays in use, nothing is
-compiled, and the server's memory is flat after the first quarter. Other flags go to `infire serve`.
+compiled, no traceback is logged, and memory is flat after the first quarter. With --workers, workers are
+killed, frozen and drained meanwhile, and each reply must have the tokens that a single server gave.
+Other flags go to `infire serve`. Without --model it serves a tiny random one.
 """
 
 import argparse
 import asyncio
 import collections
 import contextlib
-import json
-import random
-import re
-import ssl
+import signal
 import sys
+import tempfile
 import time
-from collections.abc import AsyncGenerator, Iterator
-from typing import Any
+from pathlib import Path
 
-import aiohttp
-import grpc
-from prometheus_client.parser import text_string_to_metric_families
-
-from harness.servers import launch
-from infire_jax.errors import InvalidRequest
-from infire_jax.rpc import inference_pb2 as pb
-from infire_jax.rpc import inference_pb2_grpc, links
-from infire_jax.rpc.credentials import Credentials
+from harness.soak.caller import Caller, caller_of
+from harness.soak.cases import Case, make_cases
+from harness.soak.faults import DRAIN_SECONDS, Faults, plan_faults
+from harness.soak.load import Load, learn_replies
+from harness.soak.nodes import COMPILATIONS, CPU, PREEMPTIONS, Node, OwnNode
+from harness.soak.tiny_model import write_tiny_model
+from infire_jax.errors import Unavailable
 from infire_serve.client_flags import add_client_flags, credentials_of
 
-# Too few pages for all that may run, so that there are preemptions too.
-SIZES = ("--max-num-seqs=32", "--max-num-batched-tokens=128", "--max-model-len=512", "--kv-cache-tokens=2048")
-LONGEST_PROMPT, SHORT_REPLY, LONG_REPLY = 130, 16, 100
-SETTINGS: tuple[dict[str, Any], ...] = (
-    {"temperature": 0},
-    {"seed": 1, "top_k": 20},
-    {"top_p": 0.9, "min_p": 0.05, "n": 2},
-    {"logprobs": 2, "repetition_penalty": 1.2},
-    {"presence_penalty": 1, "logit_bias": {7: 2}},
-)
-MISTAKES: tuple[dict[str, Any], ...] = (
-    {"token_ids": []},
-    {"token_ids": [2**30]},
-    {"max_tokens": -1},
-    {"max_tokens": 2**30},
-    {"n": 129},
-    {"temperature": -1},
-)
-IDLE = ("infire_num_requests_running", "infire_num_requests_waiting", "infire_kv_cache_usage_perc")
-MEMORY, COMPILATIONS = "process_resident_memory_bytes", "infire_compilations_total"
-
-Pieces = AsyncGenerator[int | None, None]  # None for each delta, and at last the count of new tokens
+# Too few pages for all that may run, so that requests wait for pages too.
+SIZES = ("--max-num-seqs=64", "--max-num-batched-tokens=128", "--max-model-len=512", "--kv-cache-tokens=1536")
+STEPS = 16  # at which progress is printed and memory is noted
+REQUESTS_PER_FAULT = 2500
 
 
-async def by_grpc(stub: Any, metadata: Any, ids: list[int], sampling: dict[str, Any], stream: bool) -> Pieces:
-    request = pb.GenerateRequest(token_ids=ids, sampling=sampling)  # type: ignore[arg-type]
-    call = (stub.Stream if stream else stub.Generate)(request, metadata=metadata)
-    try:
-        while not (response := await (call.read() if stream else call)).HasField("usage"):
-            yield None
-        yield response.usage.completion_tokens
-    except grpc.aio.AioRpcError as error:
-        if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
-            raise InvalidRequest(error.details() or "") from None
-        raise
-    finally:
-        call.cancel()
+class Soak(contextlib.AsyncExitStack):
+    def __init__(self, options: argparse.Namespace, flags: list[str]) -> None:
+        super().__init__()
+        self._options, self._flags, self._began = options, [*SIZES, *flags], time.monotonic()
+        self._nodes: list[Node] = []
+        self._faults: Faults | None = None
+        self._reference: OwnNode | None = None
+        self._failed_requests: list[str] = []
 
-
-async def by_http(http: aiohttp.ClientSession, ids: list[int], sampling: Any, stream: bool) -> Pieces:
-    streaming = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
-    async with http.post("/v1/completions", json={"prompt": ids, **sampling, **streaming}) as response:
-        if response.status == 400:
-            raise InvalidRequest(await response.text())
-        response.raise_for_status()
-        if not stream:
-            yield (await response.json())["usage"]["completion_tokens"]
-        async for line in response.content:
-            if line.startswith(b"data: {"):
-                yield (json.loads(line[6:]).get("usage") or {}).get("completion_tokens")
-
-
-class Soak:
-    def __init__(self, options: argparse.Namespace, credentials: Credentials, http: aiohttp.ClientSession):
-        self._options, self._credentials, self._http = options, credentials, http
-        self._numbers = iter(range(options.requests))
-        self._abandoned: list[Pieces] = []
-        self._memory: list[float] = []
-        self.counts: collections.Counter[str] = collections.Counter()
-        self.faults: list[str] = []
+    @property
+    def failures(self) -> list[str]:
+        nodes = filter(None, (*self._nodes, self._reference))
+        return [f"{node.name}: {each}" for node in nodes for each in node.failures] + self._failed_requests
 
     async def run(self) -> None:
-        before, began = await self._metrics(), time.monotonic()
-        async with contextlib.AsyncExitStack() as stack:
-            stubs = []
-            for _ in range(self._options.clients):
-                channel = links.async_client_channel(self._options.server, self._credentials)
-                stubs.append(inference_pb2_grpc.InferenceStub(await stack.enter_async_context(channel)))
-            info = await stubs[0].ModelInfo(pb.ModelInfoRequest(), metadata=self._credentials.metadata)
-            self._vocabulary = range(info.vocab_size)
-            await asyncio.gather(*map(self._client, stubs))
-            seconds, after = time.monotonic() - began, await self._settled()  # the abandoned are still open
-            for pieces in self._abandoned:
-                await pieces.aclose()
-        memory = [size / 2**20 for size in (*self._memory, after[MEMORY])]
-        growth = memory[-1] - min(memory[len(memory) // 4 :])  # what start-up gives back must hide no leak
-        compiled = after[COMPILATIONS] - before[COMPILATIONS]
-        preempted = after["infire_num_preemptions_total"] - before["infire_num_preemptions_total"]
-        print(f"{self._options.requests} requests from {self._options.clients} clients in {seconds:.0f} s")
-        print(", ".join(f"{count} {kind}" for kind, count in self.counts.most_common()))
-        print(f"{preempted:.0f} preemptions, {compiled:.0f} compilations, KV in use {after[IDLE[2]]:g}")
-        print(f"memory in MiB: {' '.join(f'{size:.0f}' for size in memory)}")
-        print(f"growth from its lowest after the first quarter: {growth:.1f} MiB")
-        self.faults += [f"{name} stays at {after[name]:g}" for name in IDLE if after[name]]
-        self.faults += ["programs were compiled"] * bool(compiled)
-        self.faults += ["memory grew"] * (growth > self._options.growth_mib)
-
-    async def _client(self, stub: Any) -> None:
-        for number in self._numbers:
-            if number % max(1, self._options.requests // 8) == 0:
-                self._memory.append((await self._metrics())[MEMORY])
-            kind = "valid" if number % 5 else ("invalid", "cancelled", "abandoned")[number // 5 % 3]
-            try:
-                async with asyncio.timeout(self._options.timeout):
-                    await self._request(stub, kind, random.Random(number))
-                self.counts[kind] += 1
-            except Exception as error:
-                self.faults.append(f"request {number} ({kind}): {error!r}")
-
-    async def _request(self, stub: Any, kind: str, chance: random.Random) -> None:
-        prefix = random.Random(chance.randrange(8)).choices(self._vocabulary, k=chance.choice([0, 0, 48]))
-        ids = prefix + chance.choices(self._vocabulary, k=chance.randint(1, LONGEST_PROMPT - len(prefix)))
-        tokens = chance.randint(1, SHORT_REPLY) if kind == "valid" and chance.random() < 0.9 else LONG_REPLY
-        sampling = {"max_tokens": tokens, "ignore_eos": True, **chance.choice(SETTINGS)}
-        sampling |= chance.choice(MISTAKES) if kind == "invalid" else {}
-        ids, stream = sampling.pop("token_ids", ids), kind == "abandoned" or chance.random() < 0.5
-        if chance.random() < 0.5:
-            pieces = by_grpc(stub, self._credentials.metadata, ids, sampling, stream)
+        """Run the test and print its summary. Raises `Unavailable` if a server is lost for good."""
+        options = self._options
+        if options.server:
+            self._nodes.append(Node("server"))
+            caller = await self._connect(options.server, options.url)
+            cases = await self._cases(caller)
+        elif options.workers:
+            cases = await self._undisturbed_run()
+            caller = await self._start_router_and_workers()
         else:
-            pieces = by_http(self._http, ids, sampling, stream)
-        if kind == "abandoned":  # never read again, and not closed either
-            await anext(pieces)
-            self._abandoned.append(pieces)
-            return
-        async with contextlib.aclosing(pieces):
-            if kind == "cancelled":  # on its way, in the queue, or once it runs
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(anext(pieces), chance.choice([0.002, 0.05, 0.5, 5]))
-                return
-            try:
-                *_, count = [piece async for piece in pieces]
-            except InvalidRequest:
-                if kind == "invalid":
-                    return
-                raise
-        if kind == "invalid" or count != tokens * sampling.get("n", 1):
-            raise ValueError(f"it got {count} tokens for {sampling}")
+            self._nodes.append(server := self._node("server", "serve", *self._model_flags()))
+            caller = await self._start(server)
+            cases = await self._cases(caller)
+        self._http, self._load = caller.http, Load(caller, cases, options.seed, options.timeout)
+        self._failed_requests = self._load.failures
+        for node in self._nodes:
+            await node.scrape(self._http)
+        self._say(f"sending {options.requests} requests from {options.clients} clients")
+        await self._load.run(options.requests, options.clients, self._before)
+        if self._faults:
+            await self._faults.recover()
+        for node in self._nodes:  # while the abandoned requests are still open
+            await node.settle(self._http, options.timeout)
+            await node.note_memory(self._http)
+        await self._load.hang_up()
+        for node in self._nodes:
+            if isinstance(node, OwnNode):
+                await node.stop()
+        self._print_summary()
+        self._judge()
 
-    async def _settled(self) -> dict[str, float]:
-        deadline = time.monotonic() + self._options.timeout
-        while any(map((metrics := await self._metrics()).get, IDLE)) and time.monotonic() < deadline:
-            await asyncio.sleep(0.1)
-        return metrics
+    def _model_flags(self) -> list[str]:
+        if self._options.model is None:
+            self._options.model = write_tiny_model(Path(self.enter_context(tempfile.TemporaryDirectory())))
+            self._flags.insert(0, "--cpu-threads=1")
+        return [f"--model={self._options.model}", *self._flags]
 
-    async def _metrics(self) -> dict[str, float]:
-        async with self._http.get("/metrics") as response:
-            families = text_string_to_metric_families(await response.text())
-        return {sample.name: sample.value for family in families for sample in family.samples}
+    def _node(self, name: str, *arguments: str) -> OwnNode:
+        node = self.enter_context(OwnNode(name, self._options.timeout))
+        node.arguments = list(arguments)
+        return node
+
+    async def _start(self, node: OwnNode) -> Caller:
+        node.start()
+        await node.until_ready()
+        return await self._connect(node.address, node.url)
+
+    async def _connect(self, address: str, url: str) -> Caller:
+        caller = caller_of(address, url, credentials_of(self._options), self._options.tls_ca)
+        return await self.enter_async_context(caller)
+
+    async def _cases(self, caller: Caller) -> list[Case]:
+        options = self._options
+        return make_cases(min(options.distinct, options.requests), await caller.vocab_size(), options.seed)
+
+    async def _undisturbed_run(self) -> list[Case]:
+        self._say("taking the expected tokens from a single server")
+        self._reference = self._node("reference", "serve", *self._model_flags())
+        cases = await self._cases(caller := await self._start(self._reference))
+        await learn_replies(caller, cases, self._options.clients)
+        await self._reference.stop()
+        return cases
+
+    async def _start_router_and_workers(self) -> Caller:
+        options, flags = self._options, self._model_flags()
+        self._say(f"starting a router, and {options.workers} workers of each role")
+        pools = {
+            role: [
+                self._node(f"{role} {i}", "serve", f"--role={role}", *flags) for i in range(options.workers)
+            ]
+            for role in ("prefill", "decode")
+        }
+        # The first decode worker gets KV both ways: directly from one source, and else through the router.
+        for number, worker in enumerate(pools["decode"]):
+            worker.arguments += [
+                f"--prefill={each.address}" for each in pools["prefill"][: None if number else 1]
+            ]
+        named = (f"--{role}={worker.address}" for role, pool in pools.items() for worker in pool)
+        router, workers = self._node("router", "route", *named), [*pools["prefill"], *pools["decode"]]
+        self._nodes += [router, *workers]
+        for together in zip(*pools.values(), strict=True):  # later pairs find the programs compiled
+            for worker in together:
+                worker.start(f"--drain-seconds={DRAIN_SECONDS[0]}")
+            for worker in together:
+                await worker.until_ready()
+        caller = await self._start(router)
+        await router.until(lambda: sum(router.in_service.values()) == len(workers), "had all its workers")
+        count = max(4, options.requests // REQUESTS_PER_FAULT) if options.faults is None else options.faults
+        plan = plan_faults(count, options.requests, options.workers, options.seed)
+        self._faults = Faults(plan, router, pools, caller.http, lead=options.clients)
+        self.callback(self._faults.cancel)
+        return caller
+
+    async def _before(self, number: int) -> None:
+        if number % max(1, self._options.requests // STEPS) == 0:
+            for node in self._nodes:
+                await node.note_memory(self._http)
+            injected = f", {self._faults.injected.total()} faults injected" if self._faults else ""
+            self._say(f"{number} requests{injected}, {len(self._load.failures)} failed")
+        if self._faults:
+            await self._faults.before(number)
+
+    def _say(self, text: str) -> None:
+        print(f"{time.monotonic() - self._began:5.0f} s  {text}", flush=True)
+
+    def _print_summary(self) -> None:
+        load, front = self._load, self._nodes[0]
+        self._say(f"{load.counts.total()} requests went as they should: {_listed(load.counts)}")
+        print(f"of the valid ones: {_listed(load.features)}")
+        if self._faults and isinstance(front, OwnNode):
+            print(f"faults injected: {_listed(self._faults.injected)}")
+            print(f"requests and transfers: {_listed(front.logged)}")
+        engines = self._nodes[1:] or self._nodes
+        print(
+            f"{sum(node.since_start(PREEMPTIONS) for node in engines):.0f} preemptions in the last processes"
+        )
+        print("memory in MiB, and its growth from the lowest after the first quarter:")
+        for node in self._nodes:
+            sizes = " ".join(f"{size:4.0f}" if size else "   -" for size in node.memory)
+            verdict = f"started {node.starts} times" if node.growth is None else f"{node.growth:+.1f}"
+            print(f"  {node.name:10}{sizes}   {verdict}")
+        seconds = {
+            node.name: node.ended_cpu_seconds if isinstance(node, OwnNode) else node.since_start(CPU)
+            for node in filter(None, (*self._nodes, self._reference))
+        } | {"clients": time.process_time()}
+        print(f"{sum(seconds.values()):.0f} CPU-seconds: {_listed(seconds)}")
+
+    def _judge(self) -> None:
+        for node in self._nodes[1:] or self._nodes:  # a router's count includes workers' new starts
+            node.failures += ["programs were compiled"] * bool(node.since_start(COMPILATIONS))
+        for node in self._nodes:
+            node.failures += ["memory grew"] * ((node.growth or 0) > self._options.growth_mib)
+        front = self._nodes[0]
+        if self._faults and self._faults.injected and isinstance(front, OwnNode) and not front.logged.total():
+            front.failures.append("no fault met a request, so the run shows nothing")
 
 
-@contextlib.contextmanager
-def own_server(flags: list[str]) -> Iterator[tuple[str, str]]:
-    """Run a server, and yield its gRPC address and its URL. A traceback in its log is a failure too."""
-    with launch("serve", *SIZES, *flags) as server:
-        yield server.address(), re.findall(r"listening on \S+ \(gRPC\) and (\S+);", server.log())[0]
-        status, text = server.stop(), server.log()
-    if status or "Traceback" in text:
-        sys.exit(f"the server ended with {status}\n{text[text.find('Traceback') :][:4000]}")
+def _listed(counts: collections.Counter[str] | dict[str, float]) -> str:
+    return ", ".join(f"{count:.0f} {name}" for name, count in sorted(counts.items())) or "none"
 
 
-async def soak(options: argparse.Namespace) -> list[str]:
-    credentials = credentials_of(options)
-    connector = aiohttp.TCPConnector(limit=0, ssl=ssl.create_default_context(cafile=options.tls_ca))
-    headers, patient = dict(credentials.metadata), aiohttp.ClientTimeout()
-    async with aiohttp.ClientSession(
-        options.url, connector=connector, headers=headers, timeout=patient
-    ) as http:
-        await (run := Soak(options, credentials, http)).run()
-    return run.faults
+async def soak(options: argparse.Namespace, flags: list[str]) -> list[str]:
+    if task := asyncio.current_task():  # so that no server outlives a run that is told to end
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    lost: list[str] = []
+    async with Soak(options, flags) as run:
+        try:
+            await run.run()
+        except* Unavailable as errors:
+            lost = list(map(str, errors.exceptions))
+    return lost + run.failures
 
 
 def main() -> None:
     formatter = argparse.RawTextHelpFormatter
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter, allow_abbrev=False)
-    parser.add_argument("--requests", type=int, default=2000)
-    parser.add_argument("--clients", type=int, default=64)
-    parser.add_argument("--server", metavar="HOST:PORT", help="a running server or router that is idle")
-    parser.add_argument("--url", help="its HTTP port, such as http://127.0.0.1:8000")
-    parser.add_argument("--growth-mib", type=float, default=16, help="what still counts as flat")
-    parser.add_argument("--timeout", type=float, default=600, help="the seconds that one request may take")
+    add = parser.add_argument
+    add("--requests", type=int, default=2000)
+    add("--clients", type=int, default=64)
+    add("--model", help="the model of the servers that it starts (default: a tiny random one)")
+    add(
+        "--workers",
+        type=int,
+        metavar="N",
+        help="start a router and N workers of each role, and inject faults",
+    )
+    add(
+        "--faults", type=int, help=f"how many (default: one in {REQUESTS_PER_FAULT} requests, and at least 4)"
+    )
+    add("--distinct", type=int, default=3000, help="the size of the pool that requests are drawn from")
+    add("--seed", type=int, default=0, help="of the requests and the faults")
+    add("--server", metavar="HOST:PORT", help="a running server or router that is idle")
+    add("--url", help="its HTTP port, such as http://127.0.0.1:8000")
+    add("--growth-mib", type=float, default=16, help="what still counts as flat")
+    add("--timeout", type=float, default=600, help="the seconds that one request, start or stop may take")
     add_client_flags(parser)
     options, flags = parser.parse_known_args()
-    if (options.server is None) != (options.url is None) or (options.server and flags):
-        parser.error("give either --server and --url, or flags for a server of its own")
-    with contextlib.ExitStack() as stack:
-        if options.server is None:
-            options.server, options.url = stack.enter_context(own_server(flags))
-        faults = asyncio.run(soak(options))
-    if faults:
-        sys.exit("\n".join([f"{len(faults)} faults", *faults[:20]]))
+    own = flags or options.model or options.workers
+    if (options.server is None) != (options.url is None) or (options.server and own):
+        parser.error("give either --server and --url, or flags for servers of its own")
+    if min(options.requests, options.clients, options.distinct) < 1:
+        parser.error("--requests, --clients and --distinct must be at least 1")
+    if (options.workers, options.faults) != (None, None) and (options.workers or 0) < 2:
+        parser.error("faults need --workers of 2 or more, so that one of each role stays in service")
+    if failures := asyncio.run(soak(options, flags)):
+        sys.exit("\n".join([f"{len(failures)} faults", *failures[:20]]))
     print("no faults")
 
 

@@ -9,15 +9,29 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import psutil
+
 from infire_jax.errors import Unavailable
 
 
 class Launched:
     def __init__(self, process: subprocess.Popen[bytes], log: Path) -> None:
         self.process, self._log = process, log
+        self._read = 0
 
     def log(self) -> str:
         return self._log.read_text(errors="replace")
+
+    def new_log(self) -> str:
+        """The whole lines that the log has gained since the last call."""
+        with self._log.open("rb") as log:
+            log.seek(self._read)
+            lines, end, _ = log.read().rpartition(b"\n")
+        self._read += len(lines + end)
+        return (lines + end).decode(errors="replace")
+
+    def resident_bytes(self) -> int:
+        return psutil.Process(self.process.pid).memory_info().rss
 
     def address(self) -> str:
         """The gRPC address, once the server is ready."""

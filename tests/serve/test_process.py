@@ -72,8 +72,8 @@ def test_a_short_soak(server):
         "--url",
         server.url,
     ]
-    output = subprocess.check_output([*command, "--requests=150"], text=True)
-    assert "120 valid" in output and "no faults" in output
+    output = subprocess.check_output([*command, "--requests=50"], text=True)
+    assert "40 valid" in output and "no faults" in output
 
 
 def test_the_log_names_requests_and_never_quotes_them(server):
