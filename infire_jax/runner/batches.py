@@ -1,6 +1,9 @@
 """The devices' side of the sequence table: from it and a step's upload, what the layers and sampler take."""
 
+from typing import Any
+
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Int
 
 from infire_jax.contracts.cache_spec import CacheSpec
@@ -11,7 +14,12 @@ from infire_jax.runner.inputs import SETTINGS, Buckets, Upload
 def updated(
     table: Int[Array, "records words"], places: Int[Array, " n"], values: Int[Array, " n"]
 ) -> Int[Array, "records words"]:
-    return table.reshape(-1).at[places].set(values, mode="drop").reshape(table.shape)
+    return (
+        table.reshape(-1)
+        .at[places]
+        .set(values, mode="drop", wrap_negative_indices=False)
+        .reshape(table.shape)
+    )
 
 
 def batches_of(
@@ -25,20 +33,23 @@ def batches_of(
     groups, page = buckets.groups, buckets.groups.page_size
     tokens, starts = jnp.arange(len(step.positions)), jnp.pad(step.ends, (1, 0))
     owners, live = tokens if decode else _owners(step, tokens), tokens < step.ends[-1]
-    firsts = step.positions if decode else step.positions.at[starts[:-1]].get(mode="clip")
-    lasts = step.positions if decode else step.positions.at[step.ends - 1].get(mode="clip")
+    firsts = step.positions if decode else _take(step.positions, starts[:-1])
+    lasts = step.positions if decode else _take(step.positions, step.ends - 1)
     batches = []
     for index, (spec, columns) in enumerate(zip(groups.specs, buckets.columns, strict=True)):
-        first_pages = _first_seen(spec, firsts)[:, None] // page
+        first_pages = lax.div(_first_seen(spec, firsts), page)[:, None]
         entries, positions = jnp.arange(len(columns)), step.positions
-        held = table[step.records, columns.start : columns.stop]
+        own, held = lax.div(positions, page), _take(table, step.records, slice(columns.start, columns.stop))
         if groups.is_relative(index):
-            entries += first_pages
-            held = jnp.take_along_axis(held, entries % len(columns), axis=1)
-            positions = jnp.where(live, positions - first_pages[owners, 0] * page, 0)
-        pages = jnp.where((first_pages <= entries) & (entries <= lasts[:, None] // page), held, NULL_PAGE)
-        own = jnp.where(live, pages[owners, positions // page], NULL_PAGE)
-        batches.append(Batch(positions, own * page + positions % page, starts, pages, decode))
+            own, entries = lax.rem(own, len(columns)), entries + first_pages
+            held = jnp.take_along_axis(held, lax.rem(entries, len(columns)), axis=1)
+            positions = jnp.where(live, positions - _take(first_pages, owners, 0) * page, 0)
+        pages = jnp.where(
+            (first_pages <= entries) & (entries <= lax.div(lasts, page)[:, None]), held, NULL_PAGE
+        )
+        records = step.records if decode else jnp.where(live, _take(step.records, owners), 0)
+        slots = _take(table, records, columns.start + own) * page + lax.rem(positions, page)
+        batches.append(Batch(positions, slots, starts, pages, decode))
     return batches
 
 
@@ -48,9 +59,14 @@ def draws_of(
     """Each row's settings and random number, as `sampler.SamplingBatch.unpacked` takes them."""
     records = step.records
     if not decode:
-        records = jnp.where(step.picks < step.ends[-1], records[_owners(step, step.picks)], 0)
-    draws = jnp.vstack([table[records, :SETTINGS].T, step.uniform])
+        records = jnp.where(step.picks < step.ends[-1], _take(records, _owners(step, step.picks)), 0)
+    draws = jnp.vstack([_take(table, records, slice(SETTINGS)).T, step.uniform])
     return jnp.pad(draws, ((0, 0), (0, buckets.sequences - len(records))))
+
+
+def _take(array: Array, *index: Any) -> Array:
+    """`array[index]`. Like `lax.div` for `//`, it omits the care for signs, which is slow to compile."""
+    return array.at[index].get(mode="clip", wrap_negative_indices=False)
 
 
 def _owners(step: Upload, tokens: Int[Array, " n"]) -> Int[Array, " n"]:
@@ -61,5 +77,5 @@ def _owners(step: Upload, tokens: Int[Array, " n"]) -> Int[Array, " n"]:
 def _first_seen(spec: CacheSpec, positions: Int[Array, " n"]) -> Int[Array, " n"]:
     """`CacheSpec.first_seen`, for an array."""
     if spec.chunk:
-        return positions // spec.chunk * spec.chunk
+        return positions - lax.rem(positions, spec.chunk)
     return jnp.maximum(positions - spec.sliding + 1, 0) if spec.sliding else jnp.zeros_like(positions)

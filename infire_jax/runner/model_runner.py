@@ -19,7 +19,7 @@ from infire_jax.errors import Unavailable
 from infire_jax.runner.inputs import PADDING, Buckets, in_calls, padded
 from infire_jax.runner.masks import Masks
 from infire_jax.runner.penalties import Penalties
-from infire_jax.runner.programs import CHANGES, Duty, Forward, Name, adjust_changes
+from infire_jax.runner.programs import CHANGES, Duty, Forward, Name
 from infire_jax.runner.sequence_table import SequenceTable
 from infire_jax.runner.stage import Stage
 from infire_jax.runner.step_data import SamplingInput, StepInput, StepOutput
@@ -185,33 +185,12 @@ class ModelRunner:
         tokens = scores = None
         if inputs.rows:
             logits = forward.output if inputs.decode else head(forward.picked, inputs.rows)
-            tokens, scores = self._choose(last, logits, forward.draws, inputs.drawn, sampling)
+            tokens, scores = last.choose(logits, forward.draws, inputs.drawn, sampling)
             self._tokens.append((inputs.step, tokens))
-            scores = list(scores) if sampling.logprobs else None
+            scores = scores and list(scores)
             launched_last = scores[0] if scores else tokens
         results = tokens, scores, prompt_scores
         last.watch(launched, given, launched_last, functools.partial(self._done, self._last, inputs, results))
-
-    def _choose(
-        self, last: Stage, logits: Array, draws: Array, drawn: bool, sampling: SamplingInput
-    ) -> tuple[Array, Any]:
-        """The rows' tokens and scores, from one program unless the penalties are too many for it."""
-        rows, changes, allowed = logits.shape[0], sampling.changes, None
-        if sampling.allowed is not None:
-            # A draft model's vocabulary may be padded differently.
-            allowed, mask = last.programs.all_allowed(rows), sampling.allowed[:, : last.programs.mask_bytes]
-            allowed[: len(mask), : mask.shape[1]], allowed[: len(mask), mask.shape[1] :] = mask, 0
-        if changes is None:
-            if not (drawn or sampling.logprobs) and allowed is None:
-                return last.run("greedy", rows, logits), None
-            return last.sample(logits, draws, None, allowed, sampling.logprobs)
-        if changes.shape[1] <= CHANGES:
-            return last.sample(logits, draws, next(in_calls(changes, CHANGES)), allowed, sampling.logprobs)
-        adjusted = logits
-        for call in in_calls(changes, adjust_changes(rows)):
-            adjusted = last.run("adjust", rows, adjusted, call)
-        tokens, _ = last.sample(adjusted, draws, None, allowed, scored=False)
-        return tokens, last.run("score", rows, logits, tokens) if sampling.logprobs else None
 
     def _done(self, index: int, inputs: StepInput, results: Any, start: float, seconds: float) -> None:
         """Report a stage's finished step, on its thread. Only the first of its hosts does so."""

@@ -40,11 +40,6 @@ BY_HEAD = jax.P(None, MESH_AXES)
 CHANGES = 4096  # to the sequence table in a call of `update`, and to logits in one of `sample`
 
 
-def adjust_changes(rows: int) -> int:
-    """The changes to logits in a call of `adjust`: enough that one call mostly serves."""
-    return max(4 * CHANGES, 1024 * rows)
-
-
 class Forward(NamedTuple):
     """What a stage's forward pass gives. Only the last stage has more than `output`."""
 
@@ -64,9 +59,8 @@ class Programs:
     insert           (pools, pages, tokens, blocks) -> pools
 
     `table` is the sequence table. `x` is an earlier step's tokens on the first stage, and else hidden states.
-    The other programs are those of sampler.py. A step ends in `greedy` if that is all it needs, and else in
-    `sample`, which can do everything. `adjust` takes the changes that are too many for it, and `pick` and
-    `score` serve a prompt's log-probabilities.
+    The other programs are those of sampler.py. On a GPU `sample` can adjust and score too, so that a step
+    ends in one graph. A CPU launches them apart, which costs it nothing and leaves it less to compile.
     """
 
     def __init__(
@@ -129,6 +123,7 @@ class Programs:
         logits = jax.ShapeDtypeStruct(
             (size, vocab.local * vocab.ways), jnp.float32, sharding=NamedSharding(self.mesh, self._by_vocab)
         )
+        wanted, allowed = self._whole((np.zeros(2, bool), self.all_allowed(size)))
         match name:
             case "prefill" | "decode":
                 decode = name == "decode"
@@ -149,16 +144,16 @@ class Programs:
                 arguments = self._weights, self.hidden_states(self.buckets.sequences)
                 return self._lower(name, functools.partial(self._head, size), arguments, self._by_vocab)
             case "adjust":
-                arguments = logits, self._words(4, adjust_changes(size))
+                arguments = logits, self._words(4, self.adjust_changes(size)), allowed
                 return self._lower(name, functools.partial(sampler.adjust, vocab), arguments, self._by_vocab)
             case "greedy":
                 return self._lower(
                     name, lambda logits: self._pad(sampler.greedy(vocab, logits)), (logits,), whole
                 )
             case "sample":
-                draws, changes = self._words(SETTINGS + 1, self.buckets.sequences), self._words(4, CHANGES)
-                wanted, allowed = self._whole((np.zeros(2, bool), self.all_allowed(size)))
-                return self._lower(name, self._sample, (logits, draws, wanted, changes, allowed), whole)
+                arguments = logits, self._words(SETTINGS + 1, self.buckets.sequences)
+                more = () if self.on_cpu else (wanted, self._words(4, CHANGES), allowed)
+                return self._lower(name, self._sample, arguments + more, whole)
             case "score":
                 return self._lower(
                     name,
@@ -181,6 +176,10 @@ class Programs:
 
     def hidden_states(self, tokens: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((tokens, self._hidden.size), jnp.float32, sharding=self.replicated)
+
+    def adjust_changes(self, rows: int) -> int:
+        """The changes to logits in a call of `adjust`. A GPU takes many, since a call copies the logits."""
+        return CHANGES if self.on_cpu else max(4 * CHANGES, 1024 * rows)
 
     def all_allowed(self, rows: int) -> np.ndarray:
         return np.full((rows, self.mask_bytes), 0xFF, np.uint8)
@@ -229,7 +228,9 @@ class Programs:
 
     def _sample(self, logits: Array, draws: Array, *more: Array) -> Any:
         settings = sampler.SamplingBatch.unpacked(draws[:, : len(logits)])
-        tokens, scores = sampler.finish_step(self._vocab, logits, settings, *more, on_cpu=self.on_cpu)
+        if self.on_cpu:
+            return self._pad(sampler.sample(self._vocab.gather(logits), settings, on_cpu=True)), None
+        tokens, scores = sampler.finish_step(self._vocab, logits, settings, *more)
         return self._pad(tokens), scores
 
     def _extract(self, pools: list[Array], pages: Array, tokens: Array) -> list[Array]:

@@ -45,39 +45,38 @@ def finish_step(
     wanted: Bool[Array, " 2"],
     changes: Int[Array, "4 entries"],
     allowed: UInt8[Array, "rows bytes"],
-    *,
-    on_cpu: bool,
 ) -> tuple[Int[Array, " rows"], tuple[Array, Array, Array]]:
-    """Adjust, restrict, sample and score in one program. `wanted` says whether to adjust, and to score.
+    """Adjust, sample and score in one program for a GPU. `wanted` says whether to adjust, and to score.
 
-    On a GPU the branches are nodes of the program's graph, and the card takes them by itself.
+    The branches are nodes of the program's graph, and the card takes them by itself.
     """
     raw, whole = vocab.gather(logits), Axis(vocab.size)  # first, so that no branch holds a collective
-    logits = jax.lax.cond(wanted[0], lambda: restrict(adjust(whole, raw, changes), allowed), lambda: raw)
-    tokens = sample(logits, draws, on_cpu=on_cpu)
+    logits = jax.lax.cond(wanted[0], lambda: adjust(whole, raw, changes, allowed), lambda: raw)
+    tokens = sample(logits, draws, on_cpu=False)
     top = len(raw), min(MAX_TOP_LOGPROBS, vocab.size)
     blank = jnp.zeros(len(raw)), jnp.zeros(top, jnp.int32), jnp.zeros(top)
-    return tokens, jax.lax.cond(wanted[1], lambda: score(whole, raw, tokens, on_cpu=on_cpu), lambda: blank)
+    return tokens, jax.lax.cond(wanted[1], lambda: score(whole, raw, tokens, on_cpu=False), lambda: blank)
 
 
 def adjust(
-    vocab: Axis, logits: Float[Array, "rows local"], changes: Int[Array, "4 entries"]
+    vocab: Axis,
+    logits: Float[Array, "rows local"],
+    changes: Int[Array, "4 entries"],
+    allowed: UInt8[Array, "rows bytes"],
 ) -> Float[Array, "rows local"]:
-    """Apply penalties, biases and bans. No logit occurs twice, and unused entries have a row beyond the last.
+    """Apply penalties and biases, and ban each token whose bit is not set.
 
-    An entry has a row, an id, and the float32 bits of a repetition penalty and then of a bias.
+    An entry has a row, an id, and the float32 bits of a repetition penalty and then of a bias. No logit
+    occurs twice, and unused entries have a row beyond the last.
     """
     local, (repetition, bias) = changes[1] - vocab.shard() * vocab.local, changes[2:].view(jnp.float32)
     entries = logits.at[changes[0], jnp.where(local < 0, vocab.local, local)]
     old, largest = entries.get(mode="clip"), jnp.finfo(jnp.float32).max / 4
     penalised = jnp.where(old > 0, old / repetition, old * repetition)
-    return entries.set(jnp.clip(penalised, -largest, largest) + bias, mode="drop")
-
-
-def restrict(logits: Float[Array, "rows n"], allowed: UInt8[Array, "rows bytes"]) -> Float[Array, "rows n"]:
-    """Ban each token whose bit is not set. A NaN stays, so that a mask does not hide a broken model."""
-    bits = jnp.unpackbits(allowed, axis=-1, count=logits.shape[1], bitorder="little")
-    return jnp.where(bits == 1, logits, logits - jnp.inf)
+    logits = entries.set(jnp.clip(penalised, -largest, largest) + bias, mode="drop")
+    bits = jnp.unpackbits(allowed, axis=-1, count=vocab.local * vocab.ways, bitorder="little")
+    own = jax.lax.dynamic_slice_in_dim(bits, vocab.shard() * vocab.local, vocab.local, axis=-1)
+    return jnp.where(own == 1, logits, logits - jnp.inf)  # a NaN stays, so that no mask hides a broken model
 
 
 def greedy(vocab: Axis, logits: Float[Array, "rows local"]) -> Int[Array, " rows"]:
@@ -92,20 +91,8 @@ def greedy(vocab: Axis, logits: Float[Array, "rows local"]) -> Int[Array, " rows
 
 
 def sample(logits: Float[Array, "rows n"], draws: SamplingBatch, *, on_cpu: bool) -> Int[Array, " rows"]:
-    """Each row's token: drawn where it has a temperature, and else the likeliest."""
-    best = greedy(Axis(logits.shape[1]), logits)
-    warm = (draws.temperature != 0) & (best != BROKEN)
-    if on_cpu:  # a GPU takes these passes in less time than is worth a branch within a branch
-        drawn = jax.lax.cond(warm.any(), lambda: _cut_and_draw(logits, draws, warm, on_cpu), lambda: best)
-    else:
-        drawn = _cut_and_draw(logits, draws, warm, on_cpu)
-    return jnp.where(warm, drawn, best)
-
-
-def _cut_and_draw(
-    logits: Float[Array, "rows n"], draws: SamplingBatch, warm: Bool[Array, " rows"], on_cpu: bool
-) -> Int[Array, " rows"]:
     """Draw tokens under temperature, then top-k, top-p and min-p. Tokens that tie at a cut are all kept."""
+    best, warm = greedy(Axis(logits.shape[1]), logits), draws.temperature > 0
     gap = jnp.abs(logits.max(-1, keepdims=True) - logits)
     rank = jax.lax.bitcast_convert_type(gap, jnp.int32)  # orders as the gap does
     temperature = jnp.maximum(draws.temperature, jnp.finfo(jnp.float32).tiny)
@@ -120,7 +107,7 @@ def _cut_and_draw(
     mass = jnp.round(settled(weights / total(weights)) * CERTAINTY).astype(jnp.int32)
     mass = cut(mass, mass, draws.top_p, warm & (draws.top_p < CERTAINTY))
     mass = jnp.where(weights >= draws.min_p[:, None], mass, 0)
-    return draw(mass, draws.uniform)
+    return jnp.where(warm & (best != BROKEN), draw(mass, draws.uniform), best)
 
 
 def draw(mass: Int[Array, "rows n"], uniform: Float[Array, " rows"]) -> Int[Array, " rows"]:

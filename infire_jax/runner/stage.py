@@ -14,8 +14,9 @@ from jaxtyping import Array
 from infire_jax.models import Decoder
 from infire_jax.progress import progress
 from infire_jax.runner.graphs import Graphs
-from infire_jax.runner.inputs import PADDING
+from infire_jax.runner.inputs import PADDING, in_calls
 from infire_jax.runner.programs import CHANGES, Forward, Name, Programs
+from infire_jax.runner.step_data import SamplingInput
 
 
 class Stage:
@@ -86,22 +87,44 @@ class Stage:
         with self._launching:
             self.pools = self.run("insert", 1, self.pools, pages, np.int32(tokens), blocks)
 
+    def choose(self, logits: Array, draws: Array, drawn: bool, sampling: SamplingInput) -> tuple[Array, Any]:
+        """The rows' tokens, and any scores that are wanted. On a GPU that is mostly one program."""
+        changes, allowed, scored = sampling.changes, sampling.allowed, sampling.logprobs
+        adjusted = changes is not None or allowed is not None
+        fits = changes is None or changes.shape[1] <= CHANGES
+        rows, raw = logits.shape[0], logits
+        if fits and not self.programs.on_cpu and (adjusted or scored):
+            tokens, scores = self.sample(logits, draws, changes, allowed, scored)
+            return tokens, scores if scored else None
+        if adjusted:
+            logits = self.adjust(logits, changes, allowed)
+        tokens = self.sample(logits, draws)[0] if drawn else self.run("greedy", rows, logits)
+        return tokens, self.run("score", rows, raw, tokens) if scored else None
+
+    def adjust(
+        self, logits: Array, changes: np.ndarray | None = None, allowed: np.ndarray | None = None
+    ) -> Array:
+        rows = logits.shape[0]
+        size, mask = self.programs.adjust_changes(rows), self._mask(rows, allowed)
+        for call in [self._no_changes(size)] if changes is None else in_calls(changes, size):
+            logits = self.run("adjust", rows, logits, call, mask)
+        return logits
+
     def sample(
         self,
         logits: Array,
         draws: Array,
-        changes: np.ndarray | None,
-        allowed: np.ndarray | None,
-        scored: bool,
+        changes: np.ndarray | None = None,
+        allowed: np.ndarray | None = None,
+        scored: bool = False,
     ) -> tuple[Array, Any]:
-        """The tokens, and scores that mean something only if `scored`. What is None is not uploaded."""
-        rows, wanted = logits.shape[0], (changes is not None or allowed is not None, scored)
-        given: list[Any] = [self._constant(wanted, lambda: np.array(wanted)), changes, allowed]
-        if changes is None:
-            given[1] = self._constant("changes", lambda: np.full((4, CHANGES), PADDING, np.int32))
-        if allowed is None:
-            given[2] = self._constant(("allowed", rows), lambda: self.programs.all_allowed(rows))
-        return self.run("sample", rows, logits, draws, *given)
+        rows = logits.shape[0]
+        if self.programs.on_cpu:
+            return self.run("sample", rows, logits, draws)
+        wanted = changes is not None or allowed is not None, scored
+        call = self._no_changes(CHANGES) if changes is None else next(in_calls(changes, CHANGES))
+        flags = self._constant(wanted, lambda: np.array(wanted))
+        return self.run("sample", rows, logits, draws, flags, call, self._mask(rows, allowed))
 
     def receive(self, array: Any) -> Array:
         """Bring an array from the host, or a replicated one from any mesh, onto each device. Never waits.
@@ -150,6 +173,17 @@ class Stage:
         self._watched.put(None)
         if self._watcher:
             self._watcher.join(timeout)
+
+    def _no_changes(self, size: int) -> Array:
+        return self._constant(("changes", size), lambda: np.full((4, size), PADDING, np.int32))
+
+    def _mask(self, rows: int, allowed: np.ndarray | None) -> Array:
+        """A mask for every row, from one for the first few. A draft model's may have another width."""
+        if allowed is None:
+            return self._constant(("allowed", rows), lambda: self.programs.all_allowed(rows))
+        mask, given = self.programs.all_allowed(rows), allowed[:, : self.programs.mask_bytes]
+        mask[: len(given), : given.shape[1]], mask[: len(given), given.shape[1] :] = given, 0
+        return self.receive(mask)
 
     def _constant(self, key: Hashable, make: Callable[[], np.ndarray]) -> Array:
         if key not in self._constants:

@@ -21,7 +21,7 @@ from infire_jax.progress import progress
 from infire_jax.runner.graphs import FALLBACKS
 from infire_jax.runner.inputs import PADDING, Buckets
 from infire_jax.runner.model_runner import ModelRunner
-from infire_jax.runner.programs import CHANGES, Name, adjust_changes
+from infire_jax.runner.programs import CHANGES, Name
 from infire_jax.runner.stage import Stage
 from unweight.cgroups import cores
 
@@ -172,11 +172,11 @@ def _launch(stage: Stage, names: list[Name], size: int, tokens: int) -> list[Any
             case "head":
                 logits = stage.run(name, size, stage.weights, hidden(buckets.sequences))
             case "adjust":
-                logits = stage.run(name, size, logits, np.full((4, adjust_changes(size)), PADDING, np.int32))
+                logits = stage.adjust(logits)
             case "greedy":
                 kept.append(stage.run(name, size, logits))
             case "sample":
-                kept.append(stage.sample(logits, forward.draws, None, None, scored=True))
+                kept.append(stage.sample(logits, forward.draws, scored=True))
             case "score":
                 kept.append(stage.run(name, size, logits, stage.no_tokens))
             case "extract":

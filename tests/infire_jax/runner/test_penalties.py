@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from infire_jax import LLM, SamplingParams
-from infire_jax.runner import model_runner
+from infire_jax.runner import stage
 from tests.checkpoints import EOS_ID, write_checkpoint
 from tests.reference import random_prompts, transformers_model
 
@@ -63,14 +63,13 @@ def test_penalties_follow_their_formulas(llm, settings):
 def test_changes_that_outnumber_one_call_are_spread_over_several(llm, monkeypatch):
     params = SamplingParams(max_tokens=12, seed=3, repetition_penalty=3.0, logprobs=2, regex="[a-z]{40}")
     expected = llm.generate(PROMPTS, params)
-    calls, in_calls = [], model_runner.in_calls
+    calls, in_calls = [], stage.in_calls
 
     def in_short_calls(changes, size):
         for start in range(0, changes.shape[1], 16):
             calls.append(size)
             yield from in_calls(changes[:, start : start + 16], size)
 
-    monkeypatch.setattr(model_runner, "CHANGES", 0)
-    monkeypatch.setattr(model_runner, "in_calls", in_short_calls)
+    monkeypatch.setattr(stage, "in_calls", in_short_calls)
     assert [each.outputs for each in llm.generate(PROMPTS, params)] == [each.outputs for each in expected]
     assert len(calls) > 2 * 12

@@ -112,7 +112,6 @@ def test_a_step_takes_one_small_upload_however_long_its_sequences_are(served_llm
     steps = [span.program for span in served_llm.timeline() if span.step > before]
     uploads = [size for launch in launches for size in launch.uploads]
     assert len(uploads) == len(steps) and steps.count("decode") >= 35
-    assert len(launches) <= 2 * steps.count("decode") + 3 * steps.count("prefill")
     # Seven words for each of the four sequences. Their page tables have 512 entries each.
     assert max(size for size, step in zip(uploads, steps, strict=True) if step == "decode") <= 4 * 7 * 4
 
