@@ -1,6 +1,7 @@
 """The kernels' own suites, on a card in place of the interpreter."""
 
 import functools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from infire_jax.kernels.attention.hopper import HopperAttention
 from infire_jax.kernels.checks.problem import TOLERANCE
 from tests.gpu.borrowing import all_that_take, borrow
+from tests.infire_jax.kernels import test_fused as fused
 from tests.infire_jax.kernels.attention import test_hopper as cuts
 from tests.infire_jax.kernels.attention import test_kernels as attention
 from tests.unweight import test_backends as backends
@@ -45,9 +47,14 @@ def on_the_card(backend, interpret, monkeypatch):
     for module in (pipelines, backends):
         monkeypatch.setattr(module, "assert_is_product", assert_is_product)
     monkeypatch.setattr(grouped, "matmul_grouped", lambda *given: matmul_grouped(*given[:-1], interpret))
-    monkeypatch.setattr(
-        cuts, "HopperAttention", lambda **given: HopperAttention(**given | {"interpret": interpret})
-    )
+
+    def steered(kernel):
+        return lambda *given, **named: kernel(*given, **named | {"interpret": interpret})
+
+    monkeypatch.setattr(cuts, "HopperAttention", steered(HopperAttention))
+    for module, name in (("add_norm", "add_norm"), ("rope", "rotate_and_store")):
+        own = vars(getattr(fused, module))
+        monkeypatch.setattr(fused, module, SimpleNamespace(**own | {name: steered(own[name])}))
 
 
 borrow(
@@ -55,6 +62,7 @@ borrow(
     *all_that_take("backend", backends),
     *all_that_take("kernel", attention),
     pipelines.test_ragged_matrices_with_escapes,
+    pipelines.test_a_kernel_adds_its_splits_and_rounds_once,
     pipelines.test_each_weight_reaches_the_product_exactly,
     pipelines.test_the_expansion_keeps_the_bits_of_special_values,
     pipelines.test_float32_splits_into_parts_that_add_up_exactly,
@@ -62,4 +70,6 @@ borrow(
     grouped.test_each_int4_weight_reaches_the_product_exactly,
     grouped.test_float32_rows_are_not_rounded,
     cuts.test_any_cut_of_the_work_gives_the_reference,
+    fused.test_terms_are_added_and_normalised_and_further_rows_are_not_read,
+    fused.test_heads_are_rotated_and_only_the_live_tokens_are_stored,
 )
