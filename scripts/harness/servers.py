@@ -1,11 +1,13 @@
 """`infire serve` or `infire route` in a process of its own, on free ports of loopback."""
 
 import contextlib
+import os
 import re
 import subprocess
 import sys
 import tempfile
 import time
+import tomllib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -41,6 +43,11 @@ class Launched:
             time.sleep(0.1)
         return ready[1]
 
+    def url(self) -> str:
+        """The HTTP port's URL, once the server is ready."""
+        self.address()
+        return str(re.findall(r"listening on \S+ \(gRPC\) and (\S+);", self.log())[0])
+
     def stop(self) -> int:
         """Stop the server, and return its exit status."""
         self.process.terminate()
@@ -48,12 +55,29 @@ class Launched:
 
 
 @contextlib.contextmanager
-def launch(*arguments: object, cores: Sequence[int] = ()) -> Iterator[Launched]:
-    """Start a server without waiting, so that several can start together. Pinning to `cores` needs Linux."""
+def launch(*arguments: object, cores: Sequence[int] = (), checkout: Path | None = None) -> Iterator[Launched]:
+    """Start a server without waiting, so that several can start together.
+
+    Pinning to `cores` needs Linux. `checkout` is another version's folder, with its kernels built.
+    """
     command = ["taskset", "--cpu-list", ",".join(map(str, cores))] if cores else []
-    command += [sys.executable, "-m", "infire_serve.cli", str(arguments[0]), "--grpc-port=0", "--http-port=0"]
+    module, environment = "infire_serve.cli", None
+    if checkout:
+        module = tomllib.loads((checkout / "pyproject.toml").read_text())["project"]["scripts"][
+            "infire"
+        ].split(":")[0]
+        paths = (
+            str(package.parent.resolve())
+            for depth in ("", "*/")
+            for package in checkout.glob(f"{depth}infire_*")
+        )
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    command += [sys.executable, "-P", "-m", module, str(arguments[0]), "--grpc-port=0", "--http-port=0"]
     with tempfile.NamedTemporaryFile() as log:
-        server = Launched(subprocess.Popen([*command, *map(str, arguments[1:])], stderr=log), Path(log.name))
+        server = Launched(
+            subprocess.Popen([*command, *map(str, arguments[1:])], stderr=log, env=environment),
+            Path(log.name),
+        )
         try:
             yield server
         finally:
