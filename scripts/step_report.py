@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 os.environ["JAX_PLATFORMS"] = "cpu"
-os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # it needs nothing installed or built
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "sharding"))
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -111,6 +111,7 @@ def main() -> None:
         parser.error(f"--layers must be over {FEWEST_LAYERS}, since a layer's kernels are a difference")
     if reason := offline.missing():
         sys.exit(f"cannot compile for an H100: {reason}; see docs/gpu.md")
+    jax.config.update("jax_enable_compilation_cache", False)  # a cached program leaves no dump
     with tempfile.TemporaryDirectory() as dumps:
         # XLA writes its plan only as a dump. It is asked for here, so the compile options stay the engine's.
         os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_dump_to={dumps}"

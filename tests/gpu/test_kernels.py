@@ -46,6 +46,7 @@ def on_the_card(backend, interpret, monkeypatch):
         monkeypatch.setattr(module, "HOPPER", backend)
     for module in (pipelines, backends):
         monkeypatch.setattr(module, "assert_is_product", assert_is_product)
+    monkeypatch.setattr(fused, "INTERPRET", interpret)
     monkeypatch.setattr(grouped, "matmul_grouped", lambda *given: matmul_grouped(*given[:-1], interpret))
 
     def steered(kernel):

@@ -18,6 +18,7 @@ from unweight.hopper import Hopper, offline
 
 BF16, F16, F32 = np.dtype(jnp.bfloat16), np.dtype(np.float16), np.dtype(np.float32)
 PAGE, EPSILON = HopperAttention().page_size, 0.01
+INTERPRET = True  # the tests for a card change it
 
 
 def assert_rounds(found, exact):
@@ -40,7 +41,7 @@ def test_terms_are_added_and_normalised_and_further_rows_are_not_read(hidden, pa
     x, weight = random.standard_normal((3, hidden), F32), random.standard_normal(hidden).astype(BF16)
     terms = random.standard_normal((parts, 8, hidden)).astype(given)
     terms[:, 3:], x[1], terms[:, 1] = np.nan, 0, 0  # the second token is padding
-    total, normalised = add_norm.add_norm(x, terms, weight, gain, EPSILON, dtype, interpret=True)
+    total, normalised = add_norm.add_norm(x, terms, weight, gain, EPSILON, dtype, INTERPRET)
     exact = x + gain * terms[:, :3].astype(np.float64).sum(0)
     assert (total.dtype, normalised.dtype) == (F32, dtype)
     assert_rounds(total, exact)
@@ -63,7 +64,7 @@ def test_heads_are_rotated_and_only_the_live_tokens_are_stored(shape):
     norms = tuple(random.standard_normal((2, dim)).astype(shape.dtype)) if shape.normalised else ()
     rotation = Rope(tuple(frequencies)).at(positions)
     before = random.standard_normal((3, shape.kv_heads, 2, PAGE, dim)).astype(shape.dtype)
-    store = jax.jit(functools.partial(rope.rotate_and_store, interpret=True))
+    store = jax.jit(functools.partial(rope.rotate_and_store, interpret=INTERPRET))
     queries, pool = store(terms, HeadTransform(rotation.cos, rotation.sin, norms, EPSILON), before, batch)
 
     def rotated(x):
