@@ -30,7 +30,7 @@ logger = logging.getLogger("infire_jax")
 Key: TypeAlias = tuple[Name, int]  # a program and its size
 
 PATIENCE = 120.0  # seconds on a GPU, for steps that take milliseconds once NCCL has connected
-# XLA captures collectives only in a program's second run. Two steps in flight are also the peak of memory.
+# A program's first run may go without its graph, to connect NCCL. And two steps are in flight when serving.
 RUNS_ON_A_GPU = 2
 SLOWER = {
     "pieces": "collectives and loops will run between the graphs, which is slower",
@@ -164,7 +164,8 @@ def _launch(stage: Stage, names: list[Name], size: int, tokens: int) -> list[Any
             case "prefill" | "decode":
                 x = stage.no_tokens if programs.first else stage.receive(hidden(size))
                 forward = stage.forward(name, size, null_step(buckets, size, name == "decode", tokens), x)
-                kept.append(logits := forward.output)
+                logits = forward.output  # not kept, since a step frees them once its sampler is launched
+                kept.append(forward.draws if programs.last else forward.output)
             case "update":
                 stage.update(np.full((2, CHANGES), PADDING, np.int32))
             case "pick":

@@ -75,5 +75,9 @@ def assemble(
     ]
     runner = ModelRunner(plan.role, stages, plan.ranks, reports, buckets, pages, hosts)
     if graphs != "none":
-        try_graphs(runner)
+        try:
+            try_graphs(runner)
+        except BaseException:
+            runner.close()  # or its threads would keep the weights on the card
+            raise
     return runner
