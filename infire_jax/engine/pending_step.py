@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import operator
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -31,7 +32,7 @@ class PendingStep:
         if self._has_drafts:
             rows = itertools.accumulate((1 + len(chunk.drafts) for chunk in self._finals[:-1]), initial=0)
         self._first_rows: dict[Sequence, int] = dict(
-            zip([chunk.sequence for chunk in self._finals], rows, strict=True)
+            zip(map(operator.itemgetter(0), self._finals), rows, strict=True)
         )
         self.feeds_on_oldest = inputs.feeds_on is not None
         if oldest and self.feeds_on_oldest and not runner.feeds_itself:

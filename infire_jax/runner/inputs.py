@@ -1,5 +1,6 @@
 """The sizes of a step's inputs. They are few and fixed, so that few programs serve."""
 
+import bisect
 import dataclasses
 import functools
 import itertools
@@ -62,10 +63,11 @@ class Buckets:
         return 1 + self.sequences, self.columns[-1].stop
 
     def for_rows(self, count: int) -> int:
-        return next(size for size in self.rows if size >= count)
+        return self.for_step(count, decode=True)
 
     def for_step(self, count: int, decode: bool) -> int:
-        return next(size for size in (self.rows if decode else self.tokens) if size >= count)
+        sizes = self.rows if decode else self.tokens
+        return sizes[bisect.bisect_left(sizes, count)]
 
     def parts(self, upload: Any, size: int, decode: bool) -> Upload:
         """An upload's parts, on the host or on a device."""

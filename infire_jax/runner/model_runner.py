@@ -152,8 +152,8 @@ class ModelRunner:
             for changes in () if inputs.overflow is None else in_calls(inputs.overflow, CHANGES):
                 stage.update(changes)
             if index == 0:
-                fed = inputs.feeds_on
-                x = stage.no_tokens if fed is None else stage.receive(dict(self._tokens)[fed])
+                x = stage.no_tokens if inputs.feeds_on is None else dict(self._tokens)[inputs.feeds_on]
+                x = stage.receive(x) if self._last else x
             elif index - 1 in self.stages:
                 x = stage.receive(x)
             else:
@@ -200,8 +200,14 @@ class ModelRunner:
         program = "decode" if inputs.decode else "prefill"
         hosts.send(0, "span", Span(self.role, index, inputs.step, program, inputs.tokens, start, seconds))
         if index == self._last:
-            tokens, scores, prompt_scores = jax.tree.map(np.asarray, results)
-            hosts.send(0, "output", StepOutput(tokens, scores, prompt_scores, seconds))
+            tokens, scores, blocks = results
+            if scores or blocks:
+                scores, blocks = jax.device_get((scores, blocks))
+            hosts.send(
+                0,
+                "output",
+                StepOutput(None if tokens is None else np.asarray(tokens), scores, blocks, seconds),
+            )
             return
         for rank in self.ranks[index + 1]:
             if rank not in self.ranks[index]:

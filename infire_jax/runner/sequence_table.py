@@ -51,12 +51,13 @@ class SequenceTable:
         """
         ids: list[int] = []
         positions: list[int] = []
-        records, known, fed = [], self._records, None
+        seeds, records, known, fed = [], [], self._records, None
         for sequence, span, _, _, drafts in step.chunks:
             record = known.get(id(sequence.pages)) or self._open(sequence)
             if span.stop > record.covered:
                 self._extend(record, span)
-            records.append(record)
+            seeds.append(record.seeded)
+            records.append(record.index)
             if (row := unread.get(sequence)) is None:
                 ids += [*sequence.tokens[span.start : span.stop], *drafts]
                 positions += span
@@ -71,16 +72,16 @@ class SequenceTable:
         parts.ids[:count], parts.positions[:count], parts.ends[:] = ids, positions, count
         if step.decode:
             if count > len(records):
-                records = [r for r, chunk in zip(records, step.chunks, strict=True) for _ in chunk.positions]
-            parts.ends[:count], yielding = np.arange(1, count + 1), records
+                owners = [at for at, chunk in enumerate(step.chunks) for _ in chunk.positions]
+                records, seeds = [records[at] for at in owners], [seeds[at] for at in owners]
+            parts.ends[:count] = np.arange(1, count + 1)
         else:
             ends = list(itertools.accumulate(len(chunk.positions) for chunk in step.chunks))
             finals = [chunk.final for chunk in step.chunks]
             picks = [end - 1 for end in itertools.compress(ends, finals)]
             parts.ends[: len(ends)], parts.picks[: len(picks)] = ends, picks
-            yielding, positions = list(itertools.compress(records, finals)), [positions[at] for at in picks]
-        parts.records[: len(records)] = [record.index for record in records]
-        seeds = [record.seeded for record in yielding]
+            seeds, positions = list(itertools.compress(seeds, finals)), [positions[at] for at in picks]
+        parts.records[: len(records)] = records
         if drawn := any(seeds):
             parts.uniform[: len(seeds)] = noise(seeds, positions).view(np.int32)
 

@@ -203,4 +203,4 @@ class Stage:
                 wait()
             except Exception as error:
                 self._fail(error)
-            del wait  # or the step's logits would stay until the next one
+            del wait  # or the step's results would stay until the next one

@@ -1,5 +1,6 @@
 """Keeps the sequences' page tables: what they share, what they take, and what they give up."""
 
+from infire_jax.contracts.cache_spec import FULL
 from infire_jax.scheduler.cache_groups import CacheGroups
 from infire_jax.scheduler.pages import PageAllocator, page_key, root_key
 from infire_jax.scheduler.sequence import Sequence
@@ -11,6 +12,7 @@ class KVCacheManager:
     def __init__(self, allocator: PageAllocator, groups: CacheGroups) -> None:
         self.allocator, self.groups = allocator, groups
         self._tables = range(len(groups.specs))
+        self._keeps_all = groups.specs == (FULL,)
 
     def open(self, sequence: Sequence, reusable: int, spare: int) -> bool:
         """Take pages, unless that leaves too few for `spare` others to grow.
@@ -34,6 +36,12 @@ class KVCacheManager:
 
     def advance(self, sequence: Sequence) -> bool:
         """Give up the pages that are no longer seen, and take those for the next tokens if there are any."""
+        if self._keeps_all:  # as most models do, whose streams come here once a page
+            pages, size = sequence.pages[0], self.groups.page_size
+            if (missing := -(-sequence.length // size) - len(pages)) > 0:
+                pages += self.allocator.acquire(missing) or ()
+            sequence.settled = len(pages) * size
+            return sequence.settled >= sequence.length
         spans = [self.groups.span(table, sequence.computed, sequence.length) for table in self._tables]
         for pages, span in zip(sequence.pages, spans, strict=True):
             if span.start and pages[span.start - 1] != ABSENT:
@@ -59,13 +67,12 @@ class KVCacheManager:
     def publish(self, sequence: Sequence) -> None:
         """Offer the whole pages that are new to later requests."""
         whole = min(sequence.computed, len(sequence.tokens)) // self.groups.page_size
-        if whole <= sequence.published:
+        if whole <= (first := sequence.published):
             return
         for table, pages in enumerate(sequence.pages):
-            keys = self._keys(sequence, table, sequence.published, whole)
-            for page, key in zip(pages[sequence.published : whole], keys, strict=True):
-                if page != ABSENT:
-                    self.allocator.publish(page, key)
+            for entry, key in enumerate(self._keys(sequence, table, first, whole), first):
+                if pages[entry] != ABSENT:
+                    self.allocator.publish(pages[entry], key)
         sequence.published = whole
 
     def close(self, sequence: Sequence) -> None:

@@ -117,21 +117,38 @@ class Scheduler:
         budget = self._token_budget(len(streams), prompts, in_flight) - len(streams)
         self._prompts_passed_over = len(streams) > CROWDED * self.limits.batched_tokens
         # Oldest first: room is made at the cost of the youngest, so no chunk of this step loses its pages.
-        queue = iter(filter({*streams, *prompts}.__contains__, [*self.running]) if prompts else streams)
-        chunks, tokens = [], 0
-        while sequence := next(queue, None) or (self._admit_next() if budget > 0 else None):
-            if sequence.decoding:
-                if sequence.computed < sequence.settled or self._grow(sequence):
-                    chunks.append(self._take_token(sequence))
-                    tokens += 1
-            elif budget > 0 and self._grow(sequence):
-                most = min(budget, sequence.length - sequence.computed)
-                chunks.append(self._take(sequence, self.kv_cache.groups.run_from(sequence.computed, most)))
-                budget -= len(chunks[-1].positions)
+        chunks: list[Chunk] = []
+        queue = [*filter({*streams, *prompts}.__contains__, self.running)] if prompts else streams
+        tokens, budget = self._serve(queue, budget, chunks)
+        while budget > 0 and (sequence := self._admit_next()):
+            _, budget = self._serve([sequence], budget, chunks)
         if not chunks:
             return None
         self._steps += 1
         return Step(self._steps, tokens == len(chunks), tuple(chunks), tokens)
+
+    def _serve(self, queue: list[Sequence], budget: int, chunks: list[Chunk]) -> tuple[int, int]:
+        """Add a chunk for each sequence that has room. Returns the streams served, and the budget left.
+
+        A stream's turn is `_take` of one token, written out here since it is most of the work of planning.
+        """
+        streams, number, page = 0, self._steps + 1, self.allocator.page_size
+        for sequence in queue:
+            position = sequence.computed
+            if not sequence.decoding:
+                if budget > 0 and self._grow(sequence):
+                    count = self.kv_cache.groups.run_from(position, min(budget, sequence.length - position))
+                    chunks.append(self._take(sequence, count))
+                    budget -= count
+            elif position < sequence.settled or self._grow(sequence):
+                sequence.computed, sequence.length, sequence.last_step = position + 1, position + 2, number
+                if (position + 1) // page > sequence.published:
+                    self.kv_cache.publish(sequence)
+                chunks.append(
+                    tuple.__new__(Chunk, (sequence, range(position, position + 1), NOTHING, True, ()))
+                )
+                streams += 1
+        return streams, budget
 
     def _token_budget(self, streams: int, prompts: list[Sequence], in_flight: abc.Sequence[Step]) -> int:
         """A step's most tokens: fewer than allowed where there is too little work to keep all stages busy."""
@@ -189,15 +206,6 @@ class Scheduler:
             self.waiting.add_preempted(youngest := self.running.pop())
             self._release(youngest)
         return bool(sequence.pages)
-
-    def _take_token(self, sequence: Sequence) -> Chunk:
-        """What `_take` does for a stream's next token, which is most of the work of planning."""
-        position = sequence.computed
-        sequence.computed = stop = position + 1
-        sequence.length, sequence.last_step = stop + 1, self._steps + 1
-        if stop // self.allocator.page_size > sequence.published:
-            self.kv_cache.publish(sequence)
-        return tuple.__new__(Chunk, (sequence, range(position, stop), NOTHING, True, ()))  # in half the time
 
     def _take(self, sequence: Sequence, count: int) -> Chunk:
         positions, unscored = range(sequence.computed, sequence.computed + count), sequence.unscored

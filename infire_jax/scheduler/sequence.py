@@ -72,7 +72,7 @@ class Sequence:
 
     def advance(self, token: int | None, score: Score | None) -> TokenEvent:
         """Take the next token, or None where the request only scores its prompt."""
-        tokens, sampling = self.tokens, self.sampling
+        tokens, sampling = self._tokens or self.tokens, self.sampling
         first = len(tokens) == self.prompt_length
         if token is not None:
             tokens.append(token)

@@ -20,6 +20,7 @@ from infire_jax.scheduler.cache_groups import CacheGroups
 from infire_jax.scheduler.pages import PageAllocator
 from infire_jax.scheduler.scheduler import Limits, Scheduler
 from infire_jax.scheduler.sequence import Sequence
+from tests.counting import lines_run
 from tests.reference import random_prompts
 
 PAGE, LONGEST = 4, 120
@@ -114,6 +115,21 @@ def test_a_step_takes_one_small_upload_however_long_its_sequences_are(served_llm
     assert len(uploads) == len(steps) and steps.count("decode") >= 35
     # Seven words for each of the four sequences. Their page tables have 512 entries each.
     assert max(size for size, step in zip(uploads, steps, strict=True) if step == "decode") <= 4 * 7 * 4
+
+
+def test_planning_and_packing_a_stream_takes_few_lines_however_long_it_is():
+    groups = CacheGroups(64)
+    scheduler = Scheduler(Limits(64, 65536), PageAllocator(2048, 64), groups)
+    host = SequenceTable(Buckets(64, 65536, groups, 2048))
+    scheduler.add(*(Sequence(Request("", (row,) * (900 + row), Sampling(99, 0)), 0, id) for row in range(64)))
+    counts = []
+    for _ in range(8):
+        with lines_run() as lines:
+            host.pack(scheduler.plan([]), {}, None)
+        counts.append(lines.count)
+        for sequence in scheduler.running:
+            sequence.advance(0, None)
+    assert max(counts[2:]) < 64 * 40
 
 
 def test_a_cached_prefix_too_long_for_the_upload_is_sent_ahead_of_it(served_llm, launches):
