@@ -10,11 +10,13 @@ from infire_jax.models.llama import read_llama
 from infire_jax.models.llama4 import read_llama4
 from infire_jax.models.qwen3_moe import read_qwen3_moe
 from infire_jax.models.settings import Settings
+from infire_jax.models.smollm3 import read_smollm3
 
 __all__ = ["Decoder", "ModelConfig", "read_config", "text_settings"]
 
 FAMILIES: dict[str, Callable[[Settings], ModelConfig]] = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), read_llama),
+    "smollm3": read_smollm3,
     "qwen3_moe": read_qwen3_moe,
     "granitemoe": read_granite_moe,
     "llama4_text": read_llama4,
