@@ -38,19 +38,69 @@ def as_object(key, more=""):
     return f'{{"name": "{NAME}", "{key}": {ARGUMENTS}{more}}}'
 
 
+def each_argument(text, value="value if value is string else value | tojson"):
+    shown = text.replace("KEY", "{{ key }}").replace("VALUE", f"{{{{ {value} }}}}")
+    return f"{{% for key, value in call.function.arguments | items %}}{shown}{{% endfor %}}"
+
+
+# As Qwen3.5's, it writes True, False and None as Python does.
+XML_ARGUMENTS = each_argument(
+    "<parameter=KEY>\nVALUE\n</parameter>\n",
+    "value | tojson if value is iterable and value is not string else value",
+)
+QUOTE = '<|"|>'
+GLM = ("<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
+BRACED = (
+    "{% macro braced(v) %}{% if v is mapping %}{{ '{' }}{% for key, each in v | dictsort %}"
+    "{{ key }}:{{ braced(each) }}{{ '' if loop.last else ',' }}{% endfor %}{{ '}' }}"
+    f"{{% elif v is string %}}{QUOTE}{{{{ v }}}}{QUOTE}"
+    "{% elif v is iterable %}[{% for each in v %}{{ braced(each) }}"
+    "{{ '' if loop.last else ',' }}{% endfor %}]"
+    "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+)
+GEMMA_CALL = f"<|tool_call>call:{NAME}{{{{ braced(call.function.arguments) }}}}<tool_call|>"
+
+
 @dataclasses.dataclass(frozen=True)
 class Family:
     template: str
     reply: str  # calls weather({"city": "Köln"}) and then, if the family can, now({})
     special: tuple[str, ...] = ()
     plain: tuple[str, ...] = ()  # added tokens that are not special
+    arguments: tuple[str, str] = ('{"city": "Köln"}', "{}")  # of the two calls, as the reply has them
 
 
 CITY = '{"city": "Köln"}'
 WEATHER, NOW = f'{{"name": "weather", "arguments": {CITY}}}', '{"name": "now", "arguments": {}}'
 LLAMA = f'{{"name": "weather", "parameters": {CITY}}}'
 WITH_ID = NINE + as_object("arguments", ', "id": "{{ call.id }}"')
+XML_CITY, BRACED_CITY = "<parameter=city>\nKöln\n</parameter>\n", f"{{city:{QUOTE}Köln{QUOTE}}}"
+GLM_CITY = "<arg_key>city</arg_key>\n<arg_value>Köln</arg_value>\n"
+GLM_CALL = f"<tool_call>{NAME}\n" + each_argument("<arg_key>KEY</arg_key>\n<arg_value>VALUE</arg_value>\n")
+GLM_REPLY = f"<tool_call>weather\n{GLM_CITY}</tool_call>\n<tool_call>now\n</tool_call>"
 FAMILIES = {
+    "qwen-xml": Family(
+        template(f"<tool_call>\n<function={NAME}>\n{XML_ARGUMENTS}</function>\n</tool_call>", between="\n"),
+        f"<tool_call>\n<function=weather>\n{XML_CITY}</function>\n</tool_call>\n"
+        "<tool_call>\n<function=now>\n</function>\n</tool_call>",
+        plain=GLM[:2],
+        arguments=(XML_CITY, ""),
+    ),
+    "glm": Family(
+        template(f"{GLM_CALL}</tool_call>", between="\n"), GLM_REPLY, plain=GLM, arguments=(GLM_CITY, "")
+    ),
+    "glm-compact": Family(
+        template(GLM_CALL.replace("\n", "") + "</tool_call>"),
+        GLM_REPLY.replace("\n", ""),
+        special=GLM[2:],
+        arguments=(GLM_CITY.replace("\n", ""), ""),
+    ),
+    "gemma4": Family(
+        BRACED + template(GEMMA_CALL),
+        f"<|tool_call>call:weather{BRACED_CITY}<tool_call|><|tool_call>call:now{{}}<tool_call|>",
+        special=("<|tool_call>", "<tool_call|>", QUOTE),
+        arguments=(BRACED_CITY, "{}"),
+    ),
     "qwen": Family(
         template(f"<tool_call>\n{as_object('arguments')}\n</tool_call>", between="\n"),
         f"<tool_call>\n{WEATHER}\n</tool_call>\n<tool_call>\n{NOW}\n</tool_call>",

@@ -3,16 +3,18 @@
 import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from infire_jax.errors import InvalidRequest
 from infire_jax.frontend import values
 from infire_jax.frontend.params import SamplingParams
 from infire_jax.frontend.tools import Tools
+from infire_jax.text.calls.argument_types import ArgumentTypes
 from infire_jax.text.calls.dialect import dialect_of
 from infire_jax.text.calls.enforcing import calls_grammar
 from infire_jax.text.calls.formats import CallFormat
+from infire_jax.text.calls.notation_grammar import arguments_rules
 from infire_jax.text.calls.parser import CallParser
 from infire_jax.text.grammar import rules
 from infire_jax.text.grammar.simplifying import loosened
@@ -39,6 +41,7 @@ class Calling:
     tools: Tools
     format: CallFormat
     special: Mapping[str, int]  # the format's markers that are tokens with no text
+    types: Mapping[str, ArgumentTypes]  # of each function, if the format does not write arguments in JSON
 
     @classmethod
     def of(cls, tools: Tools, tokenizer: Tokenizer) -> "Calling":
@@ -49,12 +52,19 @@ class Calling:
             for marker, token in ids.items()
             if token is not None and not tokenizer.token_bytes(token)
         }
-        return cls(tools, call_format, special)
+        typed = tools.callable if call_format.notation else {}
+        types = {name: ArgumentTypes.of(function.get("parameters") or {}) for name, function in typed.items()}
+        return cls(tools, call_format, special, types)
 
     def parser(self, enforced: bool = False, skip_special_tokens: bool = True) -> CallParser:
         names = self.tools.callable
         return CallParser(
-            self.format, self.special, names, enforced=enforced, skip_special_tokens=skip_special_tokens
+            self.format,
+            self.special,
+            names,
+            types=self.types,
+            enforced=enforced,
+            skip_special_tokens=skip_special_tokens,
         )
 
     def grammar(self, constraint: str | None, compile_: Callable[[str], _Compiled]) -> _Compiled | None:
@@ -73,6 +83,7 @@ class Calling:
                 name: _arguments_schema(function) if name in strict else schema_of_others(function)
                 for name, function in functions.items()
             }
+            self._check_as_json(schemas.values(), compile_)
             options = {"parallel": self.tools.parallel, "required": required}
             return compile_(
                 calls_grammar(self.format, self.special, schemas, constraint=constraint, **options)
@@ -82,7 +93,25 @@ class Calling:
             return compiled(lambda _: rules.ANY_OBJECT)
         with contextlib.suppress(InvalidRequest):
             return compiled(_arguments_schema)
-        return compiled(lambda function: _enforceable_schema(function, compile_))
+        return compiled(lambda function: self._enforceable_schema(function, compile_))
+
+    def _enforceable_schema(
+        self, function: Mapping[str, Any], compile_: Callable[[str], object]
+    ) -> Mapping[str, Any]:
+        exact = (function.get("parameters") or _NO_ARGUMENTS) | rules.ANY_OBJECT
+        for schema in (exact, loosened(exact, keep_patterns=True), loosened(exact, keep_patterns=False)):
+            with contextlib.suppress(InvalidRequest):
+                self._check_as_json([schema], compile_)
+                compile_("\n".join(arguments_rules("start", self.format.notation, self.special, schema)))
+                return dict(schema)
+        return rules.ANY_OBJECT
+
+    def _check_as_json(self, schemas: Iterable[Mapping[str, Any]], compile_: Callable[[str], object]) -> None:
+        """Refuse in any other notation what would be refused in JSON, for the same reasons."""
+        if self.format.notation:
+            lines = [f"json_{at}: {rules.json_schema(schema)}" for at, schema in enumerate(schemas)]
+            options = " | ".join(f'"{at}:" json_{at}' for at in range(len(lines)))
+            compile_("\n".join([f"start: {options}", *lines]))
 
 
 def _arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
@@ -90,12 +119,3 @@ def _arguments_schema(function: Mapping[str, Any]) -> dict[str, Any]:
     if schema.get("type", "object") != "object":
         values.refuse(f"the type of the parameters of {function['name']}", '"object"', schema["type"])
     return {"type": "object", **schema}
-
-
-def _enforceable_schema(function: Mapping[str, Any], compile_: Callable[[str], object]) -> Mapping[str, Any]:
-    exact = (function.get("parameters") or _NO_ARGUMENTS) | rules.ANY_OBJECT
-    for schema in (exact, loosened(exact, keep_patterns=True), loosened(exact, keep_patterns=False)):
-        with contextlib.suppress(InvalidRequest):
-            compile_(f"start: {rules.json_schema(schema)}")
-            return dict(schema)
-    return rules.ANY_OBJECT

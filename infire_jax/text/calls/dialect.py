@@ -60,14 +60,17 @@ def dialect_of(template: ChatTemplate) -> Dialect:
 
 @functools.lru_cache(maxsize=16)
 def detect(template: ChatTemplate) -> Dialect | None:
+    fitting = []
     for candidate in FORMATS:
         if not all(sign in (template.source or "") for sign in candidate.signs):
             continue
         shown = shape_of(template).shown(_exchange(candidate)[:2])
-        # Families share markers: Qwen3-Coder has Qwen's around a body of XML.
-        if "probed_value" not in shown or _count_calls(shown, candidate):
+        if _start_of_a_call(candidate) in shown:
             return Dialect(candidate)
-    return None
+        # Families share markers: GLM has Qwen's around a body of its own.
+        if "probed_value" not in shown or _count_calls(shown, candidate):
+            fitting.append(candidate)
+    return Dialect(fitting[0]) if fitting else None
 
 
 @functools.lru_cache(maxsize=16)
@@ -88,9 +91,12 @@ def _exchange(call_format: CallFormat) -> list[Message]:
     return [said("user", "?"), said("assistant", "", tool_calls=[call]), result, said("assistant", ".")]
 
 
+def _start_of_a_call(call_format: CallFormat) -> str:
+    return call_format.write(_exchange(call_format)[1]["tool_calls"]).partition("probed_value")[0]
+
+
 def _count_calls(shown: str, call_format: CallFormat) -> int:
-    expected = call_format.write(_exchange(call_format)[1]["tool_calls"]).partition("probed_value")[0]
-    return "".join(shown.split()).count("".join(expected.split()))
+    return "".join(shown.split()).count("".join(_start_of_a_call(call_format).split()))
 
 
 def _call(call_format: CallFormat, name: str, arguments: dict[str, str]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from infire_jax.text.calls.formats import CallFormat, parts
+from infire_jax.text.calls.notation_grammar import arguments_rules
 from infire_jax.text.grammar import rules
 
 _FIELDS = {"{id}": "/[A-Za-z0-9]{9}/", "{number}": "/[0-9]{1,4}/"}
@@ -75,7 +76,6 @@ def calls_grammar(
             options.append(f"text {calls(skip=1)}")
             lines.append(f"text[lazy]: TEXT ({rules.choices(spellings)})")
         lines += [f"start: {' | '.join(options)}", f"TEXT: {_TEXT}"]
-    lines += [
-        f"arguments_{index}: {rules.json_schema(schema)}" for index, schema in enumerate(schemas.values())
-    ]
+    for index, schema in enumerate(schemas.values()):
+        lines += arguments_rules(f"arguments_{index}", call_format.notation, special, schema)
     return "\n".join(lines)

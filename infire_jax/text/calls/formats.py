@@ -6,13 +6,15 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from infire_jax.text.calls.notations import Braced, Notation, Tagged
+
 MARKER = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")  # may be one special token, or plain text
-_PART = re.compile(rf"({MARKER.pattern}|\{{[a-z]+\}})")
+_FIELD, _MARKER = re.compile(r"(\{[a-z]+\})"), re.compile(f"({MARKER.pattern})")
 
 
 def parts(pattern: str) -> list[str]:
     """Markers, fields such as `{name}`, and the text between them."""
-    return [part for part in _PART.split(pattern) if part]
+    return [part for piece in _FIELD.split(pattern) for part in _MARKER.split(piece) if part]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,6 +32,7 @@ class CallFormat:
     separator: str = ""
     closing: str = ""
     key: str = "arguments"
+    notation: Notation | None = None  # of `{arguments}`, if they are not JSON
     parallel: bool = True
     alias: str | None = None  # plain text that some models write in place of the trigger
     wrapper: tuple[str, str] | tuple[()] = ()  # markers that a model may put around calls with no trigger
@@ -44,7 +47,9 @@ class CallFormat:
 
     @property
     def markers(self) -> set[str]:
-        return set(MARKER.findall(self.opening + self.call + self.closing + "".join(self.wrapper)))
+        texts = [self.opening, self.call, self.closing, *self.wrapper]
+        texts += self.notation.texts if self.notation else ()
+        return {part for text in texts for part in parts(text) if MARKER.fullmatch(part)}
 
     @property
     def spelled_out(self) -> list[str]:
@@ -62,9 +67,10 @@ class CallFormat:
     def write(self, calls: Sequence[Mapping[str, Any]], first_number: int = 0) -> str:
         written = []
         for number, call in enumerate(calls, first_number):
+            function, notation = call["function"], self.notation
             fields = {
-                "{name}": call["function"]["name"],
-                "{arguments}": call["written"],
+                "{name}": function["name"],
+                "{arguments}": notation.write(function["arguments"]) if notation else call["written"],
                 "{id}": call["id"],
                 "{number}": str(number),
             }
@@ -81,8 +87,34 @@ def _json_list(name: str, sign: str, opening: str, **more: Any) -> CallFormat:
 _OPENING, _CLOSING = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"  # noqa: RUF001
 _BEGIN, _BETWEEN, _END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"  # noqa: RUF001
 
-# The first that fits a template is taken.
+# The first that fits a template is taken, or of those that differ only in whitespace, the one that it writes.
 FORMATS = (
+    CallFormat(
+        name="qwen-xml",
+        signs=("<tool_call>", "<function=", "<parameter="),
+        call="<tool_call>\n<function={name}>\n{arguments}\n</tool_call>",
+        separator="\n",
+        notation=Tagged("<parameter=", ">\n", "\n</parameter>\n", "</function>", python_words=True),
+    ),
+    CallFormat(
+        name="glm",
+        signs=("<tool_call>", "<arg_key>"),
+        call="<tool_call>{name}\n{arguments}",
+        separator="\n",
+        notation=Tagged("<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n", "</tool_call>"),
+    ),
+    CallFormat(
+        name="glm-compact",
+        signs=("<tool_call>", "<arg_key>"),
+        call="<tool_call>{name}{arguments}",
+        notation=Tagged("<arg_key>", "</arg_key><arg_value>", "</arg_value>", "</tool_call>"),
+    ),
+    CallFormat(
+        name="gemma4",
+        signs=("<|tool_call>", '<|"|>'),
+        call="<|tool_call>call:{name}{arguments}<tool_call|>",
+        notation=Braced('<|"|>'),
+    ),
     CallFormat(
         name="qwen", signs=("<tool_call>",), call="<tool_call>\n{object}\n</tool_call>", separator="\n"
     ),

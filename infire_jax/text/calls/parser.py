@@ -3,12 +3,15 @@
 import json
 import re
 from collections.abc import Collection, Iterable, Mapping
-from typing import NoReturn, TypeAlias
+from typing import TypeAlias
 
 from infire_jax.text.calls import pythonic
-from infire_jax.text.calls.formats import CallFormat, parts
+from infire_jax.text.calls.argument_types import ArgumentTypes
+from infire_jax.text.calls.cursor import Cursor
+from infire_jax.text.calls.formats import MARKER, CallFormat, parts
+from infire_jax.text.calls.notations import Signs
 
-Call: TypeAlias = tuple[str, str]  # the name, and the arguments as the model wrote them
+Call: TypeAlias = tuple[str, str]  # the name, and the arguments in JSON: as the model wrote them, if it can
 
 # To read a run of calls, at the markers that may begin one. Each may take time in the length of the reply.
 MAX_ATTEMPTS = 256
@@ -22,6 +25,7 @@ class CallParser:
     Whatever is not plainly a call of one of the `names` stays text.
 
     Args:
+        types: Those of each function's arguments, for a format that does not write them in JSON.
         enforced: A grammar holds for the calls, so no form that it does not know is read as one.
         skip_special_tokens: If false, a special marker that belongs to no call stays in the text.
     """
@@ -32,10 +36,11 @@ class CallParser:
         special: Mapping[str, int],
         names: Collection[str],
         *,
+        types: Mapping[str, ArgumentTypes] | None = None,
         enforced: bool = False,
         skip_special_tokens: bool = True,
     ) -> None:
-        self._format, self._names = call_format, names
+        self._format, self._names, self._types = call_format, names, types or {}
         # A special marker is written as a lone surrogate, which no decoded text can pass for.
         self._signs = {marker: chr(0xD800 + index) for index, marker in enumerate(special)}
         self._by_token = {token: self._signs[marker] for marker, token in special.items()}
@@ -95,6 +100,9 @@ class CallParser:
         texts.append("" if calls and rest.isspace() else rest)
         return "".join(texts).translate(self._no_signs), calls
 
+    def _with_signs(self, text: str) -> str:
+        return MARKER.sub(lambda marker: self._signs.get(marker[0], marker[0]), text)
+
     def _unfinished_trigger(self, text: str) -> int:
         """Where a trigger may be beginning, or else the text's end."""
         tails = range(max(0, len(text) - max(map(len, self._triggers), default=0)), len(text))
@@ -109,7 +117,7 @@ class CallParser:
             said = ""
         else:
             calls, end = self._read_calls(text, start + len(said) + len(closed))
-        cursor = _Cursor(text, end)
+        cursor = Cursor(text, end)
         cursor.match(f"(?:{re.escape(self._wrapper[1])})?")
         return said, calls, cursor.at if text[end : cursor.at].strip() else end
 
@@ -120,7 +128,7 @@ class CallParser:
             listed = pythonic.read_calls(written)
             known = listed and all(name in self._names for name, _ in listed)
             return (listed, start + len(written)) if known else ([], start)
-        cursor, calls, end = _Cursor(text, start), [], start
+        cursor, calls, end = Cursor(text, start), [], start
         try:
             self._read(cursor, parts(self._format.opening))
             while True:
@@ -135,13 +143,13 @@ class CallParser:
             cursor.at = end
         return calls, cursor.at
 
-    def _read_call(self, cursor: "_Cursor") -> Call:
+    def _read_call(self, cursor: Cursor) -> Call:
         fields = self._read(cursor, parts(self._format.call))
         name, arguments = fields.get("{name}"), fields.get("{arguments}")
         if "{object}" in fields:
-            members = _Cursor(fields["{object}"], 0).members()
+            members = Cursor(fields["{object}"], 0).members()
             if "name" not in members and members.get("function", "").startswith("{"):  # as OpenAI nests it
-                members = _Cursor(members["function"], 0).members()
+                members = Cursor(members["function"], 0).members()
             name = json.loads(members.get("name", "null"))
             arguments = members.get("arguments") or members.get("parameters")
             if arguments is None and len(members) == 1:  # with other keys it is more likely an answer in JSON
@@ -149,16 +157,20 @@ class CallParser:
         if arguments == "null":
             arguments = "{}"
         elif arguments and arguments[0] == '"':  # as OpenAI writes them: an object's JSON within a string
-            inner = _Cursor(json.loads(arguments).encode().decode().strip(), 0)
+            inner = Cursor(json.loads(arguments).encode().decode().strip(), 0)
             arguments = inner.text if inner.value() == inner.text else None
         if not isinstance(name, str) or name not in self._names or not arguments or arguments[0] != "{":
             raise ValueError
         return name, arguments.translate(self._no_signs)
 
-    def _read(self, cursor: "_Cursor", pattern: Iterable[str]) -> dict[str, str]:
-        fields = {}
+    def _read(self, cursor: Cursor, pattern: Iterable[str]) -> dict[str, str]:
+        fields: dict[str, str] = {}
         for part in pattern:
-            if part in ("{object}", "{arguments}"):
+            if part == "{arguments}" and (notation := self._format.notation):
+                types = self._types.get(fields["{name}"], ArgumentTypes())
+                signs = Signs(self._with_signs, lambda text: text.translate(self._no_signs))
+                fields[part] = notation.read(cursor, types, signs)
+            elif part in ("{object}", "{arguments}"):
                 fenced = cursor.match("(?:```(?:json)?)?")
                 fields[part] = cursor.value()
                 cursor.skip("```" if fenced else "")
@@ -169,51 +181,3 @@ class CallParser:
             else:
                 cursor.skip(self._signs.get(part, part))
         return fields
-
-
-def _not_json(constant: str) -> NoReturn:
-    raise ValueError
-
-
-class _Cursor:
-    """A place in a text.
-
-    Each step skips whitespace first, and raises `ValueError` where the text does not fit.
-    """
-
-    _decoder = json.JSONDecoder(parse_int=str, parse_constant=_not_json)  # `int` refuses very many digits
-
-    def __init__(self, text: str, at: int) -> None:
-        self.text, self.at = text, at
-
-    def match(self, pattern: str) -> str:
-        found = re.compile(rf"\s*({pattern})").match(self.text, self.at)
-        if found is None:
-            raise ValueError
-        self.at = found.end()
-        return found[1]
-
-    def skip(self, literal: str) -> None:
-        """Pass over a marker.
-
-        The text may end within it: a call whose last marker is cut short is still a call.
-        """
-        for character in "".join(literal.split()):
-            self.match(rf"{re.escape(character)}|\Z")
-
-    def value(self) -> str:
-        """The text of one JSON value."""
-        self.match("")
-        start, self.at = self.at, self._decoder.raw_decode(self.text, self.at)[1]
-        return self.text[start : self.at]
-
-    def members(self) -> dict[str, str]:
-        """The text of each value of an object that is known to be valid JSON."""
-        members = {}
-        self.match("{")
-        while not self.match("}?"):
-            key = json.loads(self.value())
-            self.match(":")
-            members[key] = self.value()
-            self.match(",?")
-        return members

@@ -51,6 +51,7 @@ class Shape:
         self._wants_parts: set[str] = set()
         self._reads_parts: set[str] = set()
         self._tool_role, self._arguments_as_text, self._needs_content = "tool", False, True
+        self._tools_variable = "tools"
         question, answer = said("user", "?"), said("assistant", ".")
         self._probe_content("user", [], [])
         self._probe_content("system", [], [question])
@@ -61,12 +62,19 @@ class Shape:
         self._probe_tool_role(before)
         self._probe_content("tool", before, [], tool_call_id=_PROBE_ID)
         self.lists_tools = "probe_tool" in self.shown([question], tools=[PROBE_TOOL])
+        if not self.lists_tools and "probe_tool" in self.shown([question], xml_tools=[PROBE_TOOL]):
+            self.lists_tools, self._tools_variable = True, "xml_tools"  # SmolLM3's name for them
+        result = said("tool", "probe_result", tool_call_id=_PROBE_ID)
+        shown = self.shown([question, calling | {"content": "probe_text"}, result])
+        self.text_follows_results = shown.find("probe_text") > shown.find("probe_result") >= 0
         shown = self.shown(
             [said("system", "probe_system"), question, said("assistant", "probe_reply"), question]
         )
         self.system_goes_last = shown.find("probe_system") > shown.find("probe_reply") >= 0
 
     def render(self, messages: Sequence[Message], **variables: Any) -> str:
+        if variables.get("tools"):
+            variables[self._tools_variable] = variables["tools"]
         return self.template.render([self._message(message) for message in messages], **variables)
 
     def shown(self, messages: Sequence[Message], **variables: Any) -> str:

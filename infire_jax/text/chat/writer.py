@@ -61,8 +61,12 @@ class Writer:
         if lost := self._lost(messages, chat):
             messages = self._with_system_in_a_turn(messages, lost)
             lost = self._lost(messages, chat)
+        # Gemma 4's template puts a turn's text after its calls' results, ends the turn, and begins no other.
+        misplaced = self.shape.text_follows_results and self.dialect is not None
         beside_calls = [
-            at for at, each in enumerate(messages) if f"text{at}" in lost and "tool_calls" in each
+            at
+            for at, each in enumerate(messages)
+            if "tool_calls" in each and (f"text{at}" in lost or (misplaced and text_of(each).strip()))
         ]
         if beside_calls and not self.dialect:
             messages, beside_calls = _with_text_apart(messages, set(beside_calls)), []
@@ -73,9 +77,11 @@ class Writer:
         texts, calls_mark, end_mark = [text_of(messages[at]) for at in beside_calls], "", ""
         if texts:
             calls_mark = stand_ins.mark("calls")
-            for at in beside_calls:
-                calls = messages[at]["tool_calls"]
-                messages[at] = messages[at] | {"tool_calls": [_renamed(calls[0], calls_mark), *calls[1:]]}
+            for number, at in enumerate(beside_calls):
+                first, *others = messages[at]["tool_calls"]
+                first = _renamed(first, f"{calls_mark}{number}{calls_mark}")
+                messages[at] = messages[at] | {"tool_calls": [first, *others]}
+                messages[at] |= {"content": ""} if misplaced else {}
         if chat.continue_final_message:
             end_mark = stand_ins.mark("end")
             messages[-1] = _extended(messages[-1], f"{end_mark} ")
@@ -136,14 +142,15 @@ class Writer:
     def _with_text_before_calls(self, rendered: str, mark: str, texts: list[str]) -> str:
         # Llama 3's and Mistral's templates show only the calls of a turn that also has text.
         assert self.dialect
-        *pieces, rest = rendered.split(mark)
-        starts = [piece.rfind(self.dialect.format.trigger or "{") for piece in pieces]
-        if len(pieces) != len(texts) or -1 in starts:
+        split, waiting = rendered.split(mark), {str(number): text for number, text in enumerate(texts)}
+        pieces = split[::2]
+        for place, number in enumerate(split[1::2]):  # Gemma 4's names the function again in its result
+            piece = pieces[place]
+            if number in waiting and (at := piece.rfind(self.dialect.format.trigger or "{")) >= 0:
+                pieces[place] = piece[:at] + waiting.pop(number) + piece[at:]
+        if waiting:
             raise InvalidRequest("the model's chat template leaves out the text of a message with tool_calls")
-        joined = (
-            piece[:at] + text + piece[at:] for piece, at, text in zip(pieces, starts, texts, strict=True)
-        )
-        return "".join(joined) + rest
+        return "".join(pieces)
 
 
 def _shown_by_id(messages: list[Message], lost: set[str], shown: str) -> set[str]:

@@ -48,6 +48,10 @@ class Branch(NamedTuple):
     def all(self, keyword: str, kind: Any) -> list[Any]:
         return [part[keyword] for part in self.parts if isinstance(part.get(keyword), kind)]
 
+    def size(self) -> int:
+        """The steps that it takes to look at the branch."""
+        return 1 + sum(map(_size, self.parts))
+
     def may_be(self, name: str) -> bool:
         listed = all(name in types for types in self.all("type", list))
         return listed and all(each == name for each in self.all("type", str))
@@ -81,12 +85,14 @@ def side_by_side(objects: list[Branch]) -> Iterator[list[list[Property]]]:
 
 
 def places(schema: Schema) -> Iterator[list[Branch]]:
-    return _Search(schema).places()
+    return Search(schema).places()
 
 
-class _Search:
+class Search:
+    """Follows the references and branches of one schema, within a limit on its work."""
+
     def __init__(self, root: Schema) -> None:
-        self._root, self._steps = root, 0
+        self._root, self._steps, self._most_steps = root, 0, _MOST_STEPS
         self._nodes = {id(node): node for node in objects_in(root)}
         self._named = {
             lead + node[key]: node
@@ -106,7 +112,7 @@ class _Search:
 
     def _spend(self, steps: int) -> None:
         self._steps += steps
-        if self._steps > _MOST_STEPS:
+        if self._steps > self._most_steps:
             raise InvalidRequest("the schema's branches combine in too many ways; use fewer anyOf and allOf")
 
     def _ids(self, schemas: Iterable[Any]) -> _Ids:
@@ -127,7 +133,7 @@ class _Search:
             else:
                 node = self._nodes[rest[0]]
                 done += rest[:1] * (not node.keys().isdisjoint(_CONSTRAINING))
-                joined = self._ids([self._resolve(node.get("$ref")), *_listed(node.get("allOf"))])
+                joined = self._ids([self.resolve(node.get("$ref")), *_listed(node.get("allOf"))])
                 for one in _listed(node.get("anyOf")) or [True]:
                     for other in _listed(node.get("oneOf")) or [True]:
                         ids = (*joined, *self._ids([one, other]), *rest[1:])
@@ -135,7 +141,7 @@ class _Search:
                         waiting.append((done, tuple(dict.fromkeys(ids))))
         return list(found)
 
-    def _resolve(self, reference: Any) -> Any:
+    def resolve(self, reference: Any) -> Any:
         if not isinstance(reference, str):
             return None
         document, _, pointer = urllib.parse.unquote(reference).partition("#")

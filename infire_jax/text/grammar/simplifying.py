@@ -31,7 +31,7 @@ _LACKING = (
 
 def simplified(schema: Schema) -> Schema:
     """A simpler schema that allows exactly the same values."""
-    return _rewrite(schema, _simplify)
+    return rewrite(schema, _simplify)
 
 
 def loosened(schema: Schema, keep_patterns: bool) -> Schema:
@@ -47,20 +47,21 @@ def loosened(schema: Schema, keep_patterns: bool) -> Schema:
             "anyOf" if key == "oneOf" else key: value for key, value in part.items() if key not in left_out
         }
 
-    return _rewrite(simplified(schema), loosen)
+    return rewrite(simplified(schema), loosen)
 
 
-def _rewrite(schema: Any, change: Callable[[Schema], Schema]) -> Any:
+def rewrite(schema: Any, change: Callable[[Schema], Schema]) -> Any:
+    """The schema with `change` applied to each schema within it, and then to itself."""
     if not isinstance(schema, dict):
         return schema
     rewritten = dict(schema)
     for key, value in schema.items():
         if key in _LISTS and isinstance(value, list):
-            rewritten[key] = [_rewrite(each, change) for each in value]
+            rewritten[key] = [rewrite(each, change) for each in value]
         elif key in _BY_NAME and isinstance(value, dict):
-            rewritten[key] = {name: _rewrite(each, change) for name, each in value.items()}
+            rewritten[key] = {name: rewrite(each, change) for name, each in value.items()}
         elif key in _ONE:
-            rewritten[key] = _rewrite(value, change)
+            rewritten[key] = rewrite(value, change)
     return change(rewritten)
 
 

@@ -112,7 +112,7 @@ def test_a_reply_cut_anywhere_streams_nothing_of_a_call_and_loses_nothing(model)
 def test_what_is_no_call_stays_text(model):
     for reply in (
         model.reply.replace("weather", "other").replace("now", "then"),
-        model.reply.replace('"Köln"', "NaN").replace("{}", "[]"),
+        model.reply.replace('"Köln"', "NaN").replace("{}", "[]") if CITY in model.reply else "<tool_call>now",
         ' {"name": "weather", "age": 3}',
         "a < b [TOOL <tool_ \n",
     ):
@@ -122,7 +122,8 @@ def test_what_is_no_call_stays_text(model):
 
 def test_a_required_call_has_the_family_s_form_and_fits_its_function(model):
     assert model.allows(model.reply, tool_choice="required")
-    assert model.allows(model.reply.replace("weather", "now").replace(CITY, "{}"), tool_choice="required")
+    twice = model.reply.replace("weather", "now").replace(*FAMILIES[model.family].arguments)
+    assert model.allows(twice, tool_choice="required")
     for wrong in ("Hello", model.reply.replace("Köln", "Bonn"), model.reply.replace("weather", "other")):
         assert not model.allows(wrong, tool_choice="required")
     one_call = len(model.calls) == 1

@@ -21,7 +21,9 @@ ARGUMENTS = (
     '{"a": NaN}',
     "[]",
 )
+OBJECTS = ({}, {"a": "007", "b c": [1, 'é"\n', {"b": None}]}, {"a": True, "": ""}, {"a": "<a>\n", "b": -1.5})
 SCRAPS = (
+    *("<parameter=", "<function=f>", "True", "[{a:" * 2000),
     *'{}[]()",:;=\\ \n\t\x00\xa0<>|é🌶',
     *("```json", "```", '"name"', '"function"', '{"function": {"name": "f"}}', '{"name": ["f"]}', " " * 40),
     *(
@@ -58,7 +60,7 @@ def random_reply(chance, call_format):
     calls = [
         {
             "id": "abcdefghi",
-            "function": {"name": chance.choice([*NAMES, "g"])},
+            "function": {"name": chance.choice([*NAMES, "g"]), "arguments": chance.choice(OBJECTS)},
             "written": chance.choice(ARGUMENTS),
         }
         for _ in range(chance.randint(1, 3))

@@ -21,7 +21,7 @@ from tests.chats import Frontend
 from tests.counting import lines_run, traced_memory
 from tests.infire_jax.text.test_detokenizer import DECODERS, write_sentencepiece
 
-QWEN = FORMATS[0]
+QWEN = next(each for each in FORMATS if each.name == "qwen")
 USER = {"role": "user", "content": "x"}
 
 
