@@ -1,6 +1,7 @@
 """Measures of work and memory that do not depend on the clock."""
 
 import contextlib
+import gc
 import sys
 import tracemalloc
 import types
@@ -30,3 +31,8 @@ def traced_memory():
         yield tracemalloc.get_traced_memory
     finally:
         tracemalloc.stop()
+
+
+def grpc_calls_alive():
+    gc.collect()
+    return sum(type(each).__name__ == "_CallState" for each in gc.get_objects())

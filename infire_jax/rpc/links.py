@@ -42,9 +42,8 @@ WORKER_OPTIONS = (*_SERVER, *_WORKER_PINGS)
 
 
 def client_channel(address: str, credentials: Credentials) -> grpc.Channel:
-    """A channel whose stream readers poll for themselves: a thread in between adds two wake-ups a token."""
-    options = (*CLIENT_OPTIONS, ("SingleThreadedUnaryStream", 1))
-    return _channel(grpc, addresses.check(address), credentials, options)
+    # Not with SingleThreadedUnaryStream, which saves two wake-ups a token but keeps every cancelled call.
+    return _channel(grpc, addresses.check(address), credentials, CLIENT_OPTIONS)
 
 
 def async_client_channel(address: str, credentials: Credentials) -> grpc.aio.Channel:

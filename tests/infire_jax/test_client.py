@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from infire_jax import Client, ConfigError, InvalidRequest, SamplingParams, Unavailable
+from tests.counting import grpc_calls_alive
 from tests.entry_points import ENDLESS
 
 
@@ -65,3 +66,11 @@ def test_closing_ends_open_and_later_requests(served_address, falls_idle):
     with pytest.raises(Unavailable, match="closed"):
         client.generate("x")
     assert falls_idle()
+
+
+def test_a_stream_that_is_closed_early_leaves_no_call_behind(served_client, falls_idle):
+    before = grpc_calls_alive()
+    for _ in range(20):
+        next(stream := served_client.stream("x", SamplingParams(**ENDLESS)))
+        stream.close()
+    assert falls_idle() and grpc_calls_alive() - before < 10

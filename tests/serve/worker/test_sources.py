@@ -1,7 +1,6 @@
 """Where a decode worker's KV comes from, and that no caller can make it connect anywhere."""
 
 import contextlib
-import gc
 import queue
 import socket
 
@@ -13,6 +12,7 @@ from infire_jax.rpc import worker_pb2 as pb
 from infire_jax.rpc.wire import MAX_REQUEST_BYTES
 from infire_serve.worker import parts
 from infire_serve.worker.sources import Sources
+from tests.counting import grpc_calls_alive
 from tests.workers import TOKEN_BYTES, Cable, Front, Worker, fall_idle, stub_of
 
 PARAMS = SamplingParams(max_tokens=4, seed=1, prompt_logprobs=2, ignore_eos=True)
@@ -85,16 +85,11 @@ def test_parts_fit_a_message_and_cannot_pile_up():
 
 def test_a_fetch_that_is_cancelled_leaves_no_call_behind(prefills):
     """Every fetch ends so, at its last message. A channel whose readers poll would keep each such call."""
-
-    def calls_alive():
-        gc.collect()
-        return sum(type(each).__name__ == "_CallState" for each in gc.get_objects())
-
     address, identity = prefills[0].address, prefills[0].service._ready().description.identity
     with contextlib.closing(Sources([address])) as sources:
-        before = calls_alive()
+        before = grpc_calls_alive()
         for _ in range(20):
             with sources.prefill(address, pb.PrefillRequest(identity=identity, token_ids=[1, 2])) as call:
                 next(call)
                 call.cancel()
-        assert calls_alive() - before < 10
+        assert grpc_calls_alive() - before < 10
