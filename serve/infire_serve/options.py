@@ -16,6 +16,7 @@ logger = logging.getLogger("infire_jax")
 DEFAULT_HTTP_PORT = 8000
 OPEN_REQUESTS = 1024
 OPEN_REQUESTS_OF_A_WORKER = 16 * OPEN_REQUESTS  # further ones wait there, since a router has admitted them
+CONNECTIONS = 4096
 LEAST_OPEN_MIB = 16  # so that the largest request fits in the half that no key has reserved
 _DAY = 86_400
 _OTHER_FILES = 1024
@@ -34,7 +35,7 @@ class ServerOptions:
     tls_key: str | None = None
     max_open_requests: int | None = None
     max_open_mib: int = 256
-    max_connections: int = 4096
+    max_connections: int | None = None
     idle_seconds: float = 65.0  # longer than the 60 after which load balancers drop their own connections
     drain_seconds: float = 25.0  # within the 30 that Kubernetes allows
     stall_seconds: float = 120.0
@@ -51,7 +52,7 @@ class ServerOptions:
             raise ConfigError(f"--max-open-requests must be at least 1, not {self.max_open_requests}")
         if self.max_open_mib < LEAST_OPEN_MIB:
             raise ConfigError(f"--max-open-mib must be at least {LEAST_OPEN_MIB}, not {self.max_open_mib}")
-        if self.max_connections < 1:
+        if self.max_connections is not None and self.max_connections < 1:
             raise ConfigError(f"--max-connections must be at least 1, not {self.max_connections}")
         if not 0 < self.idle_seconds <= _DAY:
             raise ConfigError(
@@ -66,6 +67,10 @@ class ServerOptions:
     def keys(self) -> tuple[str, ...]:
         return () if self.api_key is None else (self.api_key, *self.further_api_keys)
 
+    @property
+    def most_connections(self) -> int:
+        return self.max_connections or max(CONNECTIONS, 2 * (self.max_open_requests or 0))
+
     def refuse_unprotected(self, host: str, flag: str) -> None:
         if not (self.keys or self.no_api_key or addresses.is_loopback(host)):
             raise ConfigError(
@@ -76,7 +81,7 @@ class ServerOptions:
 
 def with_enough_files(options: ServerOptions) -> ServerOptions:
     """Raise the process's limit on open files to what both ports need, or else lower `max_connections`."""
-    wanted = 2 * options.max_connections + _OTHER_FILES
+    wanted = 2 * options.most_connections + _OTHER_FILES
     soft, hard = (
         wanted if n == resource.RLIM_INFINITY else n for n in resource.getrlimit(resource.RLIMIT_NOFILE)
     )
@@ -129,7 +134,10 @@ def add_server_flags(parser: argparse.ArgumentParser) -> None:
         help=f"the same for the bytes of large requests together (default: {defaults.max_open_mib})",
     )
     add(
-        "--max-connections", type=int, metavar="N", help=f"on each port (default: {defaults.max_connections})"
+        "--max-connections",
+        type=int,
+        metavar="N",
+        help=f"on each port (default: {CONNECTIONS}, or twice --max-open-requests)",
     )
     add(
         "--idle-seconds",

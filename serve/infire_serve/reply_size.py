@@ -4,14 +4,12 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from infire_jax.contracts.engine import MAX_TOP_LOGPROBS
 from infire_jax.errors import InvalidRequest
 from infire_jax.frontend.results import Result
 from infire_jax.frontend.validator import Job
 
 MAX_TOKENS = 2**22
 MAX_LOGPROBS = 2**20
-_QUICK = 2048  # tokens and log-probabilities that are written sooner than a thread is woken and waited for
 
 
 class _Size(NamedTuple):
@@ -67,14 +65,20 @@ def with_max_tokens(job: Job, most: int) -> Job:
     return dataclasses.replace(job, request=dataclasses.replace(job.request, sampling=sampling))
 
 
-def is_large(results: Iterable[Result]) -> bool:
-    """Whether writing these would hold up an event loop."""
-    size = 0
+def items_in(results: Iterable[Result], repeats_prompt: bool = False) -> int:
+    """About how many tokens and log-probabilities it takes Python to write these."""
+    items = 0
     for result in results:
-        prompt = len(result.prompt_token_ids or ()) * (1 + MAX_TOP_LOGPROBS * bool(result.prompt_logprobs))
-        for output in result.outputs:
-            size += prompt + len(output.token_ids) * (1 + MAX_TOP_LOGPROBS * bool(output.logprobs))
-    return size > _QUICK
+        prompt = _items(len(result.prompt_logprobs or ()), result.prompt_top_logprobs)
+        prompt += len(result.prompt_token_ids or ()) * repeats_prompt
+        items += sum(
+            prompt + _items(len(each.logprobs or ()), each.top_logprobs) + 1 for each in result.outputs
+        )
+    return items
+
+
+def _items(scores: int, tops: Sequence[dict[int, float] | None] | None) -> int:
+    return scores * (1 + len(tops[-1] or ())) if tops else scores
 
 
 def _scores(ranks: int | None) -> int:

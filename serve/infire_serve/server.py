@@ -154,7 +154,7 @@ class Server:
             certificate = read_certificate(options.tls_cert, options.tls_key)
         api, names = OpenAiApi(self._ready, options.served_model_name), [SERVICE_NAME, BATCH_NAME]
         self._grpc = GrpcServer(options, is_worker=self._worker is not None)
-        inference = InferenceService(self._ready, self.admission, options)
+        inference = InferenceService(self._ready, self.admission, options.keys)
         handlers = inference.handler, batch_handler(api, self.admission, options.keys)
         self._grpc.server.add_generic_rpc_handlers(handlers)
         if self._worker:

@@ -11,6 +11,9 @@ from aiohttp import web
 
 logger = logging.getLogger("infire_jax")
 
+WRITE_BYTES = 2**16
+SPARE = 64  # connections that no request may hold, so that probes and refusals always find one
+
 
 class Connections:
     """A factory of protocols around aiohttp's, which has no limit and does not time a request's headers.
@@ -25,6 +28,11 @@ class Connections:
 
     def __call__(self) -> asyncio.Protocol:
         return _Connection(self, self._inner())
+
+    @property
+    def crowded(self) -> bool:
+        """Whether requests hold all connections but the spare ones."""
+        return len(self.open) - len(self.idle) > self._most - min(SPARE, self._most // 2)
 
     def make_room(self) -> None:
         if len(self.open) > self._most:
@@ -53,6 +61,7 @@ class _Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._transport.set_write_buffer_limits(WRITE_BYTES)
         self._inner.connection_made(transport)
         self._connections.open.add(self)
         self.change(busy=False)

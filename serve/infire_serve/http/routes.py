@@ -2,10 +2,11 @@
 
 import contextlib
 
-from aiohttp import hdrs, web
+from aiohttp import HttpVersion11, hdrs, web
 
 from infire_jax.errors import InvalidRequest
 from infire_jax.rpc.wire import MAX_REQUEST_BYTES, SESSION_KEY
+from infire_serve.http.connections import WRITE_BYTES
 from infire_serve.http.errors import ACCEPTED_AS, REQUEST_ID
 from infire_serve.openai import fields
 from infire_serve.openai.api import Call, OpenAiApi
@@ -60,19 +61,31 @@ async def _body(request: web.Request, ticket: Ticket) -> bytes:
 
 async def _whole(request: web.Request, call: Call) -> web.StreamResponse:
     """Send a reply from within the handler, so that it counts as open until the caller has taken it."""
-    headers = {REQUEST_ID: call.request_id}
-    response = web.Response(body=await call.whole(), content_type="application/json", headers=headers)
+    body = await call.whole()
+    response = web.StreamResponse(
+        headers={REQUEST_ID: call.request_id, hdrs.CONTENT_TYPE: "application/json"}
+    )
+    response.content_length = len(body)
     with contextlib.suppress(ConnectionError):
         await response.prepare(request)
+        await _write(response, body)
         await response.write_eof()
     return response
 
 
+async def _write(response: web.StreamResponse, data: bytes) -> None:
+    # In slices, since TLS takes one write of any size at once, and then hides how much the caller has read.
+    for start in range(0, len(data), WRITE_BYTES):
+        await response.write(data[start : start + WRITE_BYTES])
+
+
 async def _stream(request: web.Request, call: Call) -> web.StreamResponse:
     response = web.StreamResponse(headers={**_STREAM_HEADERS, REQUEST_ID: call.request_id})
+    if request.version < HttpVersion11:  # it has no chunks, so only the close ends a stream
+        response.force_close()
 
     async def send(*events: bytes) -> None:
-        await response.write(b"data: %s\n\n" % b"\n\ndata: ".join(events))
+        await _write(response, b"data: %s\n\n" % b"\n\ndata: ".join(events))
 
     async with contextlib.aclosing(call.chunks()) as batches:
         first = await anext(batches)  # until here, a failure can still have a status of its own

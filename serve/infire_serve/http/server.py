@@ -10,7 +10,7 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from infire_jax import addresses
-from infire_jax.errors import ConfigError
+from infire_jax.errors import ConfigError, Overloaded
 from infire_jax.rpc.credentials import KEY_HEADER
 from infire_jax.rpc.wire import MAX_REQUEST_BYTES
 from infire_serve.http.connections import Connections, in_use
@@ -79,7 +79,7 @@ class HttpServer:
         context = certificate.context if certificate else None
         assert self._runner.server is not None
         seconds = self._options.idle_seconds
-        self.connections = Connections(self._runner.server, self._options.max_connections, seconds)
+        self.connections = Connections(self._runner.server, self._options.most_connections, seconds)
         for each in sockets:
             listener = await asyncio.get_running_loop().create_server(
                 self.connections,
@@ -99,12 +99,15 @@ class HttpServer:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        # Both refusals come before the body is read.
-        if request.path not in OPEN_PATHS:
-            request[CALLER] = identify(request.headers.get(KEY_HEADER), self._options.keys)
-            if (size := request.content_length or 0) > MAX_REQUEST_BYTES:
-                raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, size)
         with in_use(request):
+            if request.path not in OPEN_PATHS:  # these refusals come before the body is read
+                request[CALLER] = identify(request.headers.get(KEY_HEADER), self._options.keys)
+                if (size := request.content_length or 0) > MAX_REQUEST_BYTES:
+                    raise web.HTTPRequestEntityTooLarge(MAX_REQUEST_BYTES, size)
+                if self.connections.crowded:
+                    raise Overloaded(
+                        "requests hold all the connections that the server's --max-connections allows"
+                    )
             return await handler(request)
 
     async def _health(self, request: web.Request) -> web.Response:

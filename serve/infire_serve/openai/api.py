@@ -20,6 +20,8 @@ from infire_serve.openai.replies import Reply
 from infire_serve.openai.requests import Ask
 from infire_serve.operations.admission import Ticket
 
+PROMPT_BYTES = 512  # that each further prompt of a list takes in memory, however short it is
+
 
 @dataclasses.dataclass(frozen=True)
 class Call:
@@ -37,19 +39,21 @@ class Call:
             by_index = {index: result async for batch in results for index, result in batch}
         ordered = [by_index[index] for index in range(len(by_index))]
         write = functools.partial(self._reply.whole, ordered)
-        return await self._ticket.run(write, large=True) if reply_size.is_large(ordered) else write()
+        return await self._ticket.write(write, reply_size.items_in(ordered, self.ask.repeats_prompt))
 
     async def chunks(self) -> AsyncGenerator[list[bytes], None]:
         """The stream's chunks: each time all that are ready, so that they can share a write."""
         ask, reply = self.ask, self._reply
-        repeats_prompt = ask.echo or ask.token_ids or ask.prompt_logprobs is not None
+        items: dict[int, int] = {}
         with Results(self._ticket, self._text_engine, self._jobs, stream=True) as results:
             async for batch in results:
                 chunks: list[bytes] = []
                 for prompt, delta in batch:
-                    if repeats_prompt and not reply.has_begun(prompt, delta.index):
+                    if ask.repeats_prompt and not reply.has_begun(prompt, delta.index):
                         write = functools.partial(reply.chunks, prompt, delta)
-                        yield chunks + await self._ticket.run(write, large=True)
+                        if delta.prompt_token_ids:  # each of its samples begins with as much
+                            items[prompt] = reply_size.items_in([delta], repeats_prompt=True)
+                        yield chunks + await self._ticket.write(write, items[prompt])
                         chunks = []
                     else:
                         chunks += reply.chunks(prompt, delta)
@@ -91,7 +95,9 @@ class OpenAiApi:
     ) -> Call:
         """Check the request, and every one of its prompts."""
         text_engine = self._ready()
-        return await ticket.run(lambda: self._prepare(ticket, text_engine, url, data, request_id, session))
+        call = await ticket.run(lambda: self._prepare(ticket, text_engine, url, data, request_id, session))
+        ticket.grow(PROMPT_BYTES * (len(call.ask.prompts) - 1))
+        return call
 
     async def answer(self, ticket: Ticket, url: str, data: bytes, request_id: str) -> tuple[int, bytes]:
         """The status and the body, of an error too, for a row of a batch."""

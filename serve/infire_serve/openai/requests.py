@@ -35,6 +35,10 @@ class Ask:
     tokens_as_ids: bool
     reasoning: bool  # whether the reply has the model's thinking
 
+    @property
+    def repeats_prompt(self) -> bool:
+        return self.echo or self.token_ids or self.prompt_logprobs is not None
+
 
 def read_ask(url: str, sent: Mapping[str, Any]) -> Ask:
     if url not in fields.FIELDS:

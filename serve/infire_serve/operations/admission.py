@@ -17,6 +17,7 @@ from unweight.cgroups import cores
 
 SMALL_BYTES = 2**16  # a request up to this size is not charged for its bytes, and waits for no large one
 LARGE_THREADS = 2  # tokenizing takes many times a text's size in memory
+QUICK_ITEMS = 4096  # of a reply, which take a few milliseconds to write
 STALLED_SECONDS = 5.0  # after which an upload gives its place to a request that finds none
 SAMPLES_OF_LISTS = 2048  # that lists have in the engine at once, shared among the open requests
 LOADING = "the model is still loading"
@@ -37,9 +38,11 @@ class _Budget:
         self._reserved = most // (2 * len(self._keys)) if keys else 0
         self.used: Counter[str] = Counter()
 
-    def has_room(self, caller: str, amount: int) -> bool:
-        for_others = sum(max(0, self._reserved - self.used[key]) for key in self._keys if key != caller)
-        return self.used.total() + for_others + amount <= self._most
+    def room(self, caller: str, used: Counter[str] | None = None) -> int:
+        """How much more a caller may take: now, or if each had `used` so much."""
+        used = self.used if used is None else used
+        for_others = sum(max(0, self._reserved - used[key]) for key in self._keys if key != caller)
+        return self._most - used.total() - for_others
 
 
 class _Threads:
@@ -65,6 +68,7 @@ class Admission:
         self._uploads: OrderedDict[Ticket, tuple[float, asyncio.Timeout]] = OrderedDict()
         self._small = _Threads(min(32, cores() + 4), options.keys)
         self._large = _Threads(LARGE_THREADS, options.keys)
+        self._writing = _Threads(LARGE_THREADS, options.keys)
 
     @property
     def open_requests(self) -> int:
@@ -94,7 +98,7 @@ class Admission:
                 yield
 
     def close(self) -> None:
-        for threads in (self._small, self._large):
+        for threads in (self._small, self._large, self._writing):
             threads.pool.shutdown(wait=False, cancel_futures=True)
 
     def _refuse_if_closed(self) -> None:
@@ -102,18 +106,23 @@ class Admission:
             raise Unavailable(SHUTTING_DOWN if self.draining else LOADING)
 
     def _make_room(self, budget: _Budget, caller: str, amount: int, spared: "Ticket | None" = None) -> bool:
-        """End the oldest stalled uploads until there is room, and return whether there is."""
-        while not budget.has_room(caller, amount):
-            ticket = next(iter(self._uploads), None)
-            if ticket is None or ticket is spared:
-                return False
-            since, timeout = self._uploads[ticket]
-            if time.monotonic() - since < STALLED_SECONDS:
-                return False
+        """Whether there is room, if need be at the cost of the oldest stalled uploads whose end gives any."""
+        room, stalled = budget.room(caller), time.monotonic() - STALLED_SECONDS
+        used, chosen = budget.used.copy(), []
+        for ticket, (since, timeout) in self._uploads.items():
+            if room >= amount or since > stalled:
+                break
+            used[ticket.caller] -= (held := 1 if budget is self._places else ticket._charged)
+            if ticket is not spared and (more := budget.room(caller, used)) > room:
+                room = more
+                chosen.append((ticket, timeout))
+            else:
+                used[ticket.caller] += held
+        for ticket, timeout in chosen if room >= amount else ():
             ticket.release()
             if not timeout.expired():
                 timeout.reschedule(0)
-        return True
+        return room >= amount
 
     def _overloaded(self, what: str) -> Overloaded:
         self._on_refusal()
@@ -124,7 +133,7 @@ class Ticket:
     """One request's place and bytes, until its `with` block ends."""
 
     def __init__(self, admission: Admission, caller: str) -> None:
-        self.caller = caller
+        self.caller, self.idle_seconds = caller, admission._options.idle_seconds
         self.released = False  # safe to read from any thread
         self._admission = admission
         self._size = self._charged = 0
@@ -150,7 +159,7 @@ class Ticket:
         """Bound the wait for the request's bytes. Raises `TimedOut`."""
         uploads, began = self._admission._uploads, time.monotonic()
         try:
-            async with asyncio.timeout(self._admission._options.idle_seconds) as timeout:
+            async with asyncio.timeout(self.idle_seconds) as timeout:
                 uploads[self] = began, timeout
                 yield
             if not self.released:  # or it lost its place just as its last byte came
@@ -173,10 +182,14 @@ class Ticket:
             admission._bytes.used[self.caller] += more
             self._charged = self._size
 
-    async def run(self, work: Callable[[], _Value], large: bool = False) -> _Value:
-        """Do slow work on a thread. Work that has not begun is dropped if the caller leaves."""
-        threads = self._admission._large if large or self._size > SMALL_BYTES else self._admission._small
+    async def run(self, work: Callable[[], _Value]) -> _Value:
+        """Read the request on a thread. Work that has not begun is dropped if the caller leaves."""
+        threads = self._admission._large if self._size > SMALL_BYTES else self._admission._small
         return await threads.run(self.caller, work)
+
+    async def write(self, work: Callable[[], _Value], items: int) -> _Value:
+        """Write a reply with so many tokens and scores: on a thread, if it would hold up the event loop."""
+        return await self._admission._writing.run(self.caller, work) if items > QUICK_ITEMS else work()
 
     def prompts_at_once(self, n: int) -> int:
         """How many prompts of a list, with `n` samples each, may be in the engine now."""

@@ -29,7 +29,7 @@ class GrpcServer:
     def __init__(self, options: ServerOptions, is_worker: bool) -> None:
         idle_ms = math.ceil(1000 * options.idle_seconds)
         limits = (
-            ("grpc.max_allowed_incoming_connections", options.max_connections),
+            ("grpc.max_allowed_incoming_connections", options.most_connections),
             ("grpc.max_connection_idle_ms", idle_ms),
             ("grpc.server_handshake_timeout_ms", idle_ms),
             # Past these, gRPC ends a call that Python has not seen yet as CANCELLED, which nobody retries.

@@ -1,12 +1,10 @@
 """The RPCs of `infire.v1.Inference`: a thin layer over one `TextEngine`."""
 
-import asyncio
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import grpc
 
-from infire_jax.errors import Overloaded
 from infire_jax.frontend.text_engine import TextEngine
 from infire_jax.frontend.validator import Job
 from infire_jax.rpc import inference_pb2 as pb
@@ -14,8 +12,7 @@ from infire_jax.rpc import wire
 from infire_serve import reply_size
 from infire_serve.async_results import Results
 from infire_serve.operations.admission import Admission, Ticket
-from infire_serve.options import ServerOptions
-from infire_serve.rpc.admitting import admitted, header
+from infire_serve.rpc.admitting import admitted, header, send
 from infire_serve.rpc.statuses import Context, statuses
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Inference"].full_name
@@ -33,41 +30,38 @@ class InferenceService:
         ready: Gives the engine, or raises `Unavailable`.
     """
 
-    def __init__(self, ready: Callable[[], TextEngine], admission: Admission, options: ServerOptions) -> None:
-        self._ready, self._idle_seconds = ready, options.idle_seconds
-        admit = functools.partial(admitted, admission, options.keys)
+    def __init__(self, ready: Callable[[], TextEngine], admission: Admission, keys: Sequence[str]) -> None:
+        self._ready = ready
+        admit = functools.partial(admitted, admission, keys)
         methods = {
             "Generate": admit(self._generate, pb.GenerateRequest),
-            "Stream": admit(self._stream, pb.GenerateRequest, streams=True),
+            "Stream": admit(self._stream, pb.GenerateRequest),
             "Tokenize": admit(self._tokenize, pb.TokenizeRequest),
             "ModelInfo": grpc.unary_unary_rpc_method_handler(self._model_info),
         }
         self.handler = grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
 
-    async def _generate(self, request: pb.GenerateRequest, context: Context, ticket: Ticket) -> object:
+    async def _generate(self, request: pb.GenerateRequest, context: Context, ticket: Ticket) -> None:
         job = await self._job(request, context, ticket, stream=False)
         with Results(ticket, self._ready(), [job], stream=False) as results:
             ((_, result),) = await anext(results)
         pack = functools.partial(wire.pack_result, result, job.request.request_id)
-        return await ticket.run(pack, large=True) if reply_size.is_large([result]) else pack()
+        await send(context, ticket, await ticket.write(pack, reply_size.items_in([result])))
 
     async def _stream(self, request: pb.GenerateRequest, context: Context, ticket: Ticket) -> None:
         job = await self._job(request, context, ticket, stream=True)
         with Results(ticket, self._ready(), [job], stream=True) as results:
             async for deltas in results:
-                try:
-                    async with asyncio.timeout(self._idle_seconds):
-                        for _, delta in deltas:
-                            await context.write(wire.pack_result(delta, job.request.request_id))
-                except TimeoutError:
-                    raise Overloaded(f"the stream's reader fell {self._idle_seconds:g} s behind") from None
+                packed = (wire.pack_result(delta, job.request.request_id) for _, delta in deltas)
+                await send(context, ticket, *packed)
 
-    async def _tokenize(self, request: pb.TokenizeRequest, context: Context, ticket: Ticket) -> object:
+    async def _tokenize(self, request: pb.TokenizeRequest, context: Context, ticket: Ticket) -> None:
         validator = self._ready().validator
         special = request.add_special_tokens if request.HasField("add_special_tokens") else None
-        return await ticket.run(
+        reply = await ticket.run(
             lambda: pb.TokenizeResponse(token_ids=validator.tokenize(wire.unpack_prompt(request), special))
         )
+        await send(context, ticket, reply)
 
     async def _model_info(self, request: bytes, context: Context) -> bytes:
         async with statuses(context):

@@ -139,7 +139,7 @@ def test_small_requests_do_not_wait_for_large_ones_to_be_tokenized(serving, monk
     waiting = []
 
     def slowly(tokenizer, prompt, *others):
-        if len(prompt) > 1:
+        if len(prompt) > 1000:
             waiting.append(prompt)
             released.wait()
         return real(tokenizer, prompt, *others)
@@ -150,7 +150,9 @@ def test_small_requests_do_not_wait_for_large_ones_to_be_tokenized(serving, monk
         for _ in range(40):
             stack.enter_context(sent(server, prompt="x" * 100_000))
         eventually(lambda: server.admission.open_requests == 40 and len(waiting) == 2)
-        assert complete(server)[0] == 200 and len(waiting) == 2
+        assert complete(server)[0] == 200
+        assert complete(server, prompt=[7] * 500, echo=True, logprobs=20)[0] == 200  # written on a thread
+        assert len(waiting) == 2
 
 
 def tokens_before_the_last(server, served_llm, first, last):
@@ -224,6 +226,7 @@ def test_large_requests_share_a_budget_of_bytes_that_small_ones_do_not_need(serv
             assert status == 429 and "--max-open-mib" in refusal["error"]["message"]
             with pytest.raises(Overloaded, match="--max-open-mib"):
                 client.generate("x" * 100_000)
+            assert complete(server, prompt=["x"] * 500)[0] == 429
             stack.enter_context(sent(server))
             submitted(server, 5)
         eventually(lambda: server.admission.open_requests == 0)
