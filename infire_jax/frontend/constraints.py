@@ -46,6 +46,11 @@ class Calling:
     @classmethod
     def of(cls, tools: Tools, tokenizer: Tokenizer) -> "Calling":
         call_format = dialect_of(tokenizer.tool_template).format
+        if call_format.channels and not tokenizer.replies_in_channels:
+            raise InvalidRequest(
+                "tools are not supported for this model: its chat template is in the harmony format, but its "
+                "tokenizer lacks that format's special tokens"
+            )
         ids = {marker: tokenizer.added_ids.get(marker) for marker in sorted(call_format.markers)}
         special = {
             marker: token

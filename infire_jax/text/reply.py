@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from infire_jax.text.calls.parser import Call, CallParser
+from infire_jax.text.channels import ChannelSplitter
 from infire_jax.text.detokenizer import Detokenizer
 from infire_jax.text.thinking import FIRST_SIGN, Splitter, Thinking, symbols_of
 from infire_jax.text.tokenizer import Tokenizer
@@ -31,7 +32,8 @@ class ReplyReader:
     ) -> None:
         self._tokenizer, self._parser, self._skip_special = tokenizer, parser, skip_special_tokens
         self._answer, self._thought = answer, Detokenizer(tokenizer, verbatim=True)
-        self._splitter = Splitter.of(thinking) if thinking else None
+        self._splitter = Splitter.of(thinking) if thinking and not thinking.channels else None
+        self._channels = ChannelSplitter(tokenizer) if thinking and thinking.channels else None
         self._plain_answer = skip_special_tokens and parser is None
         self._plain = self._plain_answer and thinking is None  # all further tokens are simply text
         self._tokens = 0
@@ -42,7 +44,10 @@ class ReplyReader:
             return Piece("", self._answer.push(token))
         thought, answer = "", symbols_of(self._tokenizer, token)
         self._tokens += 1
-        if self._splitter:
+        if self._channels:
+            thought, answer = self._channels.push(answer)
+            self.reasoning_tokens = self._channels.thinking_tokens
+        elif self._splitter:
             before = self._splitter.phase
             thought, answer = self._splitter.push(answer)
             if before not in ("gap", "answer") and (
@@ -54,7 +59,8 @@ class ReplyReader:
         return Piece(self._decode(thought, self._thought), self._parser.push(text) if self._parser else text)
 
     def finish(self) -> Piece:
-        thought, answer = self._splitter.finish() if self._splitter else ("", "")
+        splitter = self._splitter or self._channels
+        thought, answer = splitter.finish() if splitter else ("", "")
         reasoning = self._decode(thought, self._thought) + self._thought.flush()
         text = self._decode(answer, self._answer, self._parser) + self._answer.flush()
         if self._parser is None:

@@ -33,10 +33,13 @@ class Thinking:
     lead: str  # whitespace that the model usually writes before the opening
     phase: Phase  # in which the prompt leaves the model
     gap: bool = True  # whitespace after the closing is not part of the answer
+    channels: bool = False  # the reply is in the harmony format, whose headers take the place of the marks
 
 
 def thinking_after(tokenizer: Tokenizer, chat: Conversation, prompt: str) -> Thinking | None:
     """The form of the thinking in the reply to a rendered chat, or None if all of that reply is answer."""
+    if tokenizer.replies_in_channels and not chat.continue_final_message:
+        return Thinking("", "", "", "start", channels=True)
     if (marks := tokenizer.thinking_marks) is None:
         return None
     begun = text_of(chat.messages[-1]).strip() if chat.continue_final_message else ""
@@ -47,11 +50,12 @@ def thinking_after(tokenizer: Tokenizer, chat: Conversation, prompt: str) -> Thi
         phase = "thinking"
     elif begun or end.endswith(marks.closing):
         return None
-    opening, closing = (_spell(tokenizer, mark) for mark in (marks.opening, marks.closing))
+    opening, closing = (spell(tokenizer, mark) for mark in (marks.opening, marks.closing))
     return Thinking(opening, closing, marks.lead, phase)  # type: ignore[arg-type]
 
 
-def _spell(tokenizer: Tokenizer, mark: str) -> str:
+def spell(tokenizer: Tokenizer, mark: str) -> str:
+    """A mark's symbols."""
     pieces = [mark] if mark in tokenizer.added_ids else re.split(f"({MARKER.pattern})", mark)
     return "".join(
         symbols_of(tokenizer, tokenizer.added_ids[piece])

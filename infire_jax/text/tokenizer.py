@@ -14,7 +14,7 @@ from infire_jax.errors import CheckpointError
 from infire_jax.text import tiktoken
 from infire_jax.text.blocks import encode_ids
 from infire_jax.text.calls.dialect import detect
-from infire_jax.text.calls.formats import MARKER
+from infire_jax.text.calls.formats import CHANNEL_TOKENS, MARKER
 from infire_jax.text.chat.escaping import ControlTokens, StandIns
 from infire_jax.text.chat.shape import said, shape_of
 from infire_jax.text.chat.writer import Conversation, Writer
@@ -50,8 +50,10 @@ class Tokenizer:
         added = self._inner.get_added_tokens_decoder()
         self.added_ids = {token.content: token_id for token_id, token in added.items()}  # special or not
         turn = self.added_ids.get(tiktoken.END_OF_TURN) if settings.code == tiktoken.KIMI else None
-        self.stop_ids = frozenset(token_id for token_id in (self.eos_id, turn) if token_id is not None)
         self._special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self._has_channels = all(self.added_ids.get(name) in self._special_ids for name in CHANNEL_TOKENS)
+        call = self.added_ids["<|call|>"] if self._has_channels else None  # it ends a reply that calls
+        self.stop_ids = frozenset(token_id for token_id in (self.eos_id, turn, call) if token_id is not None)
         self._bytes: dict[int, bytes] = {}
         self.whole_texts: dict[int, str] = {}  # of the tokens met so far that are whole characters
 
@@ -83,8 +85,16 @@ class Tokenizer:
         return self._control.encode(*rendered)
 
     @functools.cached_property
+    def replies_in_channels(self) -> bool:
+        """Whether a chat's reply is in the harmony format."""
+        dialect = detect(self.tool_template) if self._has_channels else None
+        return dialect is not None and dialect.format.channels
+
+    @functools.cached_property
     def thinking_marks(self) -> Marks | None:
-        """The marks around the model's thinking, or None if it does not think."""
+        """The marks around the model's thinking, or None if it does not think or has a channel for it."""
+        if self.replies_in_channels:
+            return None
         declared = self._settings.config.get("response_template")
         return find_marks(shape_of(self.chat_template), self.added_ids, declared)
 

@@ -32,6 +32,10 @@ class Dialect:
                     message["tool_calls"] = calls
                 else:
                     message["content"] = text_of(message) + self.format.write(calls, count)
+                if self.format.channels and (text := text_of(message)):
+                    # The template shows this text as thinking, and refuses a turn that has both.
+                    thoughts = filter(None, [message.get("reasoning_content"), text])
+                    message |= {"content": None, "reasoning_content": "\n\n".join(thoughts)}
                 count += len(calls)
             if message.get("tool_call_id") in ids:
                 message["tool_call_id"] = ids[message["tool_call_id"]]
@@ -40,6 +44,18 @@ class Dialect:
             system = [text_of(adapted.pop(0))] if adapted[0]["role"] in ("system", "developer") else []
             adapted.insert(0, said("system", "\n\n".join([*system, self._listing(tools)])))
         return adapted
+
+    def adapt_tools(self, tools: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
+        if not self.format.channels:
+            return tools
+        # gpt-oss's template fails on a function that has no description.
+        return [
+            {
+                **tool,
+                "function": tool["function"] | {"description": tool["function"].get("description") or ""},
+            }
+            for tool in tools
+        ]
 
     def _listing(self, tools: Sequence[Mapping[str, Any]]) -> str:
         functions = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
@@ -92,6 +108,8 @@ def _exchange(call_format: CallFormat) -> list[Message]:
 
 
 def _start_of_a_call(call_format: CallFormat) -> str:
+    if call_format.channels:  # templates order the header otherwise than the model does
+        return "to=functions.probe"
     return call_format.write(_exchange(call_format)[1]["tool_calls"]).partition("probed_value")[0]
 
 

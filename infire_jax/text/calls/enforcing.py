@@ -58,6 +58,8 @@ def calls_grammar(
         lines.append(f"start: {calls()}")
     elif constraint:
         lines += [f"start: structure | {calls()}", f"structure: {constraint}"]
+    elif call_format.channels:
+        lines += [f"start: TEXT | {calls()}", f"TEXT: {_TEXT}"]
     elif trigger is None:
         options = ["TEXT", calls()]
         if call_format.wrapper:

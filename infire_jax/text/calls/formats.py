@@ -37,6 +37,7 @@ class CallFormat:
     alias: str | None = None  # plain text that some models write in place of the trigger
     wrapper: tuple[str, str] | tuple[()] = ()  # markers that a model may put around calls with no trigger
     pythonic: bool = False  # the model may also write `[name(key=value), ...]`
+    channels: bool = False  # harmony: a call is a message of its own, so no text comes before it
     ids: str = "{given}"  # as the template wants a call's id; `{digest}` is nine letters and digits
 
     @property
@@ -83,6 +84,9 @@ def _json_list(name: str, sign: str, opening: str, **more: Any) -> CallFormat:
         name=name, signs=(sign,), opening=opening, call="{object}", separator=", ", closing="]", **more
     )
 
+
+CALL_HEADER = "<|channel|>commentary to={recipient} <|constrain|>json<|message|>"
+CHANNEL_TOKENS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>")
 
 _OPENING, _CLOSING = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"  # noqa: RUF001
 _BEGIN, _BETWEEN, _END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"  # noqa: RUF001
@@ -173,5 +177,12 @@ FORMATS = (
         "<|tool_call_argument_begin|>{arguments}<|tool_call_end|>",
         closing="<|tool_calls_section_end|>",
         ids="functions.{name}:{number}",
+    ),
+    CallFormat(
+        name="harmony",
+        signs=("<|channel|>", "<|call|>", "commentary"),
+        call=CALL_HEADER.format(recipient="functions.{name}") + "{arguments}",
+        parallel=False,
+        channels=True,
     ),
 )

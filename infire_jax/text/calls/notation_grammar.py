@@ -67,11 +67,15 @@ class _Grammar:
         self._marker = re.compile(f"({'|'.join(map(re.escape, special)) or '(?!)'})")
         self.brancher = Brancher(self.root)
         self.rules: dict[str, str] = {}  # the names, by their bodies
+        self._room = 2**17 + 128 * len(json.dumps(self.root))  # many arguments may refer to one large schema
         for part in objects_in(self.root):
             if isinstance(part.get("$ref"), str) and self.brancher.resolve(part["$ref"]) is None:
                 raise _refusal(f"the $ref {part['$ref'][:80]} is not found")
 
     def rule(self, body: str, terminal: bool = False) -> str:
+        self._room -= len(body)
+        if self._room < 0:
+            raise _refusal("it is too large; use fewer references to large schemas")
         name = f"{self.name}_{len(self.rules)}"
         return self.rules.setdefault(body, name.upper() if terminal else name)
 

@@ -57,6 +57,7 @@ class Writer:
     def _write(self, chat: Conversation, stand_ins: StandIns) -> str:
         messages: list[Message] = [message | {"index": index} for index, message in enumerate(chat.messages)]
         if self.dialect:
+            chat = dataclasses.replace(chat, tools=self.dialect.adapt_tools(chat.tools))
             messages = self.dialect.adapt(messages, chat.tools, self.shape)
         if lost := self._lost(messages, chat):
             messages = self._with_system_in_a_turn(messages, lost)

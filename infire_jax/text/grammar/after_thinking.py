@@ -1,5 +1,6 @@
 """A grammar that holds only for the answer, and leaves the model free while it thinks."""
 
+import collections
 import dataclasses
 import functools
 import json
@@ -8,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from infire_jax.text.grammar.in_channels import ChannelGrammar, ChannelMatcher
 from infire_jax.text.grammar.matcher import CompiledGrammar, GrammarMatcher
 from infire_jax.text.thinking import BLANK, Splitter, Thinking, symbols_of
 from infire_jax.text.tokenizer import Tokenizer
@@ -23,11 +25,26 @@ class _Tokens:
         self._known = set(self.symbols)
         self.blank = self._where(lambda token: len(token) <= _LONGEST_BLANK and not token.strip(BLANK))
         self.blank_first = self._where(lambda token: token[0] in BLANK)
-        self.spelling = functools.cache(self._spelling)
+        self.spelling, self.prefixes = functools.cache(self._spelling), functools.cache(self._prefixes)
         self.within_thinking = functools.cache(self._within_thinking)
 
     def _where(self, holds: Callable[[str], bool]) -> np.ndarray:
         return np.packbits(list(map(holds, self.symbols)), bitorder="little")
+
+    def _prefixes(self, text: str) -> np.ndarray:
+        """The tokens with which a text begins."""
+        mask = np.zeros(len(self.symbols), bool)
+        mask[[token for end in range(len(text)) for token in self._by_symbols.get(text[: end + 1], ())]] = (
+            True
+        )
+        return np.packbits(mask, bitorder="little")
+
+    @functools.cached_property
+    def _by_symbols(self) -> dict[str, list[int]]:
+        found = collections.defaultdict[str, list[int]](list)
+        for token, symbols in enumerate(self.symbols):
+            found[symbols].append(token)
+        return found
 
     def _spelling(self, rest: str) -> np.ndarray:
         """The tokens that go on with a mark. One that a single token spells is not taken apart."""
@@ -60,9 +77,14 @@ class AfterThinking:
         self.thinking, self.first = thinking, _bits(answer.first_mask)
         self.free = answer.others | self.first & answer.stops
         self.source = json.dumps({"answer": answer.source, "thinking": dataclasses.asdict(self.thinking)})
+        self._channels = None
+        if thinking.channels:
+            self._channels = ChannelGrammar(answer, tokenizer, self.tokens.symbols, self.tokens.prefixes)
         self.start()  # works out the first mask here, and not on the engine's thread
 
-    def start(self) -> "_Matcher":
+    def start(self) -> "_Matcher | ChannelMatcher":
+        if self._channels:
+            return ChannelMatcher(self._channels)
         return _Matcher(self, Splitter.of(self.thinking), self.answer.start(), 0)
 
 

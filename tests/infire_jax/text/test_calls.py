@@ -57,7 +57,8 @@ def model_of(tmp_path_factory, family):
     return Model(with_tools(folder, family), family)
 
 
-@pytest.fixture(scope="module", params=[each.name for each in FORMATS])
+# Harmony's calls are messages of their own, and test_channels.py has them.
+@pytest.fixture(scope="module", params=[each.name for each in FORMATS if not each.channels])
 def model(request, tmp_path_factory):
     return model_of(tmp_path_factory, request.param)
 

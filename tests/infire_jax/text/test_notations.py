@@ -9,6 +9,7 @@ import pytest
 
 from infire_jax import InvalidRequest
 from infire_jax.text.calls.formats import FORMATS
+from infire_jax.text.calls.notation_grammar import arguments_rules
 from infire_jax.text.calls.parser import CallParser
 from infire_jax.text.detokenizer import Detokenizer
 from tests.checkpoints import EOS_ID
@@ -194,6 +195,13 @@ def test_a_schema_whose_branches_multiply_is_refused(model):
     either = [{"anyOf": [{"minLength": n}, {"maxLength": n}]} for n in range(30)]
     with pytest.raises(InvalidRequest, match="too many ways"):
         model.job(tools=function(parameters=taking({"allOf": either})))
+
+
+def test_many_references_to_a_large_schema_do_not_make_a_huge_grammar():
+    properties = {f"a{n}": {"$ref": "#/$defs/big", "minimum": n} for n in range(500)}
+    schema = {"properties": properties, "$defs": {"big": INTEGER | {"description": "x" * 50_000}}}
+    with pytest.raises(InvalidRequest, match="too large"):
+        arguments_rules("start", NOTATIONS[0].notation, {}, schema)
 
 
 @pytest.mark.parametrize("call_format", NOTATIONS, ids=lambda each: each.name)
