@@ -13,6 +13,7 @@ from infire_jax.checkpoint.bundle import thread_count
 from infire_jax.engine.startup.devices import free_memory
 from infire_jax.threads import LIBRARY_SETTINGS, follow_quota
 from tests.cgroups import GIB, fake_cgroups
+from tests.checkpoints import write_checkpoint
 from unweight import cgroups
 
 # The quota is one core. The process may see no more than that, so it is told of 64.
@@ -41,6 +42,20 @@ with LLM(sys.argv[2], max_num_seqs=1, max_num_batched_tokens=16) as llm:
 print(json.dumps([pools, sum("XLAEigen" in name for name in names)]))
 """
 
+SHARDED = """
+import sys
+from infire_jax import LLM, SamplingParams
+
+scored = SamplingParams(max_tokens=96, temperature=1, seed=0, ignore_eos=True, logprobs=0, prompt_logprobs=0)
+sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 128}
+with LLM(sys.argv[1], tensor_parallel_size=2, cpu_devices=2, **sizes) as llm:
+    print([len(llm.generate(list(range(start, 200)), scored).token_ids) for start in range(3)])
+"""
+
+
+def without_settings():
+    return {name: value for name, value in os.environ.items() if name not in LIBRARY_SETTINGS}
+
 
 @pytest.fixture
 def container(tmp_path, monkeypatch):
@@ -48,7 +63,7 @@ def container(tmp_path, monkeypatch):
         monkeypatch.setattr(cgroups, "PROC", fake_cgroups(tmp_path, "/pod/app", files))
 
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
-    monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if k not in LIBRARY_SETTINGS})
+    monkeypatch.setattr(os, "environ", without_settings())
     return enter
 
 
@@ -76,8 +91,19 @@ def test_without_a_quota_the_libraries_are_left_alone(container):
 def test_a_servers_pools_and_xlas_follow_the_quota(tiny_model, tmp_path):
     proc = fake_cgroups(tmp_path, "/pod/app", {"pod/cpu.max": "100000 100000"})
     command, one_device = [sys.executable, "-c", SERVER, proc, tiny_model], {"JAX_NUM_CPU_DEVICES": "1"}
-    done = subprocess.run(command, env=os.environ | one_device, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(
+        command, env=without_settings() | one_device, capture_output=True, text=True, timeout=300
+    )
     assert done.returncode == 0, done.stderr
     pools, xla_threads = json.loads(done.stdout)
-    assert (pools.pop("asyncio"), pools["infire-compile"], set(pools.values())) == (5, 1, {1})
+    assert (pools.pop("asyncio"), pools.pop("request")) == (5, 5)  # these mostly wait
+    assert (pools["infire-compile"], set(pools.values())) == (1, {1})
     assert xla_threads == 1
+
+
+@pytest.mark.slow
+def test_as_many_devices_as_cores_do_not_deadlock_in_their_collectives(tmp_path):
+    command = [sys.executable, "-c", SHARDED, write_checkpoint(tmp_path, vocab_size=49152)]
+    two_cores = os.environ | {"PJRT_NPROC": "2", "JAX_NUM_CPU_DEVICES": "2"}
+    done = subprocess.run(command, env=two_cores, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stdout) == (0, "[96, 96, 96]\n"), done.stderr

@@ -17,7 +17,7 @@ from infire_jax.engine.startup import budget, cards
 from infire_jax.engine.startup.budget import GIB
 from infire_jax.engine.startup.cards import SHARE_SETTINGS, Card
 from infire_jax.errors import ConfigError
-from infire_jax.threads import follow_quota
+from infire_jax.threads import follow_quota, make_room_for_collectives
 from infire_sharding import MeshSpec, stage_meshes
 from unweight.cgroups import memory_left
 
@@ -35,6 +35,8 @@ def find_devices(
     With `keep_others` it opens the other free cards too, for whatever else a user's program does with JAX.
     """
     follow_quota()
+    if not xla_bridge.backends_are_initialized() and (config.cpu_devices or not will_open_cards()):
+        make_room_for_collectives(sum(spec.size for spec in specs if spec.stage_size > 1) // hosts)
     if (count := config.cpu_devices) is None:
         if will_open_cards():
             choose_cards(config, specs, hosts, keep_others)
