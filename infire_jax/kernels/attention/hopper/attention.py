@@ -63,7 +63,7 @@ class HopperAttention(PagedAttention):
     ) -> Array:
         if reason := self.unsupported(q.shape[2], q.shape[1] // pool.shape[1], dtype, self.rank):
             raise ValueError(reason)
-        return _attend(self, q, pool, batch, firsts, _positive(scale))
+        return _attend(self, q, pool, _unsliced(batch), firsts, _positive(scale))
 
     def fuses(self, shape: KVShape) -> bool:
         return self.fused and rope.supports(shape)
@@ -78,9 +78,15 @@ class HopperAttention(PagedAttention):
         scale: float,
         dtype: np.dtype,
     ) -> tuple[Array, Array]:
+        batch = _unsliced(batch)
         queries, pool = rope.rotate_and_store(terms, transform, pool, batch, self.interpret)
         options = _positive(scale), self.multiprocessors, self.interpret
         return decode.attend_rows(queries, pool, batch, firsts, *options, dtype), pool
+
+
+def _unsliced(batch: Batch) -> Batch:
+    """Hide that its arrays may be slices. XLA runs a kernel that reads a slice outside the CUDA graph."""
+    return jax.lax.optimization_barrier(batch)
 
 
 def _positive(scale: float) -> float:
