@@ -5,7 +5,6 @@ import contextlib
 import json
 import os
 import re
-import shutil
 
 import numpy as np
 import pytest
@@ -32,16 +31,6 @@ def model(tmp_path_factory):
     folder = write_safetensors(tmp_path_factory.mktemp("model") / "model.safetensors", every_dtype())
     (folder / "config.json").write_text('{"rope_theta": 10000.0}')
     return folder
-
-
-@pytest.fixture(scope="module")
-def pristine(model, tmp_path_factory):
-    return compress(model, tmp_path_factory.mktemp("pristine"), block_bytes=2048).folder
-
-
-@pytest.fixture
-def bundle(pristine, tmp_path):
-    return shutil.copytree(pristine, tmp_path / "bundle")
 
 
 def load(folder):

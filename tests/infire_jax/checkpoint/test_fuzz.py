@@ -14,7 +14,7 @@ import safetensors
 import xxhash
 import zstandard
 
-from infire_jax import CheckpointError, compress, export, verify
+from infire_jax import CheckpointError, export, verify
 from infire_jax.checkpoint import locate, open_tensors
 from tests.bundles import FP4, MANIFEST, contents, every_dtype, sealed, stored_bytes, write_safetensors
 from tests.mutations import NUMBERS, damaged, damaged_json, dumps, fuzz
@@ -41,16 +41,6 @@ def model(tmp_path_factory):
     folder = write_safetensors(tmp_path_factory.mktemp("model") / "model.safetensors", tensors)
     (folder / "config.json").write_text("{}")
     return folder
-
-
-@pytest.fixture(scope="module")
-def pristine(model, tmp_path_factory):
-    return compress(model, tmp_path_factory.mktemp("pristine"), block_bytes=2048).folder
-
-
-@pytest.fixture
-def bundle(pristine, tmp_path):
-    return shutil.copytree(pristine, tmp_path / "bundle")
 
 
 def load(folder):
