@@ -3,6 +3,13 @@
 import dataclasses
 from collections.abc import Sequence
 
+ROW_BYTES = 512  # each head of a recurrent state takes whole rows of this size
+
+
+def rows_of(size: int) -> int:
+    """The rows of a head with so many float32 numbers."""
+    return -(-4 * size // ROW_BYTES)
+
 
 @dataclasses.dataclass(frozen=True)
 class CacheSpec:
