@@ -6,7 +6,8 @@ import re
 from infire_jax.errors import ConfigError
 
 MIB = 2**20
-CARDS = {"H100": 81_559 * MIB, "H200": 143_771 * MIB}  # as nvidia-smi reports them
+CARDS = {"H100": 81_559 * MIB, "H200": 143_771 * MIB, "L40S": 46_068 * MIB}  # as nvidia-smi reports them
+BEFORE_HOPPER = ("L40S",)  # these have no kernels
 CARDS_A_HOST = 8  # a stage stays within them, since its devices talk twice in every layer
 MOST_CARDS = 512
 
@@ -19,6 +20,16 @@ class Hardware:
 
     def __str__(self) -> str:
         return f"{self.count}x{self.card}"
+
+    @property
+    def hopper(self) -> bool:
+        """Whether the cards run the Hopper kernels. One that is given by its size is taken to."""
+        return self.card not in BEFORE_HOPPER
+
+    @property
+    def compiled_as(self) -> str:
+        """The card that `--compile` compiles for, with this one's memory."""
+        return self.card if self.hopper else "H100"
 
     @classmethod
     def parse(cls, text: str) -> "Hardware":
