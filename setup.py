@@ -41,7 +41,7 @@ class Kernels(Extension):
         self.loops = [f"{folder}/{name}" for name in loops]
         sources = [f"{folder}/{name}" for name in entries] + self.loops
         headers = sorted(
-            {str(header) for place in (folder, "unweight/cpu") for header in Path(place).glob("*.h")}
+            str(header) for place in ("infire_jax", "unweight") for header in Path(place).rglob("*.h")
         )
         name = f"{folder.replace('/', '.')}._kernels"
         super().__init__(name, sources, depends=headers, optional=not SANITIZE)
@@ -71,9 +71,15 @@ class BuildKernels(build_ext):
         )
 
 
+def op_kernels(folder: Path) -> Kernels:
+    """An op's cpu/ folder: its entry points are in handler.cc, and every other source holds loops."""
+    loops = sorted(source.name for source in folder.glob("*.cc") if source.name != "handler.cc")
+    return Kernels(folder.as_posix(), ["handler.cc"], loops)
+
+
 KERNELS = [
     Kernels("unweight/cpu", ["handlers.cc", "threads.cc"], ["matmul.cc", "codec.cc"]),
-    Kernels("infire_jax/kernels/attention/cpu", ["handler.cc"], ["attention.cc"]),
+    *(op_kernels(handler.parent) for handler in sorted(Path("infire_jax/kernels").glob("*/cpu/handler.cc"))),
     Kernels("infire_jax/kernels", ["repeatable.cc"], []),
 ]
 

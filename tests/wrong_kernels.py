@@ -93,7 +93,7 @@ class FusedInXla(CpuAttention):
     def fuses(self, shape):
         return self.fused
 
-    def decode_fused(self, terms, transform, pool, batch, firsts, scale, dtype):
+    def decode_fused(self, terms, transform, pool, batch, firsts, scale, dtype, sinks):
         tokens, kv_heads, dim = len(firsts), pool.shape[1], 2 * transform.cos.shape[-1]
         sums = (
             (terms[:-1] if self.fault == "drops a term" else terms).sum(0)[:tokens].reshape(tokens, -1, dim)
@@ -105,5 +105,5 @@ class FusedInXla(CpuAttention):
         rotate = Rotation(batch.positions, transform.cos, sin, interleaved=False)
         k = k if self.fault == "leaves the keys" else rotate(k)
         q, k, v = (x.astype(jnp.bfloat16) for x in (rotate(q), k, v))
-        out, pool = self(q.astype(jnp.float32), k, v, pool, batch, firsts, scale)
+        out, pool = self(q.astype(jnp.float32), k, v, pool, batch, firsts, scale, sinks)
         return out.astype(dtype), pool

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from infire_jax.contracts.options import KernelOptions
 from infire_jax.errors import ConfigError
 from infire_jax.kernels.attention import cpu
 from infire_jax.kernels.attention.paged import KVShape, PagedAttention
+from infire_jax.kernels.cache_op import CacheOp
 from infire_jax.kernels.checks import (
     check_add_norm,
     check_grouped_matmul,
@@ -96,20 +97,47 @@ def _cpu_attention(matmul: Any, shapes: Collection[KVShape], rank: int | None) -
 def _hopper_attention(matmul: Any, shapes: Collection[KVShape], rank: int | None) -> PagedAttention | str:
     from infire_jax.kernels.attention.hopper import HopperAttention  # Pallas takes a while to import
 
-    obstacles = (HopperAttention.unsupported(kv.head_dim, kv.group, kv.dtype, rank) for kv in shapes)
+    obstacles = (
+        HopperAttention.unsupported(kv.head_dim, kv.group, kv.dtype, rank, kv.sinks) for kv in shapes
+    )
     return next(filter(None, obstacles), None) or HopperAttention(interpret=matmul.interpret, rank=rank)
 
 
-# By the first word of a back end's name. Each returns its kernel, or the reason why that cannot run.
-ATTENTION = {"cpu": _cpu_attention, "hopper": _hopper_attention}
+def _choose(name: str, matmul: Backend, choices: Mapping[str, Callable[..., Any]], *arguments: Any) -> Any:
+    """The kernel that goes with a back end, or else None, with a warning unless that is the reference.
 
-
-def choose_attention(matmul: Backend, shapes: Collection[KVShape]) -> PagedAttention:
-    """The attention kernel that goes with a back end. All layers are latent, with one rank, or none is."""
-    rank, choose = next((kv.rank for kv in shapes), None), ATTENTION.get(matmul.name.partition("-")[0])
-    chosen = choose(matmul, shapes, rank) if choose else f"the {matmul.name} back end has no kernel for it"
-    if isinstance(chosen, PagedAttention):
+    `choices` are by the first word of a back end's name. Each returns its kernel, or why that cannot run.
+    """
+    choose = choices.get(matmul.name.partition("-")[0])
+    chosen = choose(matmul, *arguments) if choose else f"the {matmul.name} back end has no kernel for it"
+    if not isinstance(chosen, str):
         return chosen
     if type(matmul) is not Backend:
-        logger.warning("attention is on the slow path, in plain XLA: %s", chosen)
-    return PagedAttention(rank=rank)
+        logger.warning("%s is on the slow path, in plain XLA: %s", name, chosen)
+    return None
+
+
+def choose_attention(
+    matmul: Backend, shapes: Collection[KVShape], ops: Iterable[CacheOp[Any]] = ()
+) -> PagedAttention:
+    """The attention kernel that goes with a back end, with those of the other `ops` on its pool.
+
+    All layers are latent, with one rank, or none is.
+    """
+    rank, choices = (
+        next((kv.rank for kv in shapes), None),
+        {"cpu": _cpu_attention, "hopper": _hopper_attention},
+    )
+    attention = _choose("attention", matmul, choices, shapes, rank) or PagedAttention(rank=rank)
+    return dataclasses.replace(attention, op_kernels=tuple(choose_ops(matmul, attention, ops).items()))
+
+
+def choose_ops(
+    matmul: Backend, attention: PagedAttention, ops: Iterable[CacheOp[Any]]
+) -> dict[CacheOp[Any], Any]:
+    """The kernel of each op that goes with a back end, on the pool that `attention` lays out."""
+    return {
+        op: _choose(op.name, matmul, {"cpu": op.on_cpu, "hopper": op.on_hopper}, attention)
+        or op.reference(attention)
+        for op in dict.fromkeys(ops)
+    }

@@ -13,9 +13,10 @@ from infire_jax.contracts.options import KernelOptions
 from infire_jax.errors import ConfigError
 from infire_jax.kernels import tuning_file
 from infire_jax.kernels.attention.paged import KVShape, PagedAttention
+from infire_jax.kernels.cache_op import CacheOp
 from infire_jax.kernels.checks import KernelFault, abridge, check_attention, check_fused_decode
 from infire_jax.kernels.checks.launch import workers_for
-from infire_jax.kernels.registry import OPS, choose_attention, on_kernels
+from infire_jax.kernels.registry import OPS, choose_attention, choose_ops, on_kernels
 from infire_jax.kernels.workload import KernelWorkload, MatmulShape, record
 from infire_jax.progress import progress
 from unweight.backend import Backend
@@ -32,10 +33,32 @@ def devices_to_check(devices: Collection[jax.Device]) -> Devices:
 
 
 def settle_attention(
-    config: KernelOptions, matmul: Backend, devices: Collection[jax.Device], shapes: Collection[KVShape]
+    config: KernelOptions,
+    matmul: Backend,
+    devices: Collection[jax.Device],
+    shapes: Collection[KVShape],
+    ops: Iterable[CacheOp[Any]] = (),
 ) -> PagedAttention:
-    """The attention kernel that goes with the back end if it passes on `devices`, and else plain XLA."""
-    attention, local = choose_attention(matmul, shapes), devices_to_check(devices)
+    """The kernels of attention and of the other `ops` on its pool. One that fails gives way to plain XLA."""
+    local = devices_to_check(devices)
+    attention = _settle_attention_alone(config, matmul, local, shapes)
+    kernels = choose_ops(matmul, attention, ops)
+    for op, kernel in kernels.items():
+        reference = op.reference(attention)
+        if (
+            local
+            and kernel != reference
+            and (fault := first_fault([(type(op).check, op, kernel, attention)], matmul, local))
+        ):
+            give_up(config, fault, f"{op.name} is on the slow path, in plain XLA")
+            kernels[op] = reference
+    return dataclasses.replace(attention, op_kernels=tuple(kernels.items()))
+
+
+def _settle_attention_alone(
+    config: KernelOptions, matmul: Backend, local: Devices, shapes: Collection[KVShape]
+) -> PagedAttention:
+    attention = choose_attention(matmul, shapes)
     if not local or type(attention) is PagedAttention:
         return attention
     if fault := first_fault([(check_attention, attention, shape) for shape in shapes], matmul, local):

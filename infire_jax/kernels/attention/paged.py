@@ -1,12 +1,15 @@
 """Paged attention in plain JAX. It is the reference, and each kernel overrides what it speeds up."""
 
 import dataclasses
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from einops import rearrange
 from jaxtyping import Array, Float, Int, Shaped
+
+from infire_jax.kernels.cache_op import CacheOp, Kernel
 
 NULL_PAGE = 0  # never given to a sequence: padding writes here, and unused table entries point here
 
@@ -26,6 +29,7 @@ class KVShape:
     dtype: np.dtype
     rank: int | None = None  # in a latent cache, the leading part of a key that is also the value
     normalised: bool = False  # whether each head of queries and keys has a learned norm
+    sinks: bool = False  # whether each query head has a learned sink
 
 
 @jax.tree_util.register_dataclass
@@ -68,6 +72,8 @@ class PagedAttention:
     page_size: int = 16
     rank: int | None = dataclasses.field(default=None, kw_only=True)
     fused: bool = dataclasses.field(default=False, kw_only=True)  # whether to use `decode_fused` where it can
+    # The kernels that the registry chose for the model's other ops on this pool.
+    op_kernels: tuple[tuple[CacheOp[Any], Any], ...] = dataclasses.field(default=(), kw_only=True)
 
     @property
     def name(self) -> str:
@@ -77,6 +83,14 @@ class PagedAttention:
     def parts(self) -> int:
         """The vectors that a page holds for each token and head."""
         return 1 if self.rank else 2
+
+    def kernel_for(self, op: CacheOp[Kernel]) -> Kernel:
+        """The kernel of another op on this pool. Beside the reference, that is by default its reference."""
+        if op in (chosen := dict(self.op_kernels)):
+            return cast(Kernel, chosen[op])
+        if type(self) is not PagedAttention:
+            raise LookupError(f"no kernel was chosen for {op}, which its layer must list in `cache_ops`")
+        return op.reference(self)
 
     def pool(self, pages: int, kv_heads: int, head_dim: int, dtype: np.dtype) -> jax.ShapeDtypeStruct:
         """One layer's keys and values. Axis 0 is pages and axis 1 is heads, whatever the kernel.
@@ -111,15 +125,30 @@ class PagedAttention:
         batch: Batch,
         firsts: Int[Array, " tokens"],
         scale: float,
+        sinks: Float[Array, " heads"] | None = None,
     ) -> tuple[Float[Array, "tokens heads dim"], Shaped[Array, "pages kv_heads ..."]]:
         """Store `k` and `v`, then attend from each token to positions `firsts` up to its own.
 
         `q` and the result are float32, and `k` and `v` have the pool's dtype. `firsts` is 0 but for a
         window or a chunk, and never falls within a sequence. The pages before it are not read. The pool is
-        updated in place when donated.
+        updated in place when donated. A head's sink is one more logit in its softmax, which is not scaled and
+        whose value is zero.
         """
         pool = self.store(k, v, pool, batch)
-        return self.attend(q, pool, k.dtype, batch, firsts, scale), pool
+        return self.attend_stored(q, pool, k.dtype, batch, firsts, scale, sinks)
+
+    def attend_stored(
+        self,
+        q: Float[Array, "tokens heads dim"],
+        pool: Shaped[Array, "pages kv_heads ..."],
+        dtype: np.dtype,
+        batch: Batch,
+        firsts: Int[Array, " tokens"],
+        scale: float,
+        sinks: Float[Array, " heads"] | None = None,
+    ) -> tuple[Float[Array, "tokens heads dim"], Shaped[Array, "pages kv_heads ..."]]:
+        """A call on a pool that holds this step's keys and values already, in `dtype`."""
+        return self.attend(q, pool, dtype, batch, firsts, scale, sinks), pool
 
     def fuses(self, shape: KVShape) -> bool:
         """Whether `decode_fused` takes such heads. The reference leaves those steps to the layer."""
@@ -134,6 +163,7 @@ class PagedAttention:
         firsts: Int[Array, " tokens"],
         scale: float,
         dtype: np.dtype,
+        sinks: Float[Array, " heads"] | None = None,
     ) -> tuple[Float[Array, "tokens heads dim"], Shaped[Array, "pages kv_heads ..."]]:
         """A call on the transformed sum of `terms`, with its result in `dtype`. Further rows are not read."""
         raise NotImplementedError(f"{self.name} attention fuses nothing")
@@ -143,7 +173,14 @@ class PagedAttention:
         return pool.at[batch.slots // self.page_size, :, :, batch.slots % self.page_size].set(entries)
 
     def attend(
-        self, q: Array, pool: Array, dtype: np.dtype, batch: Batch, firsts: Array, scale: float
+        self,
+        q: Array,
+        pool: Array,
+        dtype: np.dtype,
+        batch: Batch,
+        firsts: Array,
+        scale: float,
+        sinks: Array | None = None,
     ) -> Array:
         """An online softmax over a few pages of every tile at a time, as far as the longest span."""
         sequences, tokens, places = _cut_into_tiles(batch)
@@ -173,6 +210,9 @@ class PagedAttention:
 
         total = jnp.zeros((*grouped.shape[:-1], 1), jnp.float32)
         empty = (total + jnp.finfo(jnp.float32).min, total, jnp.zeros_like(grouped[..., : self.rank]))
+        if sinks is not None:  # as if a key of value zero had been seen already
+            logits = sinks.astype(jnp.float32).reshape(pool.shape[1], 1, -1, 1)
+            empty = (total + logits, total + 1, empty[2])
         turns = (last_pages - first_pages).max() // stride + 1
         _, total, out = jax.lax.fori_loop(0, turns, add_pages, empty)
         out = rearrange(out / total, "n kv t group d -> (n t) (kv group) d")[places]

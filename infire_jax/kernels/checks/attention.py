@@ -1,7 +1,7 @@
 """The checks of paged attention: three sequences are prefilled in ragged chunks, and decode."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,9 @@ class Conversation:
         self._tables = self._random.permutation(np.arange(1, self.pages, dtype=np.int32)).reshape(-1, width)
         self._history = np.zeros((3, 2, shape.kv_heads, chunks * chunk, shape.head_dim), np.float32)
         self._lengths = [0, 0, 0]
+        # From next to no weight to most of it, after a short context or a long one.
+        sinks = np.linspace(4 * SHARPNESS, -1, shape.kv_heads * shape.group).astype(shape.dtype)
+        self.sinks = sinks if shape.sinks else None
 
     def step(
         self, counts: Sequence[int], size: int, decode: bool, turned: np.ndarray | None = None
@@ -69,8 +72,10 @@ class Conversation:
                 keys, values = history[:, :, firsts[token] : int(batch.positions[token]) + 1]
                 values = values[..., : shape.rank]
                 scores = q[token].reshape(shape.kv_heads, shape.group, -1) @ keys.mT * shape.head_dim**-0.5
-                weights = np.exp(scores - scores.max(-1, keepdims=True))
-                weights /= weights.sum(-1, keepdims=True)
+                totals = np.logaddexp.reduce(scores, axis=-1, keepdims=True)
+                if self.sinks is not None:
+                    totals = np.logaddexp(totals, self.sinks.astype(np.float64).reshape(totals.shape))
+                weights = np.exp(scores - totals)
                 tokens.append(token)
                 answers.append([weights @ values, weights @ np.abs(values)])
         expected, sizes = np.array(answers).swapaxes(0, 1).reshape(2, len(tokens), q.shape[1], -1)
@@ -86,12 +91,12 @@ def check_attention(attention: PagedAttention, shape: KVShape, devices: Sequence
     ragged = (chunk * 3 // 4 + 1, chunk // 8 + 1, 1)
     with blaming(kernel, devices):
         pool = stale_pool(attention, shape, conversation.pages, devices)
-        attend = on_each(functools.partial(attention, scale=shape.head_dim**-0.5), devices)
+        attend = on_each(with_options(attention, scale=shape.head_dim**-0.5), devices)
         for index in range(chunks + 1):
             decode = index == chunks
             counts, size = ((1, 1, 1), SEQUENCES) if decode else (ragged, chunk)
             (q, k, v, firsts), batch = conversation.step(counts, size, decode)
-            out, pool = attend(q, k, v, pool, batch, firsts)
+            out, pool = attend(q, k, v, pool, batch, firsts, conversation.sinks)
             found = list(results(out))
             if 0 < index < chunks - 1:
                 continue
@@ -99,6 +104,11 @@ def check_attention(attention: PagedAttention, shape: KVShape, devices: Sequence
             for device, mixed in found:
                 if not (np.abs(mixed[tokens] - expected) <= bounds).all():
                     raise KernelFault(f"{kernel} is wrong in {'decode' if decode else 'prefill'} on {device}")
+
+
+def with_options(attend: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`attend` as a function of its arrays alone, of which the sinks come last."""
+    return lambda *arrays: attend(*arrays[:-1], sinks=arrays[-1], **options)
 
 
 def stale_pool(
@@ -120,7 +130,7 @@ def check_fused_decode(attention: PagedAttention, shape: KVShape, devices: Seque
             "scale": shape.head_dim**-0.5,
             "dtype": shape.dtype if shape.dtype == jnp.bfloat16 else np.float32,
         }
-        attend = on_each(functools.partial(attention.decode_fused, **options), devices)
+        attend = on_each(with_options(attention.decode_fused, **options), devices)
         for _ in range(FUSED_STEPS):
             transform, projected, turned = draw_heads(random, shape)
             (q, _, v, firsts), batch = conversation.step((1, 1, 1), SEQUENCES, True, turned)
@@ -129,7 +139,7 @@ def check_fused_decode(attention: PagedAttention, shape: KVShape, devices: Seque
             )
             wanted = np.concatenate([projected, v.astype(np.float64)], axis=1).reshape(SEQUENCES, -1)
             terms[0, :SEQUENCES] = wanted - terms[1:, :SEQUENCES].sum(0)
-            out, pool = attend(terms, transform, pool, batch, firsts)
+            out, pool = attend(terms, transform, pool, batch, firsts, conversation.sinks)
             tokens, expected, bounds = conversation.answers(q, firsts, batch)
             bounds = bounds + float(jnp.finfo(out.dtype).eps) * np.abs(expected)
             for device, mixed in results(out):

@@ -39,15 +39,28 @@ class Cache(LayerCache):
         v: Float[Array, "tokens kv_heads dim"],
         scale: float,
         behind: Int[Array, " tokens"] | int | None = None,
+        sinks: Float[Array, " heads"] | None = None,
     ) -> tuple[Float[Array, "tokens heads dim"], "Cache"]:
         """Add `k` and `v`, and attend causally, to no more than `behind` earlier positions if given.
 
-        A borrowed cache holds this step's keys and values already, and `k` and `v` go to the null page.
+        A head's sink is one more logit in its softmax. A borrowed cache is never written.
         """
-        batch, firsts = self.batch, self._firsts(behind)
         if self.borrowed:
-            batch = dataclasses.replace(batch, slots=jnp.zeros_like(batch.slots))
-        out, pool = self.kernel(q, k, v, self.pool, batch, firsts, scale)
+            return self.attend_borrowed(q, k.dtype, scale, behind, sinks)
+        out, pool = self.kernel(q, k, v, self.pool, self.batch, self._firsts(behind), scale, sinks)
+        return out, dataclasses.replace(self, pool=pool)
+
+    def attend_borrowed(
+        self,
+        q: Float[Array, "tokens heads dim"],
+        dtype: np.dtype,
+        scale: float,
+        behind: Int[Array, " tokens"] | int | None = None,
+        sinks: Float[Array, " heads"] | None = None,
+    ) -> tuple[Float[Array, "tokens heads dim"], "Cache"]:
+        """Attend to the keys and values, of `dtype`, that an earlier layer has added in this step."""
+        firsts = self._firsts(behind)
+        out, pool = self.kernel.attend_stored(q, self.pool, dtype, self.batch, firsts, scale, sinks)
         return out, dataclasses.replace(self, pool=pool)
 
     def fuses(self, shape: KVShape) -> bool:
@@ -60,10 +73,13 @@ class Cache(LayerCache):
         scale: float,
         behind: Int[Array, " tokens"] | int | None,
         dtype: np.dtype,
+        sinks: Float[Array, " heads"] | None = None,
     ) -> tuple[Float[Array, "tokens heads dim"], "Cache"]:
         """Attend from the terms of the QKV matmul, where the cache `fuses`."""
         firsts = self._firsts(behind)
-        out, pool = self.kernel.decode_fused(terms, transform, self.pool, self.batch, firsts, scale, dtype)
+        out, pool = self.kernel.decode_fused(
+            terms, transform, self.pool, self.batch, firsts, scale, dtype, sinks
+        )
         return out, dataclasses.replace(self, pool=pool)
 
     def _firsts(self, behind: Int[Array, " tokens"] | int | None) -> Int[Array, " tokens"]:

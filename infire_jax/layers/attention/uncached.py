@@ -4,6 +4,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from einops import rearrange
 from jaxtyping import Array, Bool, Float, Int
 
@@ -19,6 +20,8 @@ class Uncached:
 
     sequences: Int[Array, "batch tokens"]  # numbered from 1 within each row; padding is 0
     positions: Int[Array, "batch tokens"]
+    # The keys and values of the layer that returned this, for a later layer that borrows them.
+    kv: tuple[Float[Array, "tokens kv_heads dim"], Float[Array, "tokens kv_heads dim"]] | None = None
 
     @classmethod
     def of(cls, mask: Int[Array, "batch tokens"]) -> "Uncached":
@@ -44,10 +47,26 @@ class Uncached:
         v: Float[Array, "tokens kv_heads dim"],
         scale: float,
         behind: Int[Array, " tokens"] | int | None = None,
+        sinks: Float[Array, " heads"] | None = None,
     ) -> tuple[Float[Array, "tokens heads dim"], "Uncached"]:
         """Attend as `Cache.attend` does."""
-        rows, length = self.positions.shape
-        precision = None if k.dtype == jnp.bfloat16 else "highest"
+        return dataclasses.replace(self, kv=(k, v)).attend_borrowed(q, k.dtype, scale, behind, sinks)
+
+    def attend_borrowed(
+        self,
+        q: Float[Array, "tokens heads dim"],
+        dtype: np.dtype,
+        scale: float,
+        behind: Int[Array, " tokens"] | int | None = None,
+        sinks: Float[Array, " heads"] | None = None,
+    ) -> tuple[Float[Array, "tokens heads dim"], "Uncached"]:
+        """Attend as `Cache.attend_borrowed` does."""
+        if self.kv is None:
+            raise ValueError(
+                "a layer that borrows keys and values needs the `Uncached` that its source returned"
+            )
+        (k, v), (rows, length) = self.kv, self.positions.shape
+        precision = None if dtype == jnp.bfloat16 else "highest"
         q = rearrange(q * scale, "(b t) (kv group) d -> t b kv group d", b=rows, kv=k.shape[1])
         k, v = (rearrange(part.astype(jnp.float32), "(b t) kv d -> b kv t d", b=rows) for part in (k, v))
         firsts = self.positions.ravel() - (length if behind is None else behind)
@@ -56,7 +75,11 @@ class Uncached:
             q, sequence, first, last = queries
             seen = (self.sequences == sequence) & (self.positions >= first) & (self.positions <= last)
             scores = jnp.einsum("bkgd,bktd->bkgt", q, k, precision=precision)
-            weights = jax.nn.softmax(jnp.where(seen[:, None, None], scores, -jnp.inf))
+            scores = jnp.where(seen[:, None, None], scores, -jnp.inf)
+            if sinks is not None:
+                logits = sinks.astype(jnp.float32).reshape(*scores.shape[1:3], 1)
+                scores = jnp.concatenate([scores, jnp.broadcast_to(logits, (rows, *logits.shape))], axis=-1)
+            weights = jax.nn.softmax(scores)[..., :length]
             return jnp.einsum("bkgt,bktd->bkgd", weights, v, precision=precision)
 
         # Padding sees the padding of its row, so every query has a key.

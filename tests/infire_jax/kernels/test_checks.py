@@ -123,14 +123,18 @@ def test_a_result_that_never_comes_is_reported():
 class WrongAttention(CpuAttention):
     fault: str = ""
 
-    def __call__(self, q, k, v, pool, batch, firsts, scale):
+    def __call__(self, q, k, v, pool, batch, firsts, scale, sinks):
         if self.fault == "ignores the window":
             firsts = 0 * firsts
         if self.fault == "skips a page in decode" and batch.decode:
             firsts = jnp.where(batch.positions > 64, 16, firsts)
         if self.fault == "reads another sequence's pages":
             batch = dataclasses.replace(batch, page_tables=batch.page_tables[::-1])
-        return super().__call__(q, k, v, pool, batch, firsts, scale)
+        if self.fault == "ignores the sinks":
+            sinks = None
+        if self.fault == "counts a sink twice in decode" and batch.decode:
+            sinks = sinks.astype(np.float32) + np.log(2)
+        return super().__call__(q, k, v, pool, batch, firsts, scale, sinks)
 
 
 SHAPE = KVShape(kv_heads=2, group=3, head_dim=64, dtype=BF16)
@@ -149,8 +153,16 @@ def test_wrong_attention_is_found(fault, phase):
         check_attention(WrongAttention(fault=fault), SHAPE, jax.devices()[:1])
 
 
+def test_attention_passes_only_if_it_counts_each_sink_once():
+    shape = dataclasses.replace(SHAPE, sinks=True)
+    check_attention(WrongAttention(), shape, jax.devices()[:1])
+    for fault, phase in [("ignores the sinks", "prefill"), ("counts a sink twice in decode", "decode")]:
+        with pytest.raises(KernelFault, match=f"wrong in {phase}"):
+            check_attention(WrongAttention(fault=fault), shape, jax.devices()[:1])
+
+
 def test_right_attention_passes_on_several_devices():
-    check_attention(PagedAttention(), SHAPE, jax.devices()[:2])
+    check_attention(PagedAttention(), dataclasses.replace(SHAPE, sinks=True), jax.devices()[:2])
 
 
 def test_right_attention_passes_at_the_length_that_a_gpu_is_given(monkeypatch):

@@ -37,8 +37,8 @@ def test_hopper_has_a_kernel_for_kimi_and_other_sizes_stay_latent():
 def test_a_wrong_kernel_gives_way_to_latent_attention_in_plain_xla(tmp_path, caplog, monkeypatch):
     @dataclasses.dataclass(frozen=True)
     class IgnoresTheRotatedPart(cpu.CpuAttention):
-        def __call__(self, q, *step, scale):
-            return super().__call__(q.at[..., self.rank :].set(0), *step, scale)
+        def __call__(self, q, *step, **options):
+            return super().__call__(q.at[..., self.rank :].set(0), *step, **options)
 
     monkeypatch.setattr(cpu, "CpuAttention", IgnoresTheRotatedPart)
     model = write_mixture(tmp_path, "deepseek_v3", num_hidden_layers=1)

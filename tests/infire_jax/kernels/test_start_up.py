@@ -77,8 +77,8 @@ def test_other_faults_are_named_and_avoided(tiny_model, warnings, kind, said):
 def test_wrong_attention_is_replaced_and_the_matmul_kept(tiny_model, warnings, monkeypatch):
     @dataclasses.dataclass(frozen=True)
     class Unscaled(cpu_attention.CpuAttention):
-        def __call__(self, *step, scale):
-            return super().__call__(*step, 1.0)
+        def __call__(self, *step, scale, sinks):
+            return super().__call__(*step, 1.0, sinks)
 
     monkeypatch.setattr(cpu_attention, "CpuAttention", Unscaled)
     with started(tiny_model, on_this_cpu()) as engine:

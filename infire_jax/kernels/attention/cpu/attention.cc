@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 
+#include "infire_jax/kernels/attention/cpu/softmax.h"
 #include "unweight/cpu/simd.h"
 
 namespace infire {
@@ -14,36 +15,6 @@ using namespace unweight;
 constexpr int kBlockRows = 48;  // queries that share each page while it is in the first-level cache
 constexpr int kTileKeys = kTileVectors * kLanes;
 constexpr int kSpanKeys = 64;  // a multiple of kTileKeys and kPageSize
-constexpr float kInfinity = __builtin_inff();
-
-// e^x for x <= 0, within about an ulp, and 0 below -87.
-inline Floats Exp(Floats x) {
-  const Floats rounder = Splat(0x1.8p23f), shifted = MultiplyAdd(x, Splat(1.44269504f), rounder),
-               n = shifted - rounder;
-  const Floats r = MultiplyAdd(n, Splat(2.12194440e-4f), MultiplyAdd(n, Splat(-0.693359375f), x));
-  constexpr float kTaylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f};
-  Floats series = Splat(1.f / 5040);
-  UNWEIGHT_UNROLL for (float coefficient : kTaylor) series = MultiplyAdd(series, r, Splat(coefficient));
-  return x < -87.f ? Floats{} : series * Floats((Words(shifted) + 127) << 23);
-}
-
-// Turns scores[first..last] into unnormalised weights and the rest of the row into 0. Returns their sum.
-float Softmax(float* scores, int64_t width, int64_t first, int64_t last) {
-  for (int64_t i = 0; i < first; ++i) scores[i] = -kInfinity;
-  for (int64_t i = last + 1; i < width; ++i) scores[i] = -kInfinity;
-  Floats peaks = Splat(-kInfinity), sums = {};
-  for (int64_t i = 0; i < width; i += kLanes)
-    peaks = Load<Floats>(scores + i) > peaks ? Load<Floats>(scores + i) : peaks;
-  float peak = -kInfinity, sum = 0;
-  for (int lane = 0; lane < kLanes; ++lane) peak = peaks[lane] > peak ? peaks[lane] : peak;
-  for (int64_t i = 0; i < width; i += kLanes) {
-    const Floats weights = Exp(Load<Floats>(scores + i) - peak);
-    Store(scores + i, weights);
-    sums += weights;
-  }
-  for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
-  return sum;
-}
 
 void Scale(const float* __restrict from, float gain, int64_t count, float* __restrict to) {
   for (int64_t i = 0; i < count; ++i) to[i] = from[i] * gain;
@@ -106,8 +77,9 @@ class Block {
     }
     for (int64_t row = 0; row < rows_; ++row) {
       const int64_t token = token_ + row / group_;
+      const float sink = step_.sinks ? step_.sinks[head_ * group_ + row % group_] : -kInfinity;
       totals[row] = Softmax(scores_ + row * stride_, width_, step_.firsts[token] - base_,
-                            step_.positions[token] - base_);
+                            step_.positions[token] - base_, sink);
     }
     std::memset(out_, 0, rows_ * dim * sizeof(float));
     for (int64_t key = base_; key <= last_; key += kSpanKeys) {
@@ -210,9 +182,11 @@ bool AttendAll(const Step& step, Threads threads) {
                 block_tokens = Max(kBlockRows * step.kv_heads / step.heads, 1);
   std::memset(step.out + used * step.heads * step.out_dim, 0,
               (step.tokens - used) * step.heads * step.out_dim * sizeof(float));
-  threads.For(step.kv_heads, [&](int64_t begin, int64_t end) {
-    for (int64_t head = begin; head < end; ++head) StoreHead<T>(step, head);
-  });
+  if (step.stores) {
+    threads.For(step.kv_heads, [&](int64_t begin, int64_t end) {
+      for (int64_t head = begin; head < end; ++head) StoreHead<T>(step, head);
+    });
+  }
 
   const auto blocks_of = [&](int64_t sequence) {
     return CeilDiv(step.starts[sequence + 1] - step.starts[sequence], block_tokens);

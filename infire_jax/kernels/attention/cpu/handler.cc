@@ -16,8 +16,8 @@ using Heads = ffi::BufferR3<ffi::F32>;
 
 ffi::Error AttendStep(Heads q, ffi::AnyBuffer k, ffi::AnyBuffer v, ffi::AnyBuffer /* aliases pool */,
                       Indices positions, Indices firsts, Indices slots, Indices starts, Indices page_tables,
-                      ffi::Result<Heads> out, ffi::Result<ffi::AnyBuffer> pool, int64_t path_number,
-                      int64_t threads, float scale) {
+                      ffi::Buffer<ffi::F32> sinks, ffi::Result<Heads> out, ffi::Result<ffi::AnyBuffer> pool,
+                      int64_t path_number, int64_t threads, float scale) {
   using unweight::Dtype;
   const auto path = unweight::Path(path_number);
   if (!unweight::Supports(path))
@@ -34,11 +34,13 @@ ffi::Error AttendStep(Heads q, ffi::AnyBuffer k, ffi::AnyBuffer v, ffi::AnyBuffe
                   pool->dimensions()[4],
                   out->dimensions()[2],
                   pool->dimensions()[2] == 1,
+                  k.dimensions()[0] > 0,
                   dtype,
                   scale,
                   q.typed_data(),
                   k.untyped_data(),
                   v.untyped_data(),
+                  sinks.element_count() ? sinks.typed_data() : nullptr,
                   positions.typed_data(),
                   firsts.typed_data(),
                   slots.typed_data(),
@@ -76,6 +78,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(infire_attend, infire::AttendStep,
                                   .Arg<infire::Indices>()
                                   .Arg<infire::Indices>()
                                   .Arg<infire::Indices>()
+                                  .Arg<ffi::Buffer<ffi::F32>>()
                                   .Ret<infire::Heads>()
                                   .Ret<ffi::AnyBuffer>()
                                   .Attr<int64_t>("path")

@@ -1,7 +1,6 @@
 """The call into the C++ library."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -10,22 +9,13 @@ from einops import rearrange
 from jaxtyping import Array, Float, Int, Shaped
 
 from infire_jax.kernels.attention.paged import Batch, PagedAttention
-from unweight.cpu.library import PATHS, library, load
+from infire_jax.kernels.cpu_library import load_kernels
+from unweight.cpu.library import PATHS
 
 
-@functools.cache
 def unsupported() -> str | None:
     """Load the library, or say why that is not possible."""
-    matmul, attention = (
-        library(),
-        load("infire_jax.kernels.attention.cpu._kernels", ("infire_attend", "infire_allocate")),
-    )
-    if isinstance(matmul, str):
-        return matmul
-    if isinstance(attention, str):
-        return attention
-    attention.infire_use_threads(matmul.unweight_parallel_for)
-    return None
+    return load_kernels("infire_jax.kernels.attention.cpu", ("infire_attend", "infire_allocate"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,13 +64,28 @@ class CpuAttention(PagedAttention):
         batch: Batch,
         firsts: Int[Array, " tokens"],
         scale: float,
+        sinks: Float[Array, " heads"] | None = None,
     ) -> tuple[Float[Array, "tokens heads dim"], Shaped[Array, "pages kv_heads ..."]]:
         mixed = jax.ShapeDtypeStruct((*q.shape[:2], self.rank or q.shape[2]), jnp.float32)
         results = (mixed, jax.ShapeDtypeStruct(pool.shape, pool.dtype))
+        logits = jnp.zeros(0, jnp.float32) if sinks is None else sinks.astype(jnp.float32)
         out, pool = jax.ffi.ffi_call("infire_attend", results, input_output_aliases={3: 1})(
-            *(q, k, v, pool, batch.positions, firsts, batch.slots, batch.starts, batch.page_tables),
+            *(q, k, v, pool, batch.positions, firsts, batch.slots, batch.starts, batch.page_tables, logits),
             path=np.int64(PATHS.index(self.path)),
             threads=np.int64(self.threads),
             scale=np.float32(scale),
         )
         return out, pool
+
+    def attend_stored(
+        self,
+        q: Array,
+        pool: Array,
+        dtype: np.dtype,
+        batch: Batch,
+        firsts: Array,
+        scale: float,
+        sinks: Array | None = None,
+    ) -> tuple[Array, Array]:
+        nothing = jnp.zeros((0, pool.shape[1], q.shape[2]), dtype)
+        return self(q, nothing, nothing, pool, batch, firsts, scale, sinks)

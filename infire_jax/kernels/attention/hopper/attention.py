@@ -36,10 +36,14 @@ class HopperAttention(PagedAttention):
         return "hopper"
 
     @staticmethod
-    def unsupported(head_dim: int, group: int, dtype: np.dtype, rank: int | None = None) -> str | None:
+    def unsupported(
+        head_dim: int, group: int, dtype: np.dtype, rank: int | None = None, sinks: bool = False
+    ) -> str | None:
         """Why a model with `group` query heads to each key head cannot use these kernels, if it cannot."""
         if dtype not in (jnp.bfloat16, jnp.float16):
             return f"Hopper attention needs bfloat16 or float16 keys and values, not {np.dtype(dtype).name}"
+        if rank and sinks:
+            return "Hopper attention over a latent cache has no sinks"
         if rank:
             if rank in latent.RANKS and head_dim == rank + latent.ROTATED:
                 return None
@@ -59,11 +63,20 @@ class HopperAttention(PagedAttention):
         return _store(k, v, pool, batch)
 
     def attend(
-        self, q: Array, pool: Array, dtype: np.dtype, batch: Batch, firsts: Array, scale: float
+        self,
+        q: Array,
+        pool: Array,
+        dtype: np.dtype,
+        batch: Batch,
+        firsts: Array,
+        scale: float,
+        sinks: Array | None = None,
     ) -> Array:
-        if reason := self.unsupported(q.shape[2], q.shape[1] // pool.shape[1], dtype, self.rank):
+        if reason := self.unsupported(
+            q.shape[2], q.shape[1] // pool.shape[1], dtype, self.rank, sinks is not None
+        ):
             raise ValueError(reason)
-        return _attend(self, q, pool, _unsliced(batch), firsts, _positive(scale))
+        return _attend(self, q, pool, _unsliced(batch), firsts, _positive(scale), sinks)
 
     def fuses(self, shape: KVShape) -> bool:
         return self.fused and rope.supports(shape)
@@ -77,11 +90,12 @@ class HopperAttention(PagedAttention):
         firsts: Array,
         scale: float,
         dtype: np.dtype,
+        sinks: Array | None = None,
     ) -> tuple[Array, Array]:
         batch = _unsliced(batch)
         queries, pool = rope.rotate_and_store(terms, transform, pool, batch, self.interpret)
         options = _positive(scale), self.multiprocessors, self.interpret
-        return decode.attend_rows(queries, pool, batch, firsts, *options, dtype), pool
+        return decode.attend_rows(queries, pool, batch, firsts, sinks, *options, dtype), pool
 
 
 def _unsliced(batch: Batch) -> Batch:
@@ -112,11 +126,17 @@ def _store(k: Array, v: Array, pool: Array, batch: Batch) -> Array:
 
 @functools.partial(jax.jit, static_argnames=("kernel", "scale"))
 def _attend(
-    kernel: HopperAttention, q: Array, pool: Array, batch: Batch, firsts: Array, scale: float
+    kernel: HopperAttention,
+    q: Array,
+    pool: Array,
+    batch: Batch,
+    firsts: Array,
+    scale: float,
+    sinks: Array | None,
 ) -> Array:
     if kernel.rank:
         return latent.attend(
             q, pool, batch, firsts, scale, kernel.rank, kernel.multiprocessors, kernel.interpret
         )
     attend = decode.attend if batch.decode else prefill.attend
-    return attend(q, pool, batch, firsts, scale, kernel.multiprocessors, kernel.interpret)
+    return attend(q, pool, batch, firsts, sinks, scale, kernel.multiprocessors, kernel.interpret)

@@ -72,12 +72,15 @@ def attend(
     pool: Float[Array, "pages kv_heads 2 page_size dim"],
     batch: Batch,
     firsts: Int[Array, " seqs"],
+    sinks: Float[Array, " heads"] | None,
     scale: float,
     multiprocessors: int,
     interpret: bool,
 ) -> Float[Array, "seqs heads dim"]:
     queries = jnp.pad(rearrange(q.astype(pool.dtype), "s h d -> (s h) d"), ((0, ROWS), (0, 0)))
-    return attend_rows(queries, pool, batch, firsts, scale, multiprocessors, interpret, np.dtype(np.float32))
+    return attend_rows(
+        queries, pool, batch, firsts, sinks, scale, multiprocessors, interpret, np.dtype(np.float32)
+    )
 
 
 def attend_rows(
@@ -85,6 +88,7 @@ def attend_rows(
     pool: Float[Array, "pages kv_heads 2 page_size dim"],
     batch: Batch,
     firsts: Int[Array, " seqs"],
+    sinks: Float[Array, " heads"] | None,
     scale: float,
     multiprocessors: int,
     interpret: bool,
@@ -114,7 +118,7 @@ def attend_rows(
         grid=(blocks, kv_heads),
         grid_names=("share", "kv_head"),
     )(plan, batch.page_tables, queries, rearrange(pool, "p kv two t d -> (p kv) (two t) d"))
-    merged = merge(partials, log_totals, first_slots, slot_counts, kv_heads, group, interpret, dtype)
+    merged = merge(partials, log_totals, first_slots, slot_counts, kv_heads, group, interpret, dtype, sinks)
     return merged[..., :dim]
 
 

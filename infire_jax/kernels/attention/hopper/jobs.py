@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Bool, Float, Int
 
-from infire_jax.kernels.attention.hopper.tiles import LOWEST, PAGE_SIZE, ROWS
+from infire_jax.kernels.attention.hopper.tiles import LOG2_E, LOWEST, PAGE_SIZE, ROWS
 from infire_jax.kernels.attention.paged import Batch
 
 SMALLEST_SPLIT = 2  # steps; below this a block only adds to the merge
@@ -102,9 +102,14 @@ def plan_decode(
 
 
 def merge_splits(
-    partials: Float[Array, "splits *rows dim"], log_totals: Float[Array, "splits *rows"]
+    partials: Float[Array, "splits *rows dim"],
+    log_totals: Float[Array, "splits *rows"],
+    sinks: Float[Array, "*#rows"] | None = None,
 ) -> Float[Array, "*rows dim"]:
     """Merge each row's splits. Where it saw no key, `log_totals` is -inf and the partial may be anything."""
-    weights = jnp.exp2(log_totals - log_totals.max(0, initial=LOWEST))[..., None]
+    peak = log_totals.max(0, initial=LOWEST)
+    weights = jnp.exp2(log_totals - peak)[..., None]
     total = weights.sum(0)
+    if sinks is not None:  # one far above the peak makes the total infinite, and the result rightly zero
+        total += jnp.exp2(sinks.astype(jnp.float32) * LOG2_E - peak)[..., None]
     return jnp.where(weights == 0, 0, weights * partials).sum(0) / jnp.where(total == 0, 1, total)

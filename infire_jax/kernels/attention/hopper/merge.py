@@ -26,8 +26,12 @@ def merge(
     group: int,
     interpret: bool,
     dtype: DTypeLike = jnp.float32,
+    sinks: Float[Array, " heads"] | None = None,
 ) -> Float[Array, "seqs heads lanes"]:
-    """The mean of each sequence's slots, weighted by 2 ** `log_totals`, or zeros if it has none."""
+    """The mean of each sequence's slots, weighted by 2 ** `log_totals`, or zeros if it has none.
+
+    A head's sink joins here, so that it counts once however the keys were split.
+    """
     return tiles.launch(
         functools.partial(_kernel, kv_heads=kv_heads, group=group),
         "attention_merge",
@@ -35,14 +39,22 @@ def merge(
         out_type=jax.ShapeDtypeStruct((len(first_slots), kv_heads * group, partials.shape[2]), dtype),
         grid=(len(first_slots), kv_heads, group),
         grid_names=("seq", "kv_head", "member"),
-    )(partials, log_totals, first_slots, slot_counts)
+    )(partials, log_totals, first_slots, slot_counts, () if sinks is None else (sinks,))
 
 
 def _kernel(
-    partials: Ref, log_totals: Ref, first_slots: Ref, slot_counts: Ref, out: Ref, *, kv_heads: int, group: int
+    partials: Ref,
+    log_totals: Ref,
+    first_slots: Ref,
+    slot_counts: Ref,
+    sinks: tuple[Ref, ...],
+    out: Ref,
+    *,
+    kv_heads: int,
+    group: int,
 ) -> None:
     seq, kv_head, member = (jax.lax.axis_index(name) for name in ("seq", "kv_head", "member"))
-    first, count = first_slots[seq], slot_counts[seq]
+    first, count, head = first_slots[seq], slot_counts[seq], kv_head * group + member
     width = out.shape[2]
     lanes = plgpu.Layout.WG_STRIDED((width,), vec_size=width // LANES)
 
@@ -61,12 +73,12 @@ def _kernel(
 
     rounds = jax.lax.div(count, UNROLL)
     state = (
-        jnp.float32(tiles.LOWEST),
-        jnp.float32(0),
+        sinks[0][head].astype(jnp.float32) * tiles.LOG2_E if sinks else jnp.float32(tiles.LOWEST),
+        jnp.float32(1 if sinks else 0),
         plgpu.layout_cast(jnp.zeros(width, jnp.float32), lanes),
     )
     state = jax.lax.fori_loop(0, rounds, lambda i, state: add(first + i * UNROLL, UNROLL, state), state)
     _, total, mixed = jax.lax.fori_loop(
         rounds * UNROLL, count, lambda i, state: add(first + i, 1, state), state
     )
-    out[seq, kv_head * group + member] = (mixed / jnp.where(count > 0, total, 1)).astype(out.dtype)
+    out[seq, head] = (mixed / jnp.where(count > 0, total, 1)).astype(out.dtype)

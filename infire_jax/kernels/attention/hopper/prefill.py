@@ -41,6 +41,7 @@ def attend(
     pool: Float[Array, "pages kv_heads 2 page_size dim"],
     batch: Batch,
     firsts: Int[Array, " tokens"],
+    sinks: Float[Array, " heads"] | None,
     scale: float,
     multiprocessors: int,
     interpret: bool,
@@ -79,7 +80,9 @@ def attend(
     )(plan, batch.page_tables, queries, rearrange(pool, "p kv two t d -> (p kv two) t d"))
     heads_and_rows = (jnp.arange(kv_heads)[:, None], rows[:, :, None])
     merged = merge_splits(
-        partials[heads_and_rows], jnp.where(written[:, :, None], log_totals[heads_and_rows], -jnp.inf)
+        partials[heads_and_rows],
+        jnp.where(written[:, :, None], log_totals[heads_and_rows], -jnp.inf),
+        None if sinks is None else sinks.reshape(kv_heads, group),
     )
     return rearrange(merged, "t kv group d -> t (kv group) d")
 

@@ -18,6 +18,7 @@ Ref: TypeAlias = Any  # Pallas has no public type for a sliced or swizzled refer
 ROWS = 64  # the queries of one wgmma
 PAGE_SIZE = 64  # the fewest keys that fill the 128-byte swizzle as the inner dimension of weights @ values
 LOWEST = -1e30  # a peak before any key is seen; it is finite because -inf - -inf is NaN
+LOG2_E = math.log2(math.e)
 
 TILE = plgpu.Layout.WGMMA
 COLUMN = plgpu.Layout.WGMMA.reduce(1)  # one value for each row of a TILE
@@ -93,7 +94,7 @@ class Softmax(NamedTuple):
 
     def weigh(self, scores: Float[Array, "rows keys"], scale: float) -> tuple["Softmax", Array]:
         """The state rescaled to the new peak, and the weights that `mix` has yet to apply."""
-        scale *= math.log2(math.e)
+        scale *= LOG2_E
         peak = jnp.maximum(self.peak, scores.max(axis=1) * scale)
         weights = jnp.exp2(scores * scale - _across(peak, scores))
         decay = jnp.exp2(self.peak - peak)
