@@ -143,7 +143,8 @@ def _read_content(name: str, content: Any) -> str | list[dict[str, str]]:
         return values.text(f"the content of {name}", content)
     for part in content:
         if not isinstance(part, Mapping) or part.get("type") != "text":
-            values.refuse(f"each part of {name}", '{"type": "text", "text": ...}, as models read text', part)
+            wanted = '{"type": "text", "text": ...}, since no model is served with images, audio or files'
+            values.refuse(f"each part of {name}", wanted, part)
     texts = [values.text(f"the text of a part of {name}", part.get("text")) for part in content]
     return [{"type": "text", "text": text} for text in texts] or ""
 

@@ -12,12 +12,13 @@ from infire_jax.errors import ConfigError
 
 
 def write_gguf(folder: Path, path: Path) -> None:
-    """Write a Llama checkpoint with plain RoPE. The matrices keep their bits; there is no vocabulary."""
+    """Write a Llama or SmolLM3 with plain RoPE. The matrices keep their bits; there is no vocabulary."""
     gguf, config = library("gguf"), read_json(folder / "config.json")
-    if config["model_type"] != "llama" or config.get("rope_scaling") or "rope_theta" not in config:
-        raise ConfigError("the conversion for llama.cpp takes only Llama checkpoints with a plain rope_theta")
+    family = config["model_type"]  # llama.cpp's names are the same, and so are the two families' tensors
+    if family not in ("llama", "smollm3") or config.get("rope_scaling") or "rope_theta" not in config:
+        raise ConfigError("the conversion for llama.cpp takes only Llama and SmolLM3 with a plain rope_theta")
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-    writer = gguf.GGUFWriter(path, "llama", use_temp_file=True)
+    writer = gguf.GGUFWriter(path, family, use_temp_file=True)
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
