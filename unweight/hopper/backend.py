@@ -19,6 +19,7 @@ from unweight.hopper.choices import OCTET, Choice, Expand, LargeBatch, SmallBatc
 from unweight.hopper.expand import expand, matmul_expanded, matmul_transposed
 from unweight.hopper.grouped import matmul_grouped
 from unweight.hopper.large_batch import matmul_large_batch
+from unweight.hopper.readers import READERS
 from unweight.hopper.small_batch import matmul_small_batch
 from unweight.layouts.fragments import TILE, Fragments, count_tiles
 from unweight.layouts.int4_fragments import Int4Fragments
@@ -27,6 +28,7 @@ from unweight.packed import CodedLayout, Layout, Packed, Shape, Stack
 from unweight.quantized import QuantizedLayout
 
 OLDEST_JAX, FIRST_UNTESTED_JAX = (0, 10, 2), (0, 13)
+COPY_COLUMNS = 8  # the copy engine reads rows that begin at multiples of 16 bytes
 
 _KERNELS: dict[type, Callable[..., Array]] = {
     SmallBatch: matmul_small_batch,
@@ -52,10 +54,10 @@ class Hopper(Backend):
         return "hopper"
 
     def reads(self, layout: Layout) -> bool:
-        return isinstance(layout, Fragments | Int4Fragments | Plain)
+        return type(layout) in READERS or isinstance(layout, Int4Fragments | Plain)
 
     def has_kernel(self, layout: Layout) -> bool:
-        return layout.compressed
+        return type(layout) in READERS
 
     def has_grouped_kernel(self, layout: Layout) -> bool:
         return True
@@ -67,13 +69,13 @@ class Hopper(Backend):
         return choices.candidates(shape, tokens)
 
     def decode(self, packed: Packed) -> Shaped[Array, "out in"]:
-        if not packed.compressed:
+        if not self.has_kernel(packed.layout):
             return super().decode(packed)
-        bits = expand(packed.arrays, range(count_tiles(packed.shape)[0]), jnp.uint16, self.interpret)
+        bits = expand(packed, range(count_tiles(packed.shape)[0]), jnp.uint16, self.interpret)
         return as_floats(bits[: packed.shape[0], : packed.shape[1]], packed.dtype)
 
     def matmul(self, x: Float[Array, "tokens in"], packed: Packed) -> Float[Array, "tokens out"]:
-        if not packed.compressed:
+        if not self.has_kernel(packed.layout):
             return super().matmul(x, packed)
         if x.dtype == jnp.bfloat16:
             return self.partial_sums(x, packed)[:, : len(x)].sum(axis=0)
@@ -81,28 +83,28 @@ class Hopper(Backend):
         return einops.reduce(products, "(part token) row -> token row", "sum", token=x.shape[0])
 
     def partial_sums(self, x: Float[Array, "tokens in"], packed: Packed) -> Float[Array, "parts rows out"]:
-        if not packed.compressed or x.dtype != jnp.bfloat16:
+        if not self.has_kernel(packed.layout) or x.dtype != jnp.bfloat16:
             return super().partial_sums(x, packed)
         choice = self.choice(packed.shape, len(x))
-        sums = _KERNELS[type(choice)](self._padded(x, choice), packed.arrays, choice, self.interpret)
+        sums = _KERNELS[type(choice)](self._padded(x, choice), packed, choice, self.interpret)
         return sums[..., : packed.shape[0]]
 
     def rounded_matmul(self, x: Float[Array, "tokens in"], packed: Packed) -> BFloat16[Array, "tokens out"]:
-        if not packed.compressed or x.dtype != jnp.bfloat16:
+        if not self.has_kernel(packed.layout) or x.dtype != jnp.bfloat16:
             return super().rounded_matmul(x, packed)
         choice = self.choice(packed.shape, len(x))
         if not choice.can_round():
             return super().rounded_matmul(x, packed)
         multiply = _KERNELS[type(choice)]
-        sums = multiply(self._padded(x, choice), packed.arrays, choice, self.interpret, rounded=True)
+        sums = multiply(self._padded(x, choice), packed, choice, self.interpret, rounded=True)
         return sums[: len(x), : packed.shape[0]]
 
     def matmul_transposed(self, y: Float[Array, "tokens out"], packed: Packed) -> Float[Array, "tokens in"]:
-        if not isinstance(packed.layout, Fragments):
+        if not self.has_kernel(packed.layout):
             return super().matmul_transposed(y, packed)
         rows, columns = packed.shape
         parts = y if y.dtype == jnp.bfloat16 else split(y).reshape(-1, rows)
-        products = matmul_transposed(parts, packed.arrays, choices.transposed(packed.shape), self.interpret)
+        products = matmul_transposed(parts, packed, choices.transposed(packed.shape), self.interpret)
         return einops.reduce(
             products[:, :columns], "(part token) column -> token column", "sum", token=len(y)
         )
@@ -110,13 +112,10 @@ class Hopper(Backend):
     def grouped_matmul(
         self, x: Float[Array, "rows in"], stack: Stack, sizes: Int[Array, " count"]
     ) -> Float[Array, "rows out"]:
-        rows, columns = stack.shape
-        if isinstance(stack.layout, Plain) and (
-            stack.dtype != jnp.bfloat16 or rows % OCTET or columns % TILE
-        ):
+        if isinstance(stack.layout, Plain) and (stack.dtype != jnp.bfloat16 or stack.shape[1] % COPY_COLUMNS):
             warn_once(
                 f"a dense stack of {stack.dtype} {stack.shape} is on the slow path, a loop in plain XLA:"
-                f" the kernel needs bfloat16, and multiples of {OCTET} rows and {TILE} columns"
+                f" the kernel needs bfloat16, and a multiple of {COPY_COLUMNS} columns"
             )
             return super().grouped_matmul(x, stack, sizes)
         if x.dtype == jnp.bfloat16:

@@ -8,8 +8,9 @@ import itertools
 import math
 from typing import TypeAlias
 
+from unweight.hopper.readers import READERS
 from unweight.layouts.fragments import LINE_WORDS, TILE, TILE_LINES, count_tiles
-from unweight.layouts.int4_fragments import SPAN_TILES, span_bytes
+from unweight.layouts.int4_fragments import SPAN_TILES, Int4Fragments, span_bytes
 from unweight.packed import Shape, Stack
 
 MULTIPROCESSORS = 132  # of an H100 SXM or an H200
@@ -24,6 +25,7 @@ OCTET = 8  # rows of `x`: wgmma and the swizzle take them in eights
 MOST_SHARDS = 8  # of a layer's experts, so a stack may get only an eighth of the rows
 LARGEST_CLUSTER = 4  # blocks; two to a multiprocessor, larger ones might not all find room at once
 PARTIAL_BYTES = 16 << 20  # the most that a stack's partial sums take, so that they stay in the L2 cache
+RAGGED_WIDTH = TILE + 8  # of a tile that is not swizzled: so its rows begin in different banks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,22 +143,29 @@ def grouped(stack: Stack, rows: int) -> Grouped:
     """A stack's default. A batch holds nearly any group of randomly routed rows, so each is rebuilt once."""
     mean = rows / stack.count
     wanted = min(mean + 2 * math.sqrt(mean) + (OCTET - 1) / 2, rows)
-    tokens = min(bucket(math.ceil(wanted)), 64 if stack.quantized else 128)
+    int4, reader = isinstance(stack.layout, Int4Fragments), READERS.get(type(stack.layout))
+    tokens = min(bucket(math.ceil(wanted)), 64 if int4 else 128)
     matrix_strips, matrix_tiles = count_tiles(stack.shape)
     strips = min(4 if tokens <= 64 else 3, matrix_strips)  # what the registers of a multiprocessor hold
-    if stack.quantized:
-        tiles, step_bytes = SPAN_TILES, span_bytes(stack.compressed)
-    elif stack.compressed:
-        tiles = 2 if tokens <= SMALL_TOKENS and matrix_tiles % 2 == 0 else 1
-        step_bytes = tiles * _bytes(1, 0)
+    if int4:
+        tiles, step_bytes = SPAN_TILES, Int4Fragments, span_bytes(stack.compressed)
+    elif reader:
+        most = reader.step_tiles if tokens <= SMALL_TOKENS else 1
+        tiles = max(size for size in range(1, most + 1) if matrix_tiles % size == 0)
+        step_bytes = tiles * reader.tile_bytes()
     else:
-        tiles, step_bytes = 1, TILE * TILE * 2
+        tiles, step_bytes = 1, TILE * (RAGGED_WIDTH if is_ragged(stack.shape) else TILE) * 2
     stages = _stages(strips * step_bytes + tiles * _bytes(0, tokens), blocks=1)
     # The schedule picks the splits of each call. Allow those that would fill the card if few were chosen.
     fewest_members = _divide_up(min(_divide_up(rows, MOST_SHARDS), stack.count), 2)
     filling = _divide_up(2 * MULTIPROCESSORS, fewest_members * _divide_up(matrix_strips, strips))
     splits = min(filling, PARTIAL_BYTES // (4 * rows * stack.shape[0]))
     return Grouped(strips, tokens, tiles, stages, _splits(splits, matrix_tiles))
+
+
+def is_ragged(shape: Shape) -> bool:
+    """Whether a dense matrix ends inside a unit of the swizzle."""
+    return bool(shape[0] % OCTET or shape[1] % TILE)
 
 
 def count_steps(shape: Shape, tiles: int) -> int:
@@ -235,7 +244,10 @@ def _stages(stage_bytes: int, blocks: int) -> int:
 
 
 def _bytes(strips: int, tokens: int) -> int:
-    """The bytes of one tile of each strip, and of the tokens' columns that meet them."""
+    """The bytes of one tile of each strip, and of the tokens' columns that meet them.
+
+    The tiles are those of 12 bits a weight, the largest, so that a choice suits a shape in every format.
+    """
     return strips * TILE_LINES * LINE_WORDS * 4 + tokens * TILE * 2
 
 

@@ -12,54 +12,55 @@ from jaxtyping import Array, BFloat16, Float32, Shaped
 from unweight.backend import dot
 from unweight.hopper import launch
 from unweight.hopper.choices import Expand
-from unweight.hopper.tiles import Ref, StripReader
-from unweight.layouts.fragments import TILE, TILE_LINES
-from unweight.packed import Arrays
+from unweight.hopper.readers import READERS, Refs
+from unweight.hopper.tiles import Ref
+from unweight.layouts.fragments import TILE, count_tiles
+from unweight.packed import Packed
 
 
 @functools.partial(jax.jit, static_argnames=("strips", "dtype", "interpret"))
 def expand(
-    arrays: Arrays, strips: range, dtype: Any, interpret: bool, after: tuple[Array, ...] = ()
+    packed: Packed, strips: range, dtype: Any, interpret: bool, after: tuple[Array, ...] = ()
 ) -> Shaped[Array, "rows in"]:
     """Some strips with their padding, as a 16-bit dtype. It cannot start before `after` has been computed."""
-    tiles = arrays["starts"].shape[1]
+    tiles, kind = count_tiles(packed.shape)[1], READERS[type(packed.layout)]
     run = Expand.tiles_per_warpgroup(tiles)
 
-    def body(matrix: dict[str, Ref], _: tuple[Ref, ...], out: Ref, staged: Ref) -> None:
+    def body(matrix: Refs, _: tuple[Ref, ...], out: Ref, staged: Ref) -> None:
         index, step = launch.divide(jax.lax.axis_index("block"), tiles // run)
         strip, first = strips.start + index, step * run
-        reader = StripReader(matrix, strip, interpret)
-        loaded = reader.load(matrix["words"].at[strip, pl.ds(first * TILE_LINES, run * TILE_LINES)])
+        reader = kind(packed.layout, matrix, strip, interpret, dtype)
+        loaded = reader.load(kind.windows(matrix, strip, first, run))
         cursor = reader.seek(first)
-        for tile, planes in enumerate(loaded):
-            staged[:, pl.ds(tile * TILE, TILE)], cursor = reader.rebuild(planes, first + tile, cursor, dtype)
+        for tile, registers in enumerate(loaded):
+            staged[:, pl.ds(tile * TILE, TILE)], cursor = reader.rebuild(registers, first + tile, cursor)
         plgpu.commit_smem()  # shows every warp's stores to the copy engine
         plgpu.copy_smem_to_gmem(staged, out.at[pl.ds(index * TILE, TILE), pl.ds(first * TILE, run * TILE)])
         plgpu.wait_smem_to_gmem(0)
 
     return launch.kernel(
         body,
-        "expand",
+        f"expand{kind.suffix}",
         len(strips) * (tiles // run),
         interpret,
         out_type=jax.ShapeDtypeStruct((len(strips) * TILE, tiles * TILE), dtype),
         scratch_types=[launch.swizzled((TILE, run * TILE), dtype)],
-    )(arrays, after)
+    )(packed.arrays, after)
 
 
 @functools.partial(jax.jit, static_argnames=("choice", "interpret"))
 def matmul_expanded(
-    x: BFloat16[Array, "tokens in"], arrays: Arrays, choice: Expand, interpret: bool
+    x: BFloat16[Array, "tokens in"], packed: Packed, choice: Expand, interpret: bool
 ) -> Float32[Array, "1 tokens out"]:
     """`x @ w.T`, with `x` padded to whole tiles.
 
     An expansion needs only the weights, so XLA would be free to run a whole model's first, or to lift them
     out of a loop. It cannot see that the kernel ignores an operand: each waits for `x` or the last product.
     """
-    strips, products = arrays["starts"].shape[0], [x]
+    strips, products = count_tiles(packed.shape)[0], [x]
     for first in range(0, strips, choice.strips):
         block = range(first, min(first + choice.strips, strips))
-        weights = expand(arrays, block, jnp.bfloat16, interpret, after=(products[-1],))
+        weights = expand(packed, block, jnp.bfloat16, interpret, after=(products[-1],))
         # XLA merges matmuls that share an operand, and would then need all of their weights at once.
         products.append(dot(*jax.lax.optimization_barrier((x, weights))))
     return jnp.concatenate(products[1:], axis=1)[None]
@@ -67,13 +68,13 @@ def matmul_expanded(
 
 @functools.partial(jax.jit, static_argnames=("choice", "interpret"))
 def matmul_transposed(
-    y: BFloat16[Array, "tokens out"], arrays: Arrays, choice: Expand, interpret: bool
+    y: BFloat16[Array, "tokens out"], packed: Packed, choice: Expand, interpret: bool
 ) -> Float32[Array, "tokens in"]:
     """`y @ w`, padded to whole tiles. Each expansion waits for `y` or the sum so far."""
-    strips, total = arrays["starts"].shape[0], None
+    strips, total = count_tiles(packed.shape)[0], None
     for first in range(0, strips, choice.strips):
         block = range(first, min(first + choice.strips, strips))
-        weights = expand(arrays, block, jnp.bfloat16, interpret, after=(y if total is None else total,))
+        weights = expand(packed, block, jnp.bfloat16, interpret, after=(y if total is None else total,))
         part = y[:, block.start * TILE : block.stop * TILE]
         product = dot(part, weights[: part.shape[1]].T)
         total = product if total is None else total + product

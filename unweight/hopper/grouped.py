@@ -17,7 +17,8 @@ from jaxtyping import Array, BFloat16, Float32, Int
 
 from unweight.hopper import launch, schedule
 from unweight.hopper.choices import OCTET, Grouped, count_steps
-from unweight.hopper.members import Index, Refs, source_for
+from unweight.hopper.members import source_for
+from unweight.hopper.readers import Index, Refs
 from unweight.hopper.schedule import Schedule
 from unweight.hopper.tiles import Ref
 from unweight.layouts.fragments import TILE
@@ -37,11 +38,11 @@ class _Task(NamedTuple):
 def matmul_grouped(
     x: BFloat16[Array, "rows in"], stack: Stack, sizes: Int[Array, " count"], choice: Grouped, interpret: bool
 ) -> Float32[Array, "rows out"]:
-    (rows, columns), source = x.shape, source_for(stack.layout)
+    (rows, columns), source = x.shape, source_for(stack)
     strips, steps = pl.cdiv(stack.shape[0], TILE), count_steps(stack.shape, choice.tiles)
     groups, width, stages = pl.cdiv(strips, choice.strips), choice.tiles * TILE, choice.stages
     blocks = min(choice.blocks, choice.most_batches(rows, stack.count) * groups * choice.splits)
-    slots = source.slots(choice)
+    slots = source.slots(stack.layout, choice)
 
     def body(
         x: Ref, arrays: Refs, plan: Schedule, out: Ref, ring: Refs, x_ring: Ref, arrived: Ref, released: Ref
@@ -86,7 +87,13 @@ def matmul_grouped(
             # A warpgroup beyond the last strip multiplies zeros, and its sums are cut off.
             strip = task.strip + own
             reader = source(
-                arrays, task.member, jnp.minimum(strip, strips - 1), task.first, choice, interpret
+                stack.layout,
+                arrays,
+                task.member,
+                jnp.minimum(strip, strips - 1),
+                task.first,
+                choice,
+                interpret,
             )
             octet, octets = plan.batches[task.batch, 2], plan.batches[task.batch, 3]
 
@@ -126,7 +133,7 @@ def matmul_grouped(
     shape = (choice.splits, schedule.count_sums(rows, stack.count), groups * choice.strips * TILE)
     sums = launch.kernel(
         body,
-        f"matmul_grouped{source.suffix}",
+        f"matmul_grouped{source.suffix(stack.layout)}",
         blocks,
         interpret,
         num_threads=choice.strips + 1,

@@ -6,7 +6,7 @@ weights and an equal part of `x`, so no warpgroup is spent on copies and all may
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,10 @@ from jaxtyping import Array, BFloat16, Float, Int
 
 from unweight.hopper import launch
 from unweight.hopper.choices import LargeBatch
-from unweight.hopper.tiles import Cursor, Ref, StripReader
-from unweight.layouts.fragments import LINE_WORDS, TILE, TILE_LINES
-from unweight.packed import Arrays
+from unweight.hopper.readers import READERS, Refs, at
+from unweight.hopper.tiles import Ref
+from unweight.layouts.fragments import TILE, count_tiles
+from unweight.packed import Packed
 
 
 class _State(NamedTuple):
@@ -28,13 +29,13 @@ class _State(NamedTuple):
     previous_slot: Int[Array, ""]
     slot: Int[Array, ""]
     weights: BFloat16[Array, "64 64"]
-    cursor: Cursor
+    cursor: Any
 
 
 @functools.partial(jax.jit, static_argnames=("choice", "interpret", "rounded"))
 def matmul_large_batch(
     x: BFloat16[Array, "tokens in"],
-    arrays: Arrays,
+    packed: Packed,
     choice: LargeBatch,
     interpret: bool,
     rounded: bool = False,
@@ -43,13 +44,13 @@ def matmul_large_batch(
 
     With `rounded`, the result is the one split's sums in bfloat16.
     """
-    strips, tiles = arrays["starts"].shape
+    (strips, tiles), kind = count_tiles(packed.shape), READERS[type(packed.layout)]
     batches = pl.cdiv(x.shape[0], choice.tokens)
     tokens = x.shape[0] // batches
     part, stages = tokens // choice.strips, min(choice.stages, pl.cdiv(tiles, choice.splits))
 
-    def body(x: Ref, matrix: dict[str, Ref], out: Ref, ring: tuple[Ref, ...], *finished: Ref) -> None:
-        word_slots, x_slots, arrived, released = ring
+    def body(x: Ref, matrix: Refs, out: Ref, ring: tuple[Ref, ...], *finished: Ref) -> None:
+        slots, x_slots, arrived, released = ring
         # Blocks that start together read the same weights, so all but one find them in the L2 cache.
         block, batch = launch.divide(jax.lax.axis_index("block"), batches)
         group, split = launch.divide(block, choice.splits)
@@ -60,8 +61,7 @@ def matmul_large_batch(
         first, count = launch.share(tiles, choice.splits, split)
 
         def fetch(tile: Array, slot: Array | int) -> None:
-            words = matrix["words"].at[strip, pl.ds(tile * TILE_LINES, TILE_LINES)]
-            plgpu.copy_gmem_to_smem(words, word_slots.at[slot, member], arrived.at[slot])
+            kind.fetch(matrix, strip, tile, 1, at(slots, slot, member), arrived.at[slot])
             rows = x.at[pl.ds(batch * tokens + member * part, part), pl.ds(tile * TILE, TILE)]
             plgpu.copy_gmem_to_smem(rows, x_slots.at[slot, pl.ds(member * part, part)], arrived.at[slot])
 
@@ -69,11 +69,11 @@ def matmul_large_batch(
             pl.when(slot < tiles // choice.splits or slot < count)(
                 functools.partial(fetch, first + slot, slot)
             )
-        reader = StripReader(matrix, strip, interpret)
+        reader = kind(packed.layout, matrix, strip, interpret)
 
-        def rebuild(tile: Array, slot: Array | int, cursor: Cursor) -> tuple[Array, Cursor]:
+        def rebuild(tile: Array, slot: Array | int, cursor: Any) -> tuple[Array, Any]:
             plgpu.barrier_wait(arrived.at[slot])
-            return reader.rebuild(reader.load(word_slots.at[slot, member])[0], tile, cursor)
+            return reader.rebuild(reader.load(at(slots, slot, member))[0], tile, cursor)
 
         def accumulate(sums: Ref) -> Array:
             def multiply(state: _State, overlap: bool = True) -> _State:
@@ -119,15 +119,15 @@ def matmul_large_batch(
             pl.when(own < strips)(lambda: launch.store_sums(out.at[split], batch * tokens, strip, sums))
 
     ring = (
-        plgpu.SMEM((stages, choice.strips, TILE_LINES, LINE_WORDS), jnp.uint32),
+        kind.slots((stages, choice.strips), 1),
         launch.swizzled((max(stages, choice.strips) if rounded else stages, tokens, TILE)),
-        plgpu.Barrier(num_arrivals=2 * choice.strips, num_barriers=stages),
+        plgpu.Barrier(num_arrivals=(len(kind.streamed) + 1) * choice.strips, num_barriers=stages),
         plgpu.Barrier(num_arrivals=choice.strips, num_barriers=stages),
     )
     shape = (x.shape[0], strips * TILE)
     return launch.kernel(
         body,
-        "matmul_large_batch_rounded" if rounded else "matmul_large_batch",
+        f"matmul_large_batch{kind.suffix}" + "_rounded" * rounded,
         pl.cdiv(strips, choice.strips) * choice.splits * batches,
         interpret,
         num_threads=choice.strips,
@@ -138,4 +138,4 @@ def matmul_large_batch(
             else jax.ShapeDtypeStruct((choice.splits, *shape), jnp.float32)
         ),
         scratch_types=[ring, plgpu.Barrier(num_arrivals=choice.strips)] if rounded else [ring],
-    )(x, arrays)
+    )(x, packed.arrays)

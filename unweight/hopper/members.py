@@ -5,24 +5,22 @@ A step is some tiles of one strip. Each source is made inside the kernel, from r
 
 import abc
 from collections.abc import Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, BFloat16, Int, UInt32
+from jaxtyping import Array, BFloat16, UInt32
 
 from unweight.hopper import launch, tiles
-from unweight.hopper.choices import Grouped
-from unweight.hopper.tiles import ROW, Chunk, Escapes, Ref, StripReader
+from unweight.hopper.choices import RAGGED_WIDTH, Grouped, is_ragged
+from unweight.hopper.readers import READERS, Index, Refs, at
+from unweight.hopper.tiles import ROW, Chunk, Escapes, Ref
 from unweight.layouts import int4_fragments
-from unweight.layouts.fragments import CHUNKS, LINE_WORDS, TILE, TILE_LINES, Fragments
-from unweight.layouts.int4_fragments import SPAN_LINES, SPAN_TILES
-from unweight.packed import Layout
-
-Refs: TypeAlias = dict[str, Ref]
-Index: TypeAlias = Int[Array, ""]
+from unweight.layouts.fragments import CHUNKS, LINE_WORDS, TILE
+from unweight.layouts.int4_fragments import SPAN_LINES, SPAN_TILES, Int4Fragments
+from unweight.packed import Layout, Stack
 
 _NIBBLES, _BIASES = np.uint32(0x000F000F), np.uint32(0x43004300)  # in bfloat16, 0x4300 + n is 128 + n
 _LOW_HALF, _BOTH_HALVES = np.uint32(0xFFFF), np.uint32(0x10001)
@@ -31,17 +29,28 @@ _LOW_HALF, _BOTH_HALVES = np.uint32(0xFFFF), np.uint32(0x10001)
 class Source(abc.ABC):
     """One warpgroup's strip of one member. `cursor` is its state, which the kernel carries between steps."""
 
-    suffix = ""  # of the kernel's name
     cursor: Any = ()
 
     def __init__(
-        self, stack: Refs, member: Index, strip: Index, step: Index, choice: Grouped, interpret: bool
+        self,
+        layout: Layout,
+        stack: Refs,
+        member: Index,
+        strip: Index,
+        step: Index,
+        choice: Grouped,
+        interpret: bool,
     ):
         self._tiles, self._interpret = choice.tiles, interpret
 
     @classmethod
     @abc.abstractmethod
-    def slots(cls, choice: Grouped) -> dict[str, Any]:
+    def suffix(cls, layout: Layout) -> str:
+        """The end of the kernel's name."""
+
+    @classmethod
+    @abc.abstractmethod
+    def slots(cls, layout: Layout, choice: Grouped) -> dict[str, Any]:
         """The ring in shared memory, by the name of the array that is copied to it."""
 
     @classmethod
@@ -58,10 +67,12 @@ class Source(abc.ABC):
 class Dense(Source):
     """Reads `Plain` bfloat16, through registers too, at four loads a tile, so that all take one path."""
 
-    suffix = "_dense"
+    @classmethod
+    def suffix(cls, layout: Layout) -> str:
+        return "_dense"
 
     @classmethod
-    def slots(cls, choice: Grouped) -> dict[str, Any]:
+    def slots(cls, layout: Layout, choice: Grouped) -> dict[str, Any]:
         return {"weights": launch.swizzled((choice.stages, choice.strips * TILE, choice.tiles * TILE))}
 
     @classmethod
@@ -74,36 +85,61 @@ class Dense(Source):
             yield ring["weights"][slot, pl.ds(own * TILE, TILE), pl.ds(tile * TILE, TILE)]
 
 
-class Coded(Source):
-    """Reads `Fragments`."""
+class RaggedDense(Dense):
+    """Reads `Plain` bfloat16 that has no whole tiles, which a swizzled copy needs. A step is one tile."""
 
-    def __init__(self, stack: Refs, member: Index, strip: Index, step: Index, *rest: Any) -> None:
-        super().__init__(stack, member, strip, step, *rest)
-        self._reader = StripReader(_matrix(stack, member), strip, self._interpret)
+    @classmethod
+    def slots(cls, layout: Layout, choice: Grouped) -> dict[str, Any]:
+        return {"weights": plgpu.SMEM((choice.stages, choice.strips * TILE, RAGGED_WIDTH), jnp.bfloat16)}
+
+    @classmethod
+    def window(cls, array: Ref, slot: Ref, member: Index, strip: Index, step: Index) -> Ref:
+        return array.at[member, pl.ds(strip * TILE, slot.shape[0]), pl.ds(step * TILE, RAGGED_WIDTH)]
+
+    def rebuild(self, ring: Refs, slot: Index, own: Index, step: Index) -> Iterator[Array]:
+        yield tiles.load(
+            ring["weights"].at[slot, pl.ds(own * TILE, TILE), pl.ds(0, TILE)], plgpu.Layout.WGMMA
+        )
+
+
+class Tiled(Source):
+    """Reads any layout that has a `Reader`."""
+
+    def __init__(
+        self, layout: Layout, stack: Refs, member: Index, strip: Index, step: Index, *rest: Any
+    ) -> None:
+        super().__init__(layout, stack, member, strip, step, *rest)
+        self._reader = READERS[type(layout)](layout, at(stack, member), strip, self._interpret)
         self.cursor = self._reader.seek(step * self._tiles)
 
     @classmethod
-    def slots(cls, choice: Grouped) -> dict[str, Any]:
-        return {"words": _ring(choice, choice.tiles * TILE_LINES, LINE_WORDS)}
+    def suffix(cls, layout: Layout) -> str:
+        return READERS[type(layout)].suffix
+
+    @classmethod
+    def slots(cls, layout: Layout, choice: Grouped) -> dict[str, Any]:
+        return READERS[type(layout)].slots((choice.stages, choice.strips), choice.tiles)
 
     def rebuild(self, ring: Refs, slot: Index, own: Index, step: Index) -> Iterator[Array]:
-        for tile, planes in enumerate(self._reader.load(ring["words"].at[slot, own])):
-            weights, self.cursor = self._reader.rebuild(planes, step * self._tiles + tile, self.cursor)
+        for tile, loaded in enumerate(self._reader.load(at(ring, slot, own))):
+            weights, self.cursor = self._reader.rebuild(loaded, step * self._tiles + tile, self.cursor)
             yield weights
 
 
 class Int4(Source):
     """Reads `Int4Fragments` with dense scales. A step is a span."""
 
-    suffix = "_int4"
-
-    def __init__(self, stack: Refs, member: Index, *rest: Any) -> None:
-        super().__init__(stack, member, *rest)
+    def __init__(self, layout: Layout, stack: Refs, member: Index, *rest: Any) -> None:
+        super().__init__(layout, stack, member, *rest)
         # An instruction takes one constant. Hiding this one in a register makes a mask and an or into one.
         self._biases = jnp.where(member >= 0, _BIASES, np.uint32(0))
 
     @classmethod
-    def slots(cls, choice: Grouped) -> dict[str, Any]:
+    def suffix(cls, layout: Layout) -> str:
+        return "_int4"
+
+    @classmethod
+    def slots(cls, layout: Layout, choice: Grouped) -> dict[str, Any]:
         return {"codes": _ring(choice, SPAN_LINES, LINE_WORDS), "scales": _ring(choice, SPAN_TILES, TILE)}
 
     def _scales(self, ring: Refs, slot: Index, own: Index, step: Index) -> list[Array]:
@@ -126,15 +162,17 @@ class Int4(Source):
 class CodedInt4(Int4):
     """Reads `Int4Fragments` with coded scales."""
 
-    def __init__(self, stack: Refs, member: Index, strip: Index, step: Index, *rest: Any) -> None:
-        super().__init__(stack, member, strip, step, *rest)
-        matrix = _matrix(stack, member)
+    def __init__(
+        self, layout: Layout, stack: Refs, member: Index, strip: Index, step: Index, *rest: Any
+    ) -> None:
+        super().__init__(layout, stack, member, strip, step, *rest)
+        matrix = at(stack, member)
         self._offsets = int4_fragments.spread(tiles.load(matrix["bases"].at[strip], ROW))
         self._escapes = Escapes(matrix, strip, plgpu.broadcasted_iota(jnp.int32, (TILE,), 0, layout=ROW))
         self.cursor = self._escapes.seek(step)
 
     @classmethod
-    def slots(cls, choice: Grouped) -> dict[str, Any]:
+    def slots(cls, layout: Layout, choice: Grouped) -> dict[str, Any]:
         return {
             "codes": _ring(choice, SPAN_LINES, LINE_WORDS),
             "lows": _ring(choice, 2, TILE),
@@ -150,14 +188,12 @@ class CodedInt4(Int4):
         return pairs
 
 
-def source_for(layout: Layout) -> type[Source]:
-    if layout.quantized:
-        return CodedInt4 if layout.compressed else Int4
-    return Coded if isinstance(layout, Fragments) else Dense
-
-
-def _matrix(stack: Refs, member: Index) -> Refs:
-    return {name: ref.at[member] for name, ref in stack.items()}
+def source_for(stack: Stack) -> type[Source]:
+    if isinstance(stack.layout, Int4Fragments):
+        return CodedInt4 if stack.compressed else Int4
+    if type(stack.layout) in READERS:
+        return Tiled
+    return RaggedDense if is_ragged(stack.shape) else Dense
 
 
 def _ring(choice: Grouped, lines: int, width: int, dtype: Any = jnp.uint32) -> Any:

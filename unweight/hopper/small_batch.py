@@ -6,6 +6,7 @@ copies. Several blocks fit a multiprocessor, and each computes while the others 
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +16,16 @@ from jaxtyping import Array, BFloat16, Float, Float32
 
 from unweight.hopper import launch
 from unweight.hopper.choices import SmallBatch
-from unweight.hopper.tiles import Cursor, Ref, StripReader, load
-from unweight.layouts.fragments import LINE_WORDS, TILE, TILE_LINES
-from unweight.packed import Arrays
+from unweight.hopper.readers import READERS, Refs, at
+from unweight.hopper.tiles import Ref, load
+from unweight.layouts.fragments import TILE, count_tiles
+from unweight.packed import Packed
 
 
 @functools.partial(jax.jit, static_argnames=("choice", "interpret", "rounded"))
 def matmul_small_batch(
     x: BFloat16[Array, "tokens in"],
-    arrays: Arrays,
+    packed: Packed,
     choice: SmallBatch,
     interpret: bool,
     rounded: bool = False,
@@ -32,8 +34,8 @@ def matmul_small_batch(
 
     With `rounded` the result is their total in bfloat16, with just the rows of `x`, as an all-reduce needs.
     """
-    tokens, (strips, tiles) = choice.padded(len(x)), arrays["starts"].shape
-    steps, lines, columns = tiles // choice.tiles, choice.tiles * TILE_LINES, choice.tiles * TILE
+    tokens, (strips, tiles) = choice.padded(len(x)), count_tiles(packed.shape)
+    steps, columns, kind = tiles // choice.tiles, choice.tiles * TILE, READERS[type(packed.layout)]
     stages = min(choice.stages, steps // choice.splits)
 
     def all_rows(array: Ref, column: Array, width: int) -> Ref:
@@ -42,30 +44,29 @@ def matmul_small_batch(
 
     def multiply_share(
         x: Ref,
-        matrix: dict[str, Ref],
+        matrix: Refs,
         strip: Array,
         split: Array,
-        word_slots: Ref,
+        slots: Refs,
         x_slots: Ref,
         arrived: Ref,
     ) -> Float32[Array, "64 tokens"]:
         first, count = launch.share(steps, choice.splits, split)
 
         def fetch(step: Array, slot: Array | int) -> None:
-            words = matrix["words"].at[strip, pl.ds(step * lines, lines)]
-            plgpu.copy_gmem_to_smem(words, word_slots.at[slot], arrived.at[slot])
+            kind.fetch(matrix, strip, step * choice.tiles, choice.tiles, at(slots, slot), arrived.at[slot])
             plgpu.copy_gmem_to_smem(all_rows(x, step * columns, columns), x_slots.at[slot], arrived.at[slot])
 
         for slot in range(stages):
             fetch(first + slot, slot)
-        reader = StripReader(matrix, strip, interpret)
+        reader = kind(packed.layout, matrix, strip, interpret)
 
         def accumulate(sums: Ref) -> Array:
-            def multiply(step: Array, state: tuple[Array, Cursor]) -> tuple[Array, Cursor]:
+            def multiply(step: Array, state: tuple[Array, Any]) -> tuple[Array, Any]:
                 slot, cursor = state
                 plgpu.barrier_wait(arrived.at[slot])
-                for index, planes in enumerate(reader.load(word_slots.at[slot])):
-                    weights, cursor = reader.rebuild(planes, step * choice.tiles + index, cursor)
+                for index, loaded in enumerate(reader.load(at(slots, slot))):
+                    weights, cursor = reader.rebuild(loaded, step * choice.tiles + index, cursor)
                     plgpu.wgmma(
                         sums, weights, x_slots.at[slot, :, pl.ds(index * TILE, TILE)].transpose((1, 0))
                     )
@@ -86,13 +87,13 @@ def matmul_small_batch(
 
         return pl.run_scoped(accumulate, plgpu.ACC((TILE, tokens), jnp.float32))
 
-    def store_shares(x: Ref, matrix: dict[str, Ref], out: Ref, ring: tuple[Ref, ...]) -> None:
+    def store_shares(x: Ref, matrix: Refs, out: Ref, ring: tuple[Any, ...]) -> None:
         strip, split = launch.divide(jax.lax.axis_index("block"), choice.splits)
         launch.store_sums(out.at[split], 0, strip, multiply_share(x, matrix, strip, split, *ring))
 
     def add_shares(
         x: Ref,
-        matrix: dict[str, Ref],
+        matrix: Refs,
         out: Ref,
         shares: Ref,
         ring: tuple[Ref, ...],
@@ -116,22 +117,22 @@ def matmul_small_batch(
             launch.store_rounded(all_rows(out, strip * TILE, TILE), staged, sum(others, sums))
 
     ring = (
-        plgpu.SMEM((stages, lines, LINE_WORDS), jnp.uint32),
+        kind.slots((stages,), choice.tiles),
         launch.swizzled((stages, tokens, columns)),
-        plgpu.Barrier(num_arrivals=2, num_barriers=stages),
+        plgpu.Barrier(num_arrivals=len(kind.streamed) + 1, num_barriers=stages),
     )
     if not rounded:
         return launch.kernel(
             store_shares,
-            "matmul_small_batch",
+            f"matmul_small_batch{kind.suffix}",
             strips * choice.splits,
             interpret,
             out_type=jax.ShapeDtypeStruct((choice.splits, tokens, strips * TILE), jnp.float32),
             scratch_types=[ring],
-        )(x, arrays)
+        )(x, packed.arrays)
     return launch.kernel(
         add_shares,
-        "matmul_small_batch_rounded",
+        f"matmul_small_batch{kind.suffix}_rounded",
         strips,
         interpret,
         cluster=(choice.splits,),
@@ -145,4 +146,4 @@ def matmul_small_batch(
             launch.swizzled((tokens, TILE)),
             launch.cluster_barrier("split", interpret),
         ],
-    )(x, arrays)[0]
+    )(x, packed.arrays)[0]

@@ -14,7 +14,7 @@ from jaxlib.mlir.dialects import llvm, vector
 from jaxtyping import Array, Int, Shaped, UInt32
 
 from unweight.layouts import fragments
-from unweight.layouts.fragments import CHUNK_PAIRS, CHUNK_SHAPE, CHUNKS, PLANES, TILE
+from unweight.layouts.fragments import CHUNK_PAIRS, CHUNK_SHAPE, CHUNKS, TILE
 
 Ref: TypeAlias = Any
 Chunk: TypeAlias = UInt32[Array, "64 8"]
@@ -56,33 +56,6 @@ class Escapes:
             return arrays, Cursor(entry + 1, self._escapes[entry + 1, 0])
 
         return jax.lax.while_loop(lambda state: state[1].position < end, patch, (arrays, cursor))
-
-
-class StripReader:
-    """Rebuilds consecutive tiles of one strip of `Fragments`. `matrix` holds refs to the layout's arrays."""
-
-    def __init__(self, matrix: dict[str, Ref], strip: Int[Array, ""], interpret: bool) -> None:
-        self._interpret = interpret
-        self._offsets = across(fragments.spread(load(matrix["bases"].at[strip], ROW)))
-        row, word = (
-            plgpu.broadcasted_iota(jnp.int32, CHUNK_SHAPE, axis, layout=plgpu.Layout.WGMMA) for axis in (0, 1)
-        )
-        self._escapes = Escapes(matrix, strip, row * CHUNK_SHAPE[1] + word)
-
-    def seek(self, tile: Int[Array, ""]) -> Cursor:
-        return self._escapes.seek(tile)
-
-    def load(self, lines: Ref) -> list[list[Chunk]]:
-        """The planes of each tile in some lines of `words`."""
-        planes = load_chunks(lines, self._interpret)
-        return [planes[first : first + PLANES] for first in range(0, len(planes), PLANES)]
-
-    def rebuild(
-        self, planes: Sequence[Chunk], tile: Int[Array, ""], cursor: Cursor, dtype: Any = jnp.bfloat16
-    ) -> tuple[Shaped[Array, "64 64"], Cursor]:
-        """The tile's exact bits as wgmma's left operand, and the cursor at the next tile."""
-        chunks, cursor = self._escapes.patch(fragments.unpack(planes, self._offsets), tile, cursor)
-        return join(chunks, dtype, self._interpret), cursor
 
 
 def load_chunks(lines: Ref, interpret: bool) -> list[Chunk]:

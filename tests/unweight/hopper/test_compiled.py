@@ -134,9 +134,7 @@ def test_a_missing_wait_is_found_in_the_machine_code(monkeypatch):
     monkeypatch.setattr(plgpu, "wgmma_wait", lambda _: None)
     x, packed = operands((64, 512), 8)
     (kernel,) = offline.machine_code(
-        lambda x, arrays: matmul_small_batch.__wrapped__(x, arrays, SmallBatch(1, 2, 1), False),
-        x,
-        packed.arrays,
+        lambda x, packed: matmul_small_batch.__wrapped__(x, packed, SmallBatch(1, 2, 1), False), x, packed
     )
     assert "a slot is released while a wgmma reads it" in hazards(kernel.sass)
 

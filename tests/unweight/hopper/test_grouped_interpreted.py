@@ -57,6 +57,14 @@ def poisoned(stack, sizes):
             40,
             id="dense: half a strip, and a block with no task",
         ),
+        pytest.param(
+            "dense",
+            (70, 88),
+            Grouped(strips=2, tokens=8, tiles=1, stages=2, splits=1, blocks=1),
+            [3, 0, 4],
+            8,
+            id="dense: no whole tiles",
+        ),
     ],
 )
 def test_uneven_groups_meet_only_their_own_members(kind, shape, choice, sizes, rows):

@@ -131,11 +131,11 @@ def test_shards_are_multiplied_under_shard_map():
 def test_a_missing_fence_is_reported_as_a_race(monkeypatch):
     """The other tests would pass as well with race detection off."""
     monkeypatch.setattr(plgpu, "commit_smem", lambda: None)
-    arrays = encode_with_room(realistic(np.random.default_rng(0), (64, 128)), HOPPER).arrays
+    packed = encode_with_room(realistic(np.random.default_rng(0), (64, 128)), HOPPER)
     try:
         with pytest.raises(Exception, match="RACE DETECTED"):
             np.asarray(
-                matmul_small_batch.__wrapped__(np.ones((8, 128), BF16), arrays, SmallBatch(1, 1, 1), True)
+                matmul_small_batch.__wrapped__(np.ones((8, 128), BF16), packed, SmallBatch(1, 1, 1), True)
             )
     finally:
         gpu_callbacks.reset_gpu_interpret_mode_state()
