@@ -148,7 +148,7 @@ def grouped(stack: Stack, rows: int) -> Grouped:
     matrix_strips, matrix_tiles = count_tiles(stack.shape)
     strips = min(4 if tokens <= 64 else 3, matrix_strips)  # what the registers of a multiprocessor hold
     if int4:
-        tiles, step_bytes = SPAN_TILES, Int4Fragments, span_bytes(stack.compressed)
+        tiles, step_bytes = SPAN_TILES, span_bytes(stack.compressed)
     elif reader:
         most = reader.step_tiles if tokens <= SMALL_TOKENS else 1
         tiles = max(size for size in range(1, most + 1) if matrix_tiles % size == 0)
