@@ -14,10 +14,9 @@ from unweight.backend import Backend
 from unweight.choice import backend_for
 from unweight.derivatives import product
 from unweight.formats import CODED, DENSE, WeightFormat
+from unweight.formats.base import DTYPES
 from unweight.layouts.plain import as_bits, as_floats
 from unweight.packed import Packed, Shape
-
-DTYPES = tuple(np.dtype(dtype) for dtype in (jnp.bfloat16, jnp.float16, jnp.float32))
 
 
 def encode(w: ArrayLike, *, compress: bool = True, backend: Backend | None = None) -> Packed:

@@ -15,8 +15,10 @@ from jaxtyping import Array, BFloat16, Float, Int, Shaped
 from unweight.layouts.int4_panels import Int4Panels
 from unweight.layouts.panels import CodedPanels
 from unweight.layouts.plain import Plain
+from unweight.layouts.scaled_panels import Fp8Panels, Mxfp4Panels
 from unweight.packed import Arrays, CodedLayout, Layout, Packed, Shape, Stack
 from unweight.quantized import QuantizedLayout
+from unweight.scaled import Fp8Layout, Mxfp4Layout
 
 BLOCK_WEIGHTS = 1 << 22  # the most weights that the reference expands at a time
 BLOCK_ROWS = 128  # the most rows of a group that it multiplies at a time
@@ -29,6 +31,8 @@ class Backend:
     coded: type[CodedLayout] = CodedPanels
     tuned: frozenset[tuple[Shape, int, Any]] = frozenset()  # see `with_choice`
     int4: type[QuantizedLayout] = dataclasses.field(default=Int4Panels, kw_only=True)
+    fp8: type[Fp8Layout] = dataclasses.field(default=Fp8Panels, kw_only=True)
+    mxfp4: type[Mxfp4Layout] = dataclasses.field(default=Mxfp4Panels, kw_only=True)
     # Whether the steps between a model's matmuls may go to fused kernels, which need not keep the last bits.
     fused: bool = dataclasses.field(default=False, kw_only=True)
 
@@ -39,7 +43,7 @@ class Backend:
     @property
     def reference(self) -> Backend:
         """The plain-JAX back end that compresses weights into the same layouts as this one."""
-        return Backend(coded=self.coded, int4=self.int4)
+        return Backend(coded=self.coded, int4=self.int4, fp8=self.fp8, mxfp4=self.mxfp4)
 
     def reads(self, layout: Layout) -> bool:
         return True

@@ -12,11 +12,12 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float, Int, Shaped
 
 from unweight import api
-from unweight.api import DTYPES, as_operand
+from unweight.api import as_operand
 from unweight.backend import Backend
 from unweight.choice import backend_for
 from unweight.derivatives import product
 from unweight.formats import CODED, DENSE, INT4, WeightFormat
+from unweight.formats.base import DTYPES
 from unweight.layouts.plain import as_floats
 from unweight.packed import Arrays, Shape, Stack
 from unweight.quantized import GROUP, WORD, Quantized

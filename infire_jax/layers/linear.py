@@ -1,6 +1,6 @@
 """The layers that hold matrices. They alone know that weights are compressed and cut over devices."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, Int
 
 import unweight
 from infire_jax.layers.low_rank import LowRank
-from infire_jax.layers.stored import Stored, StoredStack
-from infire_sharding import Axis
+from infire_jax.layers.stored import Stored, StoredStack, Together
+from infire_sharding import Axis, Joined
 from unweight.backend import Backend
 
 
@@ -45,13 +45,28 @@ class Deferred(NamedTuple):
 class Linear(nnx.Module):
     """One or more projections of the same input, as one matmul. `outputs` maps their names to their axes."""
 
-    def __init__(self, outputs: Mapping[str, Axis], inputs: Axis, bias: bool = False) -> None:
+    def __init__(self, outputs: Mapping[str, Axis | Joined], inputs: Axis, bias: bool = False) -> None:
         self.inputs, self.outputs = inputs, tuple(outputs.values())
         self.weight = Frozen(Stored(tuple(f"{name}.weight" for name in outputs), self.outputs, inputs))
+        self.further: Frozen | None = nnx.data(None)  # the matrices after the first, where formats differ
         self.bias: nnx.Param[Any] | None = (
             nnx.Param(Stored(tuple(f"{name}.bias" for name in outputs), self.outputs)) if bias else None
         )
         self.updates: dict[int, LowRank] = nnx.data({})  # an adapter's, by the place of their output
+
+    @property
+    def matrices(self) -> list[Any]:
+        """The matrices, whose outputs lie side by side. There is one unless their formats differ."""
+        return [self.weight.get_value(), *(() if self.further is None else self.further.get_value())]
+
+    @property
+    def names(self) -> list[str]:
+        """The weights' names in the checkpoint, which only a layer that is not yet loaded knows."""
+        return [name for stored in self.matrices for name in stored.names]
+
+    def hold(self, matrices: Sequence[Stored]) -> None:
+        self.weight.set_value(matrices[0])
+        self.further = Frozen(tuple(matrices[1:])) if matrices[1:] else None
 
     @property
     def dtype(self) -> np.dtype:
@@ -60,7 +75,8 @@ class Linear(nnx.Module):
     @property
     def input_dtype(self) -> np.dtype:
         """The dtype in which `x` may come with no change to the result. An adapter reads it unrounded."""
-        return np.dtype(jnp.bfloat16 if self.dtype == jnp.bfloat16 and not self.updates else jnp.float32)
+        rounds = all(matrix.dtype == jnp.bfloat16 for matrix in self.matrices) and not self.updates
+        return np.dtype(jnp.bfloat16 if rounds else jnp.float32)
 
     def __call__(self, x: Float[Array, "tokens in"]) -> list[Float[Array, "tokens _"]]:
         return self._split(self._joined(x))
@@ -73,7 +89,7 @@ class Linear(nnx.Module):
 
         Rows beyond the tokens mean nothing. A sum over devices travels in bfloat16, at half the bytes.
         """
-        if self.input_dtype != jnp.bfloat16 or self.bias is not None:
+        if self.input_dtype != jnp.bfloat16 or self.bias is not None or self.further is not None:
             return self._joined(x)[None]
         weight, x = self.weight.get_value(), rounded(self.inputs.mask(x, 0), self.dtype)
         if self.inputs.ways == 1:
@@ -83,7 +99,7 @@ class Linear(nnx.Module):
     def local(self, x: Float[Array, "tokens in"]) -> Float[Array, "tokens out"]:
         """This device's part of the outputs side by side, without the bias."""
         x = self.inputs.mask(x, 0)
-        y = project(x, self.weight.get_value())
+        y = jnp.concatenate([project(x, matrix) for matrix in self.matrices], axis=-1)
         if not self.updates:
             return y
         parts = self._split(y)
@@ -100,15 +116,22 @@ class Linear(nnx.Module):
 
     def exactly(self, x: Float[Array, "tokens in"]) -> Float[Array, "tokens out"]:
         """Multiply without rounding `x`, for a whole matrix without a bias."""
-        return unweight.matmul(x, self.weight.get_value(), jnp.float32)
+        return jnp.concatenate([unweight.matmul(x, it, jnp.float32) for it in self.matrices], axis=-1)
 
 
 class Stacked(nnx.Module):
-    """Equal matrices, each of which meets its own run of rows. Sums over devices are left to the caller."""
+    """Equal matrices, each of which meets its own run of rows. Sums over devices are left to the caller.
 
-    def __init__(self, stored: StoredStack, rows_a_token: int) -> None:
+    `bias` names a tensor [members, out], whose columns are in the order of the matrices' rows.
+    """
+
+    def __init__(self, stored: StoredStack, rows_a_token: int, bias: str | None = None) -> None:
         self.inputs, self.rows_a_token = stored.columns, rows_a_token
         self.weight = Frozen(stored)
+        outputs = Joined(stored.rows, isinstance(stored.source, Together) and stored.source.interleaved)
+        self.bias: nnx.Param[Any] | None = (
+            nnx.Param(Stored((bias,), (stored.members,), trailing=(outputs,))) if bias else None
+        )
 
     @property
     def dtype(self) -> np.dtype:
@@ -116,7 +139,13 @@ class Stacked(nnx.Module):
 
     def __call__(self, x: Float[Array, "rows in"], sizes: Int[Array, " members"]) -> Float[Array, "rows out"]:
         x = rounded(self.inputs.mask(x, 0), self.dtype)
-        return unweight.grouped_matmul(x, self.weight.get_value(), sizes)
+        y = unweight.grouped_matmul(x, self.weight.get_value(), sizes)
+        if self.bias is None:
+            return y
+        members = (jnp.arange(len(x))[:, None] >= jnp.cumsum(sizes)).sum(axis=1)
+        bias = self.bias.get_value().at[members].get(mode="fill", fill_value=0).astype(jnp.float32)
+        # Where the inputs are cut, one device adds the bias for all.
+        return y + jnp.where(self.inputs.shard() == 0, bias, 0)
 
 
 class Vocabulary(nnx.Module):

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 import unweight
 from infire_jax.kernels.repeatable import scaled
-from infire_sharding import Axis
+from infire_sharding import Axis, Joined
 
 
 class LowRank(nnx.Module):
@@ -23,7 +23,7 @@ class LowRank(nnx.Module):
         self.a, self.b, self.scale = nnx.LoRAParam(a), nnx.LoRAParam(b), scale
 
     def __call__(
-        self, x: Float[Array, "tokens in"], inputs: Axis, outputs: Axis
+        self, x: Float[Array, "tokens in"], inputs: Axis, outputs: Axis | Joined
     ) -> Float[Array, "tokens out"]:
         """The update for `x`. Where `inputs` is cut, this is one device's part of the sum."""
         a, b = self.a.get_value(), self.b.get_value()
@@ -32,7 +32,7 @@ class LowRank(nnx.Module):
         return scaled(x @ own_rows(a.T, inputs) @ own_rows(b, outputs).T, self.scale)
 
 
-def own_rows(whole: Float[Array, "size rank"], axis: Axis) -> Float[Array, "local rank"]:
+def own_rows(whole: Float[Array, "size rank"], axis: Axis | Joined) -> Float[Array, "local rank"]:
     if axis.ways == 1:
         return whole
     return whole[jnp.asarray(np.stack([axis.indices(shard) for shard in range(axis.ways)]))[axis.shard()]]

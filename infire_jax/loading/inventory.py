@@ -12,7 +12,6 @@ from infire_jax.checkpoint import TensorInfo, TensorSource
 from infire_jax.errors import CheckpointError
 from infire_jax.layers.stored import Stored, StoredStack
 from infire_jax.models import Decoder, ModelConfig
-from unweight.api import DTYPES
 from unweight.formats import WeightFormat
 
 logger = logging.getLogger("infire_jax")
@@ -21,6 +20,7 @@ REDUNDANT = ("inv_freq", f"{ModelConfig.head_name}.weight", ".weight_shape")
 QUANTISED = (
     *(".weight_packed", ".weight_scale", ".weight_scale_inv"),
     *(".weight_zero_point", ".weight_g_idx", ".qweight"),
+    *("_proj_blocks", "_proj_scales", "_proj_scale_inv", ".input_scale", ".activation_scale"),
 )
 
 
@@ -59,14 +59,25 @@ def resolve_tying(config: ModelConfig, tensors: TensorSource) -> ModelConfig:
     return dataclasses.replace(config, head_name=ModelConfig.head_name)
 
 
-def check_tensors(model: Decoder, tensors: TensorSource) -> int:
-    """Find every fault before a weight is read. Returns the bytes of the tensors that the model uses."""
+def resolve_storage(config: ModelConfig, tensors: TensorSource) -> ModelConfig:
+    """The config with the checkpoint's own word on which matrices are quantised, and where experts lie."""
+    storage = dataclasses.replace(config.storage, tensors=frozenset(tensors.infos))
+    return dataclasses.replace(config, storage=storage)
+
+
+def check_tensors(model: Decoder, tensors: TensorSource, draft_layers: int = 0) -> int:
+    """Find every fault before a weight is read. Returns the bytes of the tensors that the model uses.
+
+    `draft_layers` follow the model's own, for multi-token prediction, and are not needed.
+    """
     shapes = {name: shape for stored in declared(model) for name, shape in stored.shapes.items()}
+    drafts = tuple(f"model.layers.{model.layers.stop + layer}." for layer in range(draft_layers))
     unused = [name for name in tensors.infos if name not in shapes and not name.endswith(REDUNDANT)]
+    unused = [name for name in unused if not name.startswith(drafts)]
     if quantised := [name for name in unused if name.endswith(QUANTISED)]:
         raise CheckpointError(
-            f"the tensor {some(quantised)} belongs to a quantisation that is not implemented;"
-            " only routed experts may be quantised, in the symmetric INT4 that config.json declares"
+            f"the tensor {some(quantised)} belongs to a quantisation that is not implemented,"
+            " or that config.json does not declare; block-scaled FP8 is, and INT4 or MXFP4 for routed experts"
         )
     if missing := [name for name in shapes if name not in tensors.infos]:
         raise CheckpointError(f"the checkpoint lacks the tensor {some(missing)}")
@@ -80,9 +91,11 @@ def check_tensors(model: Decoder, tensors: TensorSource) -> int:
 
 def check_tensor(name: str, info: TensorInfo, shape: tuple[int, ...], format: WeightFormat) -> None:
     part = max((part for part in format.parts if name.endswith(part.suffix)), key=lambda it: len(it.suffix))
-    found, wanted = info.declared[0], None if part.dtype is None else TensorInfo((), part.dtype).declared[0]
-    if found != wanted if wanted else info.dtype not in DTYPES:
-        implemented = f"{wanted} is" if wanted else "BF16, F16 and F32 are"
+    found, wanted = info.declared[0], [TensorInfo((), dtype).declared[0] for dtype in part.dtypes]
+    if found not in wanted:
+        implemented = f"{', '.join(wanted[:-1])} and {wanted[-1]} are" if wanted[1:] else f"{wanted[0]} is"
+        if found == "F8_E4M3" and part.dtype is None:
+            implemented += f", and FP8 with a quantization_config and a tensor {name}_scale_inv"
         raise CheckpointError(f"the tensor {name} is {found}, which is not implemented; {implemented}")
     if info.shape != shape:
         raise CheckpointError(

@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
@@ -17,11 +16,18 @@ from infire_jax.contracts.options import KernelOptions
 from infire_jax.kernels import repeatable
 from infire_jax.kernels.startup import settle_matmul
 from infire_jax.layers.stored import Stored, StoredStack
-from infire_jax.loading.inventory import check_tensors, declared, dtype_of, resolve_tying, stored_bytes
+from infire_jax.loading.inventory import (
+    check_tensors,
+    declared,
+    dtype_of,
+    resolve_tying,
+    stored_bytes,
+)
 from infire_jax.loading.matmuls import StepSizes, matmul_shapes
 from infire_jax.loading.stages import abstract_stage, load_stage
 from infire_jax.loading.text_tensors import TextTensors
 from infire_jax.models import Decoder, ModelConfig, read_config, text_settings
+from infire_jax.models.quantization import read_dtype
 from infire_jax.progress import progress
 from infire_sharding import Partition
 from unweight.backend import Backend
@@ -44,9 +50,7 @@ class ModelSource:
     @property
     def dtype(self) -> np.dtype:
         """The dtype that config.json gives the weights."""
-        settings = text_settings(self.settings)
-        key = "dtype" if settings.get("dtype") else "torch_dtype"
-        return jnp.dtype(settings.only(key, "bfloat16", "float16", "float32"))
+        return read_dtype(text_settings(self.settings))
 
     @contextlib.contextmanager
     def open(self) -> Iterator["OpenModel"]:
@@ -56,7 +60,8 @@ class ModelSource:
         with contextlib.closing(TextTensors(open_tensors(self.folder))) as tensors:
             if self._checked is None:
                 config = resolve_tying(self.config, tensors)
-                self._checked = config, check_tensors(Decoder(config, Partition()), tensors)
+                drafts = text_settings(self.settings).count("num_nextn_predict_layers", 0, least=0)
+                self._checked = config, check_tensors(Decoder(config, Partition()), tensors, drafts)
             yield OpenModel(self.name, *self._checked, base=tensors, tensors=tensors)
 
 

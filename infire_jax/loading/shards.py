@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from infire_jax.checkpoint import TensorSource, aligned_empty
 from infire_jax.layers.stored import Stored, StoredStack, Together
 from infire_jax.loading.inventory import dtype_of
+from infire_sharding import Axis, Joined
 from unweight.cpu import cores
 from unweight.formats import Part
 
@@ -16,32 +17,52 @@ STRIP = 64  # columns copied at a time from a transposed matrix, so that its row
 
 
 def read_shards(stored: Stored, shards: Sequence[int], tensors: TensorSource) -> list[Any]:
-    """The given shards of a parameter, each a matrix of its format or a vector."""
+    """The given shards of a parameter, each a matrix of its format or a plain array."""
     parts = [read_part(stored, part, shards, tensors) for part in stored.format.parts]
     return [stored.format.assemble(*each) for each in zip(*parts, strict=True)]
 
 
 def read_part(stored: Stored, part: Part, shards: Sequence[int], tensors: TensorSource) -> list[np.ndarray]:
     """The given shards of one part of a parameter, from only the rows that they hold."""
-    height, *width = stored.local_shape
-    shape = (height, *(part.shape_for(height, each)[1] for each in width))
+    kept = [
+        [part.sampled(axis.indices(shard)) // part.block[1] for axis in stored.other_axes] for shard in shards
+    ]
+    shape = (stored.local_shape[0], *map(len, kept[0] if kept else ()))
     arrays = [aligned_empty(shape, dtype_for(stored, part, tensors)) for _ in shards]
-    columns = stored.columns if stored.columns is not None and stored.columns.ways > 1 else None
     offset = 0
     for name, axis in zip([name + part.suffix for name in stored.names], stored.rows, strict=True):
-        span, block = None, None
-        for shard, array in zip(shards, arrays, strict=True):
-            rows, out = part.rows_for(axis.indices(shard)), array[offset : offset + axis.local]
+        span, block, info = None, None, tensors.infos[name]
+        for shard, array, others in zip(shards, arrays, kept, strict=True):
+            rows, out = axis.indices(shard) // part.block[0], array[offset : offset + axis.local]
             needed = slice(int(rows.min()), int(rows.max()) + 1)
-            if columns is None and (np.diff(rows) == 1).all() and out.dtype == tensors.infos[name].dtype:
+            is_whole = out.shape[1:] == info.shape[1:] and all(map(are_adjacent, (rows, *others)))
+            if is_whole and out.dtype == info.dtype:
                 tensors.read(name, needed, out)
                 continue
             if block is None or span != needed:
-                span, block = needed, tensors.read(name, needed)
-            cut = block if columns is None else block.take(part.columns_for(columns.indices(shard)), axis=1)
-            out[...] = cut.take(rows - needed.start, axis=0)
+                span, block = needed, part.values(tensors.read(name, needed))
+            piece = block[as_slice(rows - needed.start)]
+            for place, indices in enumerate(others, 1):
+                piece = piece[(*[slice(None)] * place, as_slice(indices))]
+            out[...] = piece
         offset += axis.local
     return arrays
+
+
+class Slab(NamedTuple):
+    """The elements of one part of a member, for the weights of one or more of its axes of rows."""
+
+    elements: np.ndarray  # a matrix, as the checkpoint has it
+    rows: Axis | Joined
+    start: int = 0  # the rows of weights that its first element stands for and that are not the member's
+    transposed: bool = False
+
+    def cut(self, part: Part, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """The elements for these rows and columns of the member's weights."""
+        first, second = (columns, rows) if self.transposed else (rows, columns)
+        first, second = (self.start + first) // part.block[0], second // part.block[1]
+        piece = self.elements[as_slice(first)][:, as_slice(second)]
+        return piece.T if self.transposed else piece
 
 
 def read_members(stored: StoredStack, shards: Sequence[int], tensors: TensorSource) -> list[list[Any]]:
@@ -67,31 +88,45 @@ def dtype_for(stored: Stored | StoredStack, part: Part, tensors: TensorSource) -
     return dtype_of(stored, tensors) if part.dtype is None else part.dtype
 
 
-def read_member(stored: StoredStack, part: Part, member: int, tensors: TensorSource) -> list[np.ndarray]:
-    """One part of a whole member, as a matrix for each axis of rows."""
+def read_member(stored: StoredStack, part: Part, member: int, tensors: TensorSource) -> list[Slab]:
+    """One part of a whole member."""
     if not isinstance(source := stored.source, Together):
-        return [tensors.read(f"{layer.format(member)}.weight{part.suffix}") for layer in source.layers]
-    size, ends = source.shape[0] // stored.members.size, np.cumsum([axis.size for axis in stored.rows])
-    matrix = tensors.read(source.name, slice(member * size, (member + 1) * size))
-    matrix = matrix.reshape(-1, source.shape[-1])[source.skip :]
-    return np.split(matrix[: stored.columns.size].T if source.transposed else matrix, ends)[:-1]
+        names = [f"{layer.format(member)}.weight{part.suffix}" for layer in source.layers]
+        return [
+            Slab(part.values(tensors.read(name)), axis) for name, axis in zip(names, stored.rows, strict=True)
+        ]
+    name, rows = source.name + part.suffix, Joined(stored.rows, source.interleaved)
+    start = source.start(member, stored.members)
+    if len(source.shape) > 2:
+        elements = tensors.read(name, slice(member, member + 1))[0]
+    else:
+        end = start + (stored.columns if source.transposed else rows).size
+        elements = tensors.read(name, slice(start // part.block[0], -(-end // part.block[0])))
+        start %= part.block[0]
+    return [Slab(part.values(elements), rows, start, source.transposed)]
 
 
-def cut(
-    stored: StoredStack, part: Part, matrices: Sequence[np.ndarray], shard: int, dtype: np.dtype
-) -> np.ndarray:
+def cut(stored: StoredStack, part: Part, slabs: Sequence[Slab], shard: int, dtype: np.dtype) -> np.ndarray:
     """One shard of one part of a member."""
-    columns = part.columns_for(stored.columns.indices(shard))
+    columns = part.sampled(stored.columns.indices(shard))
     out, offset = aligned_empty((stored.local_shape[0], len(columns)), dtype), 0
-    for axis, matrix in zip(stored.rows, matrices, strict=True):
-        piece = matrix[as_slice(part.rows_for(axis.indices(shard)))][:, as_slice(columns)]
-        strip = len(columns) if piece.strides[1] == piece.itemsize else STRIP
-        for start in range(0, len(columns), strip):
-            out[offset : offset + axis.local, start : start + strip] = piece[:, start : start + strip]
-        offset += axis.local
+    for slab in slabs:
+        for rows in slab.rows.runs(shard) if isinstance(slab.rows, Joined) else [slab.rows.indices(shard)]:
+            piece = slab.cut(part, rows, columns)
+            strip = len(columns) if piece.strides[1] == piece.itemsize else STRIP
+            for start in range(0, len(columns), strip):
+                out[offset : offset + len(rows), start : start + strip] = piece[:, start : start + strip]
+            offset += len(rows)
     return out
 
 
+def are_adjacent(indices: np.ndarray) -> bool:
+    return bool((np.diff(indices) == 1).all())
+
+
 def as_slice(indices: np.ndarray) -> slice | np.ndarray:
-    """The indices as a slice if they are adjacent, since a slice copies nothing."""
-    return slice(indices[0], indices[-1] + 1) if (np.diff(indices) == 1).all() else indices
+    """The indices as a slice if they rise evenly, since a slice copies nothing."""
+    step = int(indices[1] - indices[0]) if len(indices) > 1 else 1
+    return (
+        slice(indices[0], indices[-1] + 1, step) if step > 0 and (np.diff(indices) == step).all() else indices
+    )

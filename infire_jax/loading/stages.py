@@ -137,7 +137,7 @@ def bytes_of(tree: Any) -> int:
 def report_dense(parts: list[Decoder]) -> None:
     """Warn if much of a model that was to be compressed stays dense. An adapter's factors do not count."""
     matrices = [each for each in instances(Packed | Stack | LowRank, parts) if not isinstance(each, LowRank)]
-    dense = [matrix for matrix in matrices if not matrix.compressed]
+    dense = [matrix for matrix in matrices if not (matrix.compressed or matrix.layout.quantized)]
     if bytes_of(dense) > 0.01 * bytes_of(matrices):  # a router is too small to shrink, or to matter
         dtypes = sorted({matrix.dtype.name for matrix in dense} - {"bfloat16"})
         why = (

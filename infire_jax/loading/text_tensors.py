@@ -1,4 +1,4 @@
-"""The language model within a checkpoint that may also see images."""
+"""The language model within a checkpoint that may also see images or hear audio."""
 
 import re
 from collections.abc import Mapping
@@ -7,7 +7,11 @@ import numpy as np
 
 from infire_jax.checkpoint.source import Checkpoint, TensorInfo
 
-VISION = re.compile(r"(model\.)?(vision_model|vision_tower|multi_modal_projector|mm_projector)\.")
+# What sees images, hears audio or drafts further tokens.
+UNUSED = re.compile(
+    r"(model\.)?(vision_model|vision_tower|visual|multi_modal_projector|mm_projector|embed_vision"
+    r"|audio_tower|embed_audio|mtp)\."
+)
 RENAMED = (
     (re.compile(r"^language_model\."), ""),
     (re.compile(r"^model\.language_model\."), "model."),
@@ -20,7 +24,9 @@ class TextTensors:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self._saved_as = {own_name(name): name for name in checkpoint.infos if not VISION.match(name)}
+        self._saved_as = {
+            own_name(name): name for name in checkpoint.infos if not UNUSED.match(own_name(name))
+        }
         self.infos: Mapping[str, TensorInfo] = {
             name: checkpoint.infos[saved] for name, saved in self._saved_as.items()
         }

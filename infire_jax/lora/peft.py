@@ -19,7 +19,7 @@ from infire_jax.loading.inventory import some
 from infire_jax.loading.text_tensors import own_name
 from infire_jax.lora.adapter import Adapter, Factors, scale_of
 from infire_jax.models.settings import Settings
-from unweight.api import DTYPES
+from unweight.formats.base import DTYPES
 
 CONFIG, TENSORS, PICKLE = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 PREFIX = "base_model.model."

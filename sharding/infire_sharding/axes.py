@@ -1,6 +1,7 @@
 """Logical axes, and how each is cut over a stage's devices."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -36,6 +37,11 @@ class Axis:
     @property
     def ways(self) -> int:
         return self.group_ways * self.member_ways
+
+    @property
+    def devices(self) -> int:
+        """The devices after which the shards repeat."""
+        return self.ways * self.stride
 
     @property
     def local_groups(self) -> int:
@@ -88,15 +94,59 @@ class Axis:
 
 
 @dataclasses.dataclass(frozen=True)
+class Joined:
+    """Axes that make up one axis of a tensor, and are each cut on their own. A shard has them in a row."""
+
+    axes: tuple[Axis, ...]
+    interleaved: bool = False  # in the tensor they take turns, rather than follow each other
+
+    @property
+    def size(self) -> int:
+        return sum(axis.size for axis in self.axes)
+
+    @property
+    def local(self) -> int:
+        return sum(axis.local for axis in self.axes)
+
+    @property
+    def ways(self) -> int:
+        return max(axis.ways for axis in self.axes)
+
+    @property
+    def devices(self) -> int:
+        return max(axis.devices for axis in self.axes)
+
+    def runs(self, device: int) -> list[np.ndarray]:
+        """For each axis, the places of a device's elements in the tensor."""
+        count, starts = len(self.axes), np.cumsum([0, *(axis.size for axis in self.axes)])
+        return [
+            count * axis.indices(device) + place if self.interleaved else starts[place] + axis.indices(device)
+            for place, axis in enumerate(self.axes)
+        ]
+
+    def indices(self, device: int) -> np.ndarray:
+        return np.concatenate(self.runs(device))
+
+    def shard(self) -> Array | int:
+        return max(self.axes, key=lambda axis: axis.ways).shard()
+
+    def split(self, x: Float[Array, "... local"]) -> list[Float[Array, "... _"]]:
+        """A device's part of each axis."""
+        return jnp.split(x, np.cumsum([axis.local for axis in self.axes[:-1]], dtype=int), axis=-1)
+
+
+@dataclasses.dataclass(frozen=True)
 class Partition:
     """Cuts the axes that a model names over `devices`, by the rules."""
 
     devices: int = 1
     rules: Mapping[str, str] = dataclasses.field(default_factory=dict)
     expert: int = 1  # the size of that mesh axis, a factor of `devices`
+    unit: int = 1  # feed-forward layers are cut between runs of this, as far as it divides their width
 
     def axis(self, name: str, size: int) -> Axis:
-        return Axis(size, group_ways=self._ways(name))
+        unit = math.gcd(size, self.unit) if name == "mlp" else 1
+        return Axis(size // unit, unit=unit, group_ways=self._ways(name))
 
     def grouped(self, name: str, groups: int, members: int, unit: int) -> tuple[Axis, Axis]:
         """The axes of members, and of what each group's members share: query heads, and KV heads.
@@ -115,7 +165,7 @@ class Partition:
 
     def experts(self, count: int, width: int, unit: int) -> tuple[Axis, Axis]:
         """The axes of routed experts and of the width of each, which is cut between runs of `unit`."""
-        tensor = self.devices // self.expert
+        tensor, unit = self.devices // self.expert, math.lcm(unit, math.gcd(width, self.unit))
         return (
             Axis(count, group_ways=min(self._ways("experts"), self.expert), over=("expert",), stride=tensor),
             Axis(width // unit, unit=unit, group_ways=min(self._ways("mlp"), tensor), over=("tensor",)),

@@ -5,12 +5,14 @@ import dataclasses
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
 from unweight.backend import Backend
 from unweight.packed import Layout, Shape, count_bytes
 
+DTYPES = tuple(np.dtype(dtype) for dtype in (jnp.bfloat16, jnp.float16, jnp.float32))
 SPREAD = 0.02  # of trained weights. A normal distribution also escapes about as often as they do.
 
 
@@ -21,17 +23,25 @@ class Part:
     suffix: str = ""  # follows the name that the matrix has in an unquantised checkpoint
     dtype: np.dtype | None = None  # None allows bfloat16, float16 and float32
     block: Shape = (1, 1)  # the rows and columns of weights that one element stands for
+    stride: int | None = None  # a shard keeps an element for every so many columns; by default a block's
+    fold: int | None = None  # the tensor cuts each row into runs of so many elements, along one more axis
 
-    def shape_for(self, rows: int, columns: int) -> Shape:
-        return -(-rows // self.block[0]), -(-columns // self.block[1])
+    @property
+    def dtypes(self) -> tuple[np.dtype, ...]:
+        """The dtypes that the tensor may have."""
+        return DTYPES if self.dtype is None else (self.dtype,)
 
-    def rows_for(self, rows: Int[np.ndarray, " rows"]) -> Int[np.ndarray, " rows"]:
-        """The tensor's row for each of a shard's rows. They repeat, so a shard may begin inside a block."""
-        return rows // self.block[0]
+    def shape_for(self, rows: int, columns: int) -> tuple[int, ...]:
+        height, width = -(-rows // self.block[0]), -(-columns // self.block[1])
+        return (height, width // self.fold, self.fold) if self.fold else (height, width)
 
-    def columns_for(self, columns: Int[np.ndarray, " columns"]) -> Int[np.ndarray, " blocks"]:
-        """The tensor's columns for those of a shard, which holds whole blocks of them."""
-        return columns[:: self.block[1]] // self.block[1]
+    def values(self, stored: np.ndarray) -> np.ndarray:
+        """Some rows of the tensor, as the format takes them."""
+        return stored.reshape(len(stored), -1) if self.fold else stored
+
+    def sampled(self, columns: Int[np.ndarray, " columns"]) -> Int[np.ndarray, " elements"]:
+        """Those of a shard's columns for which it keeps an element. It keeps one for every row."""
+        return columns[:: self.stride or self.block[1]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,9 +53,23 @@ class WeightFormat(abc.ABC):
     """
 
     name: ClassVar[str]
-    parts: ClassVar[tuple[Part, ...]]
-    dtype: ClassVar[np.dtype | None] = None  # of the decoded weights; None is the checkpoint's own
-    group: ClassVar[int] = 1  # adjacent columns that stay on one device
+    group: ClassVar[int] = 1  # adjacent columns of a feed-forward layer that stay on one device
+    transposable: ClassVar[bool] = True  # a stack that is saved transposed stays so when it is quantised
+
+    @property
+    @abc.abstractmethod
+    def parts(self) -> tuple[Part, ...]:
+        """The tensors of a matrix, with its scales last."""
+
+    @property
+    def dtype(self) -> np.dtype | None:
+        """The dtype of the decoded weights. None is the checkpoint's own."""
+        return None
+
+    @property
+    def row_group(self) -> int:
+        """The aligned rows of a shard that share their scales."""
+        return 1
 
     def assemble(self, *parts: Any) -> Any:
         """The matrix that these parts make, which come in the order of `parts`."""

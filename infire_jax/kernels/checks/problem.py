@@ -25,7 +25,11 @@ class Problem:
     def __init__(self, matmul: MatmulShape, outliers: bool) -> None:
         random, shape, dtype = np.random.default_rng(0), matmul.shape, matmul.dtype
         self._matmul = matmul
-        distinct = min(shape[0], DISTINCT_ROWS), shape[1]
+        group = matmul.format.row_group
+        distinct = (
+            (min(shape[0], DISTINCT_ROWS) if group == 1 else group * (DISTINCT_ROWS // group + 2)),
+            shape[1],
+        )
         self._matrix, self._rows = matmul.format.sample(random, distinct, dtype, outliers)
         x = random.standard_normal((DISTINCT_TOKENS, shape[1]), np.float32)
         self._x = x.astype(dtype) if dtype == jnp.bfloat16 else x
@@ -36,12 +40,17 @@ class Problem:
         return self._x.take(np.arange(tokens), axis=0, mode="wrap")
 
     def rows(self, ids: np.ndarray) -> np.ndarray:
-        return self._rows[ids % len(self._rows)]
+        return self._rows[self._ids(0)[ids]]
 
     def matrix(self, shift: int = 0) -> Any:
         """The matrix in its format. Each `shift` gives another: the same rows, from that one on."""
-        ids = (shift + np.arange(self._matmul.shape[0])) % len(self._rows)
-        return jax.tree.map(lambda part: part[ids], self._matrix)
+        return jax.tree.map(lambda part: part[self._ids(shift)], self._matrix)
+
+    def _ids(self, shift: int) -> np.ndarray:
+        """The distinct row that each row repeats. Rows that share scales stay together, in another order."""
+        group = self._matmul.format.row_group
+        groups, places = np.divmod(np.arange(self._matmul.shape[0]), group)
+        return (shift + groups) * group % len(self._rows) + (shift + groups + places) % group
 
     def encode(self, backend: Backend, device: jax.Device, copies: int = 1) -> list[Packed]:
         layout, encoded = self.encode_alike([jax.device_put(self.matrix(), device)] * copies, backend, device)
@@ -64,7 +73,7 @@ class Problem:
 
         A sum that was rounded may be off by a further share of `rounding`.
         """
-        columns, right = (shift + np.arange(self._matmul.shape[0])) % len(self._rows), 0
+        columns, right = self._ids(shift), 0
         for row in range(min(len(product), DISTINCT_TOKENS)):
             token = (first_token + row) % DISTINCT_TOKENS
             exact, bounds = self._products[token, columns], self._bounds[token, columns]

@@ -109,7 +109,7 @@ def int4(weights=None, **group):
 @pytest.mark.parametrize(
     ("config", "settings", "message"),
     [
-        (KIMI, {"quantization_config": {"quant_method": "fp8"}}, "quant_method is 'fp8'"),
+        (KIMI, {"quantization_config": {"quant_method": "gptq"}}, "quant_method is 'gptq'"),
         (KIMI, {"quantization_config": INT4 | {"format": "nvfp4-pack-quantized"}}, "format is 'nvfp4"),
         (KIMI, {"quantization_config": int4({"group_size": 128})}, "group_size is 128"),
         (KIMI, {"quantization_config": int4({"symmetric": False})}, "symmetric is False"),
