@@ -6,11 +6,14 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from einops import rearrange
 from jaxtyping import Array
 
-from infire_jax.kernels.attention.hopper import decode, latent, prefill, rope
+from infire_jax.kernels.attention.hopper import decode, latent, prefill, rope, wide
 from infire_jax.kernels.attention.hopper.tiles import PAGE_SIZE, ROWS
 from infire_jax.kernels.attention.paged import Batch, HeadTransform, KVShape, PagedAttention
+
+HEAD_DIMS = (*decode.TILINGS, wide.HEAD_DIM)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,8 +52,8 @@ class HopperAttention(PagedAttention):
                 return None
             needed = f"a rank in {latent.RANKS} and {latent.ROTATED} rotated numbers"
             return f"Hopper attention over a latent cache needs {needed}, not {rank} and {head_dim - rank}"
-        if head_dim not in (64, 128):
-            return f"Hopper attention needs heads of size 64 or 128, not {head_dim}"
+        if head_dim not in HEAD_DIMS:
+            return f"Hopper attention needs heads of a size in {HEAD_DIMS}, not {head_dim}"
         if not 1 <= group <= ROWS:
             return f"Hopper attention needs 1 to {ROWS} query heads to a key head, not {group}"
         return None
@@ -94,8 +97,7 @@ class HopperAttention(PagedAttention):
     ) -> tuple[Array, Array]:
         batch = _unsliced(batch)
         queries, pool = rope.rotate_and_store(terms, transform, pool, batch, self.interpret)
-        options = _positive(scale), self.multiprocessors, self.interpret
-        return decode.attend_rows(queries, pool, batch, firsts, sinks, *options, dtype), pool
+        return _decode(self, queries, pool, batch, firsts, _positive(scale), sinks, dtype), pool
 
 
 def _unsliced(batch: Batch) -> Batch:
@@ -138,5 +140,22 @@ def _attend(
         return latent.attend(
             q, pool, batch, firsts, scale, kernel.rank, kernel.multiprocessors, kernel.interpret
         )
-    attend = decode.attend if batch.decode else prefill.attend
+    if batch.decode:
+        queries = jnp.pad(rearrange(q.astype(pool.dtype), "s h d -> (s h) d"), ((0, ROWS), (0, 0)))
+        return _decode(kernel, queries, pool, batch, firsts, scale, sinks, np.dtype(np.float32))
+    attend = wide.prefill if q.shape[2] == wide.HEAD_DIM else prefill.attend
     return attend(q, pool, batch, firsts, sinks, scale, kernel.multiprocessors, kernel.interpret)
+
+
+def _decode(
+    kernel: HopperAttention,
+    queries: Array,
+    pool: Array,
+    batch: Batch,
+    firsts: Array,
+    scale: float,
+    sinks: Array | None,
+    dtype: np.dtype,
+) -> Array:
+    attend = wide.decode if queries.shape[1] == wide.HEAD_DIM else decode.attend
+    return attend(queries, pool, batch, firsts, sinks, scale, kernel.multiprocessors, kernel.interpret, dtype)

@@ -22,11 +22,19 @@ from infire_jax.kernels.attention.hopper.merge import LANES, merge
 from infire_jax.kernels.attention.hopper.tiles import PAGE_SIZE, ROWS, Ref, Softmax
 from infire_jax.kernels.attention.paged import Batch
 
-# One block's softmax overlaps the other's wgmma. Two rings and their staging just fit in a multiprocessor.
-BLOCKS_PER_MULTIPROCESSOR = 2
-RING_BYTES = 96 * 1024
 STAGED_COLUMNS = 64
 SMALLEST_SHARE = 2  # pages; below this a block only adds to the merge
+
+
+class Tiling(NamedTuple):
+    blocks: int  # that a multiprocessor holds at once
+    stages: int
+    staged_queries: bool = False  # in shared memory, where the results leave them no registers
+
+
+# By the size of a head. One block's softmax overlaps the other's wgmma, and their two rings just fit. With
+# heads of 256 a page takes twice as long to arrive, which hides the softmax of a single block.
+TILINGS = {64: Tiling(2, 6), 128: Tiling(2, 3), 256: Tiling(1, 2, staged_queries=True)}
 
 
 class DecodePlan(NamedTuple):
@@ -68,22 +76,6 @@ def make_plan(batch: Batch, firsts: Array, blocks: int) -> tuple[DecodePlan, Arr
 
 
 def attend(
-    q: Float[Array, "seqs heads dim"],
-    pool: Float[Array, "pages kv_heads 2 page_size dim"],
-    batch: Batch,
-    firsts: Int[Array, " seqs"],
-    sinks: Float[Array, " heads"] | None,
-    scale: float,
-    multiprocessors: int,
-    interpret: bool,
-) -> Float[Array, "seqs heads dim"]:
-    queries = jnp.pad(rearrange(q.astype(pool.dtype), "s h d -> (s h) d"), ((0, ROWS), (0, 0)))
-    return attend_rows(
-        queries, pool, batch, firsts, sinks, scale, multiprocessors, interpret, np.dtype(np.float32)
-    )
-
-
-def attend_rows(
     queries: Float[Array, "seqs*heads+64 dim"],
     pool: Float[Array, "pages kv_heads 2 page_size dim"],
     batch: Batch,
@@ -98,8 +90,8 @@ def attend_rows(
     seqs, (_, kv_heads, _, _, dim) = len(firsts), pool.shape
     group = (len(queries) - ROWS) // (seqs * kv_heads)
     most_shares = pl.cdiv(seqs * batch.page_tables.shape[1], SMALLEST_SHARE)
-    blocks = min(max(BLOCKS_PER_MULTIPROCESSOR * multiprocessors // kv_heads, 1), most_shares)
-    stages = RING_BYTES // (2 * PAGE_SIZE * dim * pool.dtype.itemsize)
+    resident, stages, staged_queries = TILINGS[dim]
+    blocks = min(max(resident * multiprocessors // kv_heads, 1), most_shares)
     plan, first_slots, slot_counts = make_plan(batch, firsts, blocks)
     results = (blocks + seqs - 1) * kv_heads
     partials, log_totals = tiles.launch(
@@ -107,13 +99,14 @@ def attend_rows(
         "attention_decode",
         interpret,
         out_type=(
-            jax.ShapeDtypeStruct((results, pl.cdiv(group, 8) * 8, LANES), jnp.float32),
+            jax.ShapeDtypeStruct((results, pl.cdiv(group, 8) * 8, max(dim, LANES)), jnp.float32),
             jax.ShapeDtypeStruct((results, ROWS), jnp.float32),
         ),
         scratch_types=(
             tiles.swizzled((stages, 2 * PAGE_SIZE, dim), pool.dtype),
             tiles.swizzled((ROWS, STAGED_COLUMNS), np.dtype(np.float32)),
             plgpu.Barrier(num_barriers=stages),
+            (tiles.swizzled((ROWS, dim), pool.dtype),) * staged_queries,
         ),
         grid=(blocks, kv_heads),
         grid_names=("share", "kv_head"),
@@ -132,6 +125,7 @@ def _kernel(
     ring: Ref,
     staging: Ref,
     filled: Ref,
+    staged: tuple[Ref, ...],
     *,
     kv_heads: int,
     group: int,
@@ -163,7 +157,11 @@ def _kernel(
         return Cursor(cursor.place + 1, seq, look_up(place, seq))
 
     def add_sequence(seq: Array, cursor: Cursor) -> Cursor:
-        q = tiles.load_queries(queries, (seq * kv_heads + kv_head) * group)
+        row = (seq * kv_heads + kv_head) * group
+        if staged:
+            tiles.stage_queries(queries, row, q := staged[0])
+        else:
+            q = tiles.load_queries(queries, row)
         shift, first, last = plan.shifts[seq], plan.firsts[seq], plan.lasts[seq]
 
         def add_page(place: Array, carry: tuple[Softmax, Cursor]) -> tuple[Softmax, Cursor]:
@@ -181,7 +179,7 @@ def _kernel(
         softmax, cursor = jax.lax.fori_loop(start, stop, add_page, (Softmax.empty(dim), cursor))
         result = (block + seq) * kv_heads + kv_head
         log_totals[result] = softmax.log_total()
-        _store_top_rows(softmax.result(), staging, partials.at[result])
+        tiles.store_top_rows(softmax.result(), staging, partials.at[result])
         return cursor
 
     @pl.when(begin < end)
@@ -190,12 +188,3 @@ def _kernel(
         cursor = jax.lax.fori_loop(0, stages, lambda _, cursor: fetch(cursor), cursor)
         jax.lax.fori_loop(first_seq, last_seq + 1, add_sequence, cursor)
         plgpu.wait_smem_to_gmem(0)
-
-
-def _store_top_rows(tile: Float[Array, "rows dim"], staging: Ref, out: Ref) -> None:
-    """Registers cannot be cut by rows, so the tile goes through shared memory, which can."""
-    for column in range(0, tile.shape[1], STAGED_COLUMNS):
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        staging[...] = tile[:, column : column + STAGED_COLUMNS]
-        plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(staging.at[pl.ds(0, out.shape[0])], out.at[:, pl.ds(column, STAGED_COLUMNS)])

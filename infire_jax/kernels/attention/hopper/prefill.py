@@ -21,11 +21,18 @@ from infire_jax.kernels.attention.paged import Batch
 
 CONSUMERS = 2
 TILE_ROWS = CONSUMERS * ROWS
-STEP_PAGES = 2
-STEP_KEYS = STEP_PAGES * PAGE_SIZE
-STAGES = 3
 # Three warpgroups start with 168 registers a thread. Asking for more than their sum would hang the block.
 PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
+
+
+class Tiling(NamedTuple):
+    step_keys: int  # whole pages
+    stages: int
+
+
+# By the size of a head. Results of 256 take over half of a consumer's registers, and leave room for the scores
+# of one page.
+TILINGS = {64: Tiling(2 * PAGE_SIZE, 3), 128: Tiling(2 * PAGE_SIZE, 3), 256: Tiling(PAGE_SIZE, 2)}
 
 
 class Ring(NamedTuple):
@@ -48,15 +55,16 @@ def attend(
 ) -> Float[Array, "tokens heads dim"]:
     (_, heads, dim), kv_heads = q.shape, pool.shape[1]
     group, at_once = heads // kv_heads, multiprocessors // kv_heads
-    plan, rows, written = plan_prefill(batch, firsts, group, at_once, TILE_ROWS, STEP_KEYS)
+    step_keys, stages = TILINGS[dim]
+    plan, rows, written = plan_prefill(batch, firsts, group, at_once, TILE_ROWS, step_keys)
     jobs = len(plan.seqs)
     # A sequence's last tile reads on into the next one's queries, or this padding. Rows never mix.
     queries = rearrange(q.astype(pool.dtype), "t (kv group) d -> kv (t group) d", kv=kv_heads)
     queries = jnp.pad(queries, ((0, 0), (0, TILE_ROWS), (0, 0)))
     ring = Ring(
-        tiles.swizzled((STAGES, STEP_KEYS, dim), pool.dtype),
-        plgpu.Barrier(num_arrivals=STEP_PAGES, num_barriers=STAGES),
-        plgpu.Barrier(num_arrivals=CONSUMERS, num_barriers=STAGES),
+        tiles.swizzled((stages, step_keys, dim), pool.dtype),
+        plgpu.Barrier(num_arrivals=step_keys // PAGE_SIZE, num_barriers=stages),
+        plgpu.Barrier(num_arrivals=CONSUMERS, num_barriers=stages),
     )
     partials, log_totals = tiles.launch(
         functools.partial(_kernel, scale=scale),
@@ -70,7 +78,7 @@ def attend(
             tiles.swizzled((CONSUMERS, ROWS, dim), pool.dtype),
             ring,
             ring,
-            plgpu.Barrier(num_arrivals=STEP_PAGES),
+            plgpu.Barrier(num_arrivals=step_keys // PAGE_SIZE),
             plgpu.Barrier(num_barriers=CONSUMERS),
         ),
         grid=(jobs, kv_heads),
@@ -112,8 +120,7 @@ def _kernel(
     def consume() -> None:
         plgpu.set_max_registers(CONSUMER_REGISTERS, action="increase")
         row, q = warpgroup * ROWS, staged_queries.at[warpgroup]
-        q[...] = tiles.load_queries(queries.at[kv_head], first_row + row)
-        plgpu.commit_smem()
+        tiles.stage_queries(queries.at[kv_head], first_row + row, q)
         firsts, lasts = (bounds.at[job, pl.ds(row, ROWS)] for bounds in (plan.firsts, plan.lasts))
         softmax = _consume(span, q, firsts, lasts, keys, values, turns, warpgroup, scale)
         rows = pl.ds(job * TILE_ROWS + row, ROWS)
@@ -132,13 +139,15 @@ def _produce(
     values: Ring,
     last_values_filled: Ref,
 ) -> None:
+    stages, step_keys, _ = keys.stages.shape
+
     def fetch(step: Array, values_filled: Ref) -> None:
-        stage, position = jax.lax.rem(step, STAGES), span.start + step * STEP_KEYS
+        stage, position = jax.lax.rem(step, stages), span.start + step * step_keys
         # A step that runs past the last page takes that page again, and all of it counts as stale.
-        positions = [jnp.minimum(position + i * PAGE_SIZE, span.last) for i in range(STEP_PAGES)]
+        positions = [jnp.minimum(position + row, span.last) for row in range(0, step_keys, PAGE_SIZE)]
         pages = [table[jax.lax.div(position, PAGE_SIZE)] for position in positions]
         for half, (ring, filled) in enumerate([(keys, keys.filled.at[stage]), (values, values_filled)]):
-            pl.when(step >= STAGES)(functools.partial(plgpu.barrier_wait, ring.emptied.at[stage]))
+            pl.when(step >= stages)(functools.partial(plgpu.barrier_wait, ring.emptied.at[stage]))
             for i, page in enumerate(pages):
                 source = pool.at[(page * kv_heads + kv_head) * 2 + half]
                 plgpu.copy_gmem_to_smem(
@@ -146,13 +155,13 @@ def _produce(
                 )
 
     last_step = span.steps - 1
-    pl.loop(0, last_step)(lambda step: fetch(step, values.filled.at[jax.lax.rem(step, STAGES)]))
+    pl.loop(0, last_step)(lambda step: fetch(step, values.filled.at[jax.lax.rem(step, stages)]))
 
     # The last values report here, and are handed on once their stale rows are gone.
     fetch(last_step, last_values_filled)
     plgpu.barrier_wait(last_values_filled)
-    stage, live = jax.lax.rem(last_step, STAGES), span.last + 1 - span.start - last_step * STEP_KEYS
-    for row in range(0, STEP_KEYS, PAGE_SIZE):
+    stage, live = jax.lax.rem(last_step, stages), span.last + 1 - span.start - last_step * step_keys
+    for row in range(0, step_keys, PAGE_SIZE):
         erase = functools.partial(
             tiles.erase_stale, values.stages.at[stage, pl.ds(row, PAGE_SIZE)], live - row
         )
@@ -166,14 +175,15 @@ def _consume(
     first, last = (tiles.load(bounds, tiles.COLUMN) for bounds in (firsts, lasts))
     # Neither bound falls from row to row, so every row sees what lies between these two.
     latest_first, earliest_last = firsts[ROWS - 1], lasts[0]
+    stages, step_keys, _ = keys.stages.shape
 
     def add_step(step: Array, softmax: Softmax) -> Softmax:
-        stage, position = jax.lax.rem(step, STAGES), span.start + step * STEP_KEYS
-        partly_hidden = (position < latest_first) | (position + STEP_KEYS - 1 > earliest_last)
+        stage, position = jax.lax.rem(step, stages), span.start + step * step_keys
+        partly_hidden = (position < latest_first) | (position + step_keys - 1 > earliest_last)
 
         def release(ring: Ring) -> None:
             # Only a stage that will be filled again is released, so every phase of a barrier is awaited.
-            pl.when(step + STAGES < span.steps)(lambda: plgpu.barrier_arrive(ring.emptied.at[stage]))
+            pl.when(step + stages < span.steps)(lambda: plgpu.barrier_arrive(ring.emptied.at[stage]))
 
         plgpu.barrier_wait(keys.filled.at[stage])
         scores = tiles.score(q, keys.stages.at[stage], partly_hidden, first - position, last - position)

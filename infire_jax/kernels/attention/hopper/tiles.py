@@ -46,6 +46,26 @@ def load_queries(queries: Ref, row: Int[Array, ""]) -> Float[Array, "rows dim"]:
     return load(queries.at[pl.ds(row, ROWS)], TILE)
 
 
+def stage_queries(queries: Ref, row: Int[Array, ""], staged: Ref) -> None:
+    """Load queries into swizzled shared memory, in pieces that take few registers."""
+    for column in range(0, staged.shape[1], 128):
+        columns = pl.ds(column, min(staged.shape[1], 128))
+        staged[:, columns] = load_queries(queries.at[:, columns], row)
+    plgpu.commit_smem()
+
+
+def store_top_rows(tile: Float[Array, "rows columns"], staging: Ref, out: Ref, first_column: int = 0) -> None:
+    """Start to copy the rows that `out` has. Registers cannot be cut by rows, but shared memory can."""
+    width = staging.shape[1]
+    for column in range(0, tile.shape[1], width):
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        staging[...] = tile[:, column : column + width]
+        plgpu.commit_smem()
+        plgpu.copy_smem_to_gmem(
+            staging.at[pl.ds(0, out.shape[0])], out.at[:, pl.ds(first_column + column, width)]
+        )
+
+
 def erase_stale(values: Ref, live: Int[Array, ""]) -> None:
     """Zero a page of values in shared memory from row `live` on: a weight of 0 does not hide a NaN."""
     for column in range(0, values.shape[1], 64):  # in pieces, for a warpgroup that has few registers

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from infire_jax.kernels.attention.hopper import HopperAttention, decode, jobs, latent, prefill
-from infire_jax.kernels.attention.paged import NULL_PAGE, Batch, PagedAttention
+from infire_jax.kernels.attention.paged import NULL_PAGE, Batch, KVShape, PagedAttention
 from unweight.hopper import offline
 
 BF16, F16 = np.dtype(jnp.bfloat16), np.dtype(np.float16)
-PAGE = HopperAttention().page_size
+PAGE, STEP_KEYS = HopperAttention().page_size, prefill.TILINGS[128].step_keys
 MULTIPROCESSOR_SHARED_BYTES, RESERVED_SHARED_BYTES, MULTIPROCESSOR_REGISTERS = 233_472, 1_024, 65_536
 
 
@@ -46,14 +46,14 @@ def make_arrays(batch, kv_heads, group, dim, parts):
     return q, pool
 
 
-def assert_matches_the_reference(got, q, pool, batch, firsts, rank):
+def assert_matches_the_reference(got, q, pool, batch, firsts, rank, sinks):
     """The reference is per head even for a latent cache, which it is given as keys and again as values."""
     reference, pool = jax.jit(PagedAttention(PAGE).attend, static_argnums=2), pool[:, :, [0, -1]]
-    expected = reference(q, pool.view(np.uint16), BF16, batch, firsts, 0.125)
+    expected = reference(q, pool.view(np.uint16), BF16, batch, firsts, 0.125, sinks)
     # Rounding moves a weight by at most 2 ** -8 of itself, so a result by that share of the mean magnitude.
     magnitudes = pool.copy()
     magnitudes[:, :, 1] = np.abs(pool[:, :, 1])
-    bound = 2**-8 * reference(q, magnitudes.view(np.uint16), BF16, batch, firsts, 0.125)
+    bound = 2**-8 * reference(q, magnitudes.view(np.uint16), BF16, batch, firsts, 0.125, sinks)
     assert (np.abs(np.asarray(got) - expected[..., :rank]) <= bound[..., :rank]).all()
 
 
@@ -79,15 +79,37 @@ def assert_matches_the_reference(got, q, pool, batch, firsts, rank):
             make_batch([(3, 1), (500, 1)], 2, 2, decoding=True, window=400), 1, 2, 576, 3, id="latent-decode"
         ),
         pytest.param(make_batch([(380, 9)], 9, 1), 1, 8, 192, 4, id="latent-prefill-in-two-tiles-and-splits"),
+        pytest.param(
+            make_batch([(200, 1), (3, 1), (130, 1)], 4, 4, decoding=True),
+            1,
+            6,
+            256,
+            2,
+            id="decode-of-256-across-sequences",
+        ),
+        pytest.param(
+            make_batch([(340, 23)], 24, 1), 1, 6, 256, 4, id="prefill-of-256-round-the-ring-in-splits"
+        ),
+        pytest.param(
+            make_batch([(3, 1), (400, 1)], 2, 2, decoding=True, window=330),
+            2,
+            2,
+            512,
+            6,
+            id="decode-of-512-in-splits",
+        ),
+        pytest.param(make_batch([(315, 9)], 9, 1), 2, 8, 512, 8, id="prefill-of-512-in-two-tiles-and-splits"),
     ],
 )
 def test_any_cut_of_the_work_gives_the_reference(step, kv_heads, group, dim, multiprocessors):
+    """Where heads can have sinks they do, since each must count once however its keys are split."""
     batch, firsts = step
-    rank = dim - latent.ROTATED if dim > 128 else None
+    rank = dim - latent.ROTATED if dim - latent.ROTATED in latent.RANKS else None
+    sinks = None if rank else np.linspace(9, -2, kv_heads * group).astype(BF16)
     kernel = HopperAttention(interpret=True, multiprocessors=multiprocessors, rank=rank)
     q, pool = make_arrays(batch, kv_heads, group, dim, kernel.parts)
-    got = kernel.attend(q, pool, BF16, batch, firsts, 0.125)
-    assert_matches_the_reference(got, q, pool, batch, firsts, rank)
+    got = kernel.attend(q, pool, BF16, batch, firsts, 0.125, sinks)
+    assert_matches_the_reference(got, q, pool, batch, firsts, rank, sinks)
 
 
 def test_decode_shares_only_the_live_pages_and_shares_them_evenly():
@@ -102,17 +124,17 @@ def test_decode_shares_only_the_live_pages_and_shares_them_evenly():
 
 def test_a_short_chunk_after_a_long_context_fills_the_card():
     batch, firsts = make_batch([(99_990, 10)], 16, 4, width=4096)
-    plan, _, _ = jax.jit(lambda *step: jobs.plan_prefill(*step, 4, 16, prefill.TILE_ROWS, prefill.STEP_KEYS))(
+    plan, _, _ = jax.jit(lambda *step: jobs.plan_prefill(*step, 4, 16, prefill.TILE_ROWS, STEP_KEYS))(
         batch, firsts
     )
     steps = np.asarray(plan.spans.steps)
-    assert steps.sum() == -(-100_000 // prefill.STEP_KEYS)
+    assert steps.sum() == -(-100_000 // STEP_KEYS)
     assert steps.max() == -(-steps.sum() // 16)
 
 
 def test_prefill_spends_no_step_on_finished_chunks():
     batch, _ = make_batch([(31 * 8192 + 200, 10)], 16, 4, width=4096)
-    plan_for = jax.jit(lambda *step: jobs.plan_prefill(*step, 5, 33, prefill.TILE_ROWS, prefill.STEP_KEYS))
+    plan_for = jax.jit(lambda *step: jobs.plan_prefill(*step, 5, 33, prefill.TILE_ROWS, STEP_KEYS))
     assert plan_for(batch, batch.positions // 8192 * 8192)[0].spans.steps.sum() == 2
 
 
@@ -145,6 +167,7 @@ def test_latent_decode_gives_each_page_to_one_job_of_each_tile_and_fills_the_car
         ((64, 1, np.dtype(np.float32)), "float32"),
         ((544, 8, BF16, 512), "not 512 and 32"),
         ((128, 8, BF16, 64), "not 64 and 64"),
+        ((576, 8, BF16, 512, True), "no sinks"),
     ],
 )
 def test_an_unsupported_shape_is_named(shape, named):
@@ -152,7 +175,7 @@ def test_an_unsupported_shape_is_named(shape, named):
 
 
 def test_the_shapes_of_common_models_are_supported():
-    for shape in itertools.product([64, 128], range(1, 17), [BF16, F16]):
+    for shape in itertools.product([64, 128, 256, 512], range(1, 17), [BF16, F16]):
         assert HopperAttention().unsupported(*shape) is None
 
 
@@ -176,10 +199,12 @@ def abstract_step(attention, decoding, kv_heads, group, dim, dtype):
     return q, kv, kv, pool, batch, integers(tokens)
 
 
-def machine_code(decoding, *shape, rank=None):
+def machine_code(decoding, *shape, rank=None, sinks=False):
     attention = HopperAttention(rank=rank)
     kernels = offline.machine_code(
-        lambda *step: attention(*step, 0.1), *abstract_step(attention, decoding, *shape)
+        lambda sinks, *step: attention(*step, 0.1, sinks),
+        jax.ShapeDtypeStruct((shape[0] * shape[1],), BF16) if sinks else None,
+        *abstract_step(attention, decoding, *shape),
     )
     for kernel in kernels:
         assert (kernel.spill_bytes, kernel.warnings) == (0, ())
@@ -201,27 +226,52 @@ def assert_orders_its_asynchronous_work(sass):
     assert "HGMMA" in sass and "UTMALDG" in sass
 
 
-SHAPES = pytest.mark.parametrize("shape", [(4, 5, 128, BF16), (3, 9, 64, F16)], ids=str)
+# Between them, the published heads at tensor 1 to 8 differ only in constants of their addresses.
+SHAPES = {
+    "Llama 4 at tensor 2": KVShape(4, 5, 128, BF16),
+    "odd heads": KVShape(3, 9, 64, F16),
+    "gpt-oss at tensor 4": KVShape(2, 8, 64, BF16, sinks=True),
+    "Qwen3.5": KVShape(4, 6, 256, BF16),
+    "Gemma 4 at tensor 8": KVShape(1, 2, 256, BF16),
+}
+EACH_SHAPE = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+
+
+def code_of(decoding, shape):
+    return machine_code(decoding, shape.kv_heads, shape.group, shape.head_dim, shape.dtype, sinks=shape.sinks)
 
 
 @pytest.mark.h100
-@SHAPES
-def test_decode_compiles_and_two_blocks_fit_a_multiprocessor(shape):
-    kernels = machine_code(True, *shape)
+@EACH_SHAPE
+def test_decode_compiles_and_its_blocks_fit_a_multiprocessor(shape):
+    kernels = code_of(True, shape)
     assert set(kernels) == {"attention_decode", "attention_merge"}
-    kernel, blocks = kernels["attention_decode"], decode.BLOCKS_PER_MULTIPROCESSOR
+    kernel, blocks = kernels["attention_decode"], decode.TILINGS[shape.head_dim].blocks
     assert blocks * (kernel.shared_bytes + RESERVED_SHARED_BYTES) <= MULTIPROCESSOR_SHARED_BYTES
     assert_orders_its_asynchronous_work(kernel.sass)
 
 
 @pytest.mark.h100
-@SHAPES
+@EACH_SHAPE
 def test_prefill_compiles_and_has_the_registers_that_it_redistributes(shape):
-    (kernel,) = machine_code(False, *shape).values()
+    (kernel,) = code_of(False, shape).values()
     asked = prefill.PRODUCER_REGISTERS + prefill.CONSUMERS * prefill.CONSUMER_REGISTERS
     assert asked <= (prefill.CONSUMERS + 1) * kernel.registers <= MULTIPROCESSOR_REGISTERS // 128
     assert kernel.shared_bytes + RESERVED_SHARED_BYTES <= MULTIPROCESSOR_SHARED_BYTES
     assert "USETMAXREG" in kernel.sass
+    assert_orders_its_asynchronous_work(kernel.sass)
+
+
+@pytest.mark.h100
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("decoding", "kv_heads", "group"),
+    [(True, 2, 8), (False, 2, 8), (True, 1, 2)],
+    ids=["decode", "prefill", "tensor 8"],
+)
+def test_heads_of_512_compile_and_fit_a_multiprocessor(decoding, kv_heads, group):
+    kernel = machine_code(decoding, kv_heads, group, 512, BF16)["attention_wide"]
+    assert kernel.shared_bytes + RESERVED_SHARED_BYTES <= MULTIPROCESSOR_SHARED_BYTES
     assert_orders_its_asynchronous_work(kernel.sass)
 
 
