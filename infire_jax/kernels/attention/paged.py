@@ -20,6 +20,17 @@ LARGEST_TILE = 128  # tokens
 
 
 @dataclasses.dataclass(frozen=True)
+class HeadForm:
+    """How a layer's heads depart from plain queries, keys and values. Only a fused decode needs to know."""
+
+    rotated: int | None = None  # RoPE turns only so many leading numbers of a head
+    norm_offset: float = 0.0  # added to the weights of the norms
+    values_normalised: bool = False  # by an RMS norm without weights
+    values_from_keys: bool = False  # the keys' projection is also the values', which have none of their own
+    gated: bool = False  # each query is followed by a gate, whose sigmoid weighs the head's result
+
+
+@dataclasses.dataclass(frozen=True)
 class KVShape:
     """What one device caches for a token in one layer, and how many query heads read each KV head."""
 
@@ -30,6 +41,7 @@ class KVShape:
     rank: int | None = None  # in a latent cache, the leading part of a key that is also the value
     normalised: bool = False  # whether each head of queries and keys has a learned norm
     sinks: bool = False  # whether each query head has a learned sink
+    form: HeadForm = HeadForm()
 
 
 @jax.tree_util.register_dataclass
@@ -53,10 +65,11 @@ class Batch:
 class HeadTransform:
     """What turns projections into queries and keys: an RMS norm of each head if it has `norms`, then RoPE."""
 
-    cos: Float[Array, "tokens 1 1 dim/2"]
-    sin: Float[Array, "tokens 1 2 dim/2"]  # negated for the first half
+    cos: Float[Array, "tokens 1 1 rotated/2"]
+    sin: Float[Array, "tokens 1 2 rotated/2"]  # negated for the first half
     norms: tuple[Float[Array, " dim"], ...] = ()  # the weights of the queries, and of the keys
-    epsilon: float = dataclasses.field(default=0.0, metadata={"static": True})
+    epsilon: float = dataclasses.field(default=0.0, metadata={"static": True})  # of every norm
+    form: HeadForm = dataclasses.field(default=HeadForm(), metadata={"static": True})
 
 
 @dataclasses.dataclass(frozen=True)

@@ -34,17 +34,17 @@ class Conversation:
         self.sinks = sinks if shape.sinks else None
 
     def step(
-        self, counts: Sequence[int], size: int, decode: bool, turned: np.ndarray | None = None
+        self, counts: Sequence[int], size: int, decode: bool, heads: np.ndarray | None = None
     ) -> tuple[tuple[np.ndarray, ...], Batch]:
         """`q`, `k`, `v` and `firsts`, and the batch that adds so many tokens to each sequence.
 
-        `turned` gives the heads of `q` and then those of `k`, which are otherwise drawn here.
+        `heads` gives those of `q`, `k` and `v` in turn, which are otherwise drawn here.
         """
         shape, dim = self._shape, self._shape.head_dim
         q = SHARPNESS * self._random.standard_normal((size, shape.kv_heads * shape.group, dim), np.float32)
         kv = self._random.standard_normal((2, size, shape.kv_heads, dim), np.float32).astype(shape.dtype)
-        if turned is not None:
-            q, kv[0] = np.split(turned, [q.shape[1]], axis=1)
+        if heads is not None:
+            q, kv[0], kv[1] = np.split(heads, [q.shape[1], q.shape[1] + shape.kv_heads], axis=1)
         if shape.rank:
             kv[1] = kv[0]
         positions, slots, firsts = np.zeros((3, size), np.int32)
@@ -132,41 +132,57 @@ def check_fused_decode(attention: PagedAttention, shape: KVShape, devices: Seque
         }
         attend = on_each(with_options(attention.decode_fused, **options), devices)
         for _ in range(FUSED_STEPS):
-            transform, projected, turned = draw_heads(random, shape)
-            (q, _, v, firsts), batch = conversation.step((1, 1, 1), SEQUENCES, True, turned)
-            terms = random.standard_normal(
-                (FUSED_PARTS, FUSED_ROWS, (turned[0].size + v[0].size)), np.float32
-            )
-            wanted = np.concatenate([projected, v.astype(np.float64)], axis=1).reshape(SEQUENCES, -1)
-            terms[0, :SEQUENCES] = wanted - terms[1:, :SEQUENCES].sum(0)
+            transform, projected, heads, gains = draw_heads(random, shape)
+            (q, _, _, firsts), batch = conversation.step((1, 1, 1), SEQUENCES, True, heads)
+            terms = random.standard_normal((FUSED_PARTS, FUSED_ROWS, projected.shape[1]), np.float32)
+            terms[0, :SEQUENCES] = projected - terms[1:, :SEQUENCES].sum(0)
             out, pool = attend(terms, transform, pool, batch, firsts, conversation.sinks)
             tokens, expected, bounds = conversation.answers(q, firsts, batch)
+            expected = expected * gains[tokens]
             bounds = bounds + float(jnp.finfo(out.dtype).eps) * np.abs(expected)
             for device, mixed in results(out):
                 if not (np.abs(mixed[tokens].astype(np.float32) - expected) <= bounds).all():
                     raise KernelFault(f"{kernel} is wrong on {device}")
 
 
-def draw_heads(random: np.random.Generator, shape: KVShape) -> tuple[HeadTransform, np.ndarray, np.ndarray]:
-    """A transform, and heads of queries and keys before it and after it, when they fit the pool's dtype."""
-    dim, heads = shape.head_dim, (shape.kv_heads * shape.group, shape.kv_heads)
-    angles = random.uniform(0, 2 * np.pi, (SEQUENCES, 1, 1, dim // 2))
+def draw_heads(
+    random: np.random.Generator, shape: KVShape
+) -> tuple[HeadTransform, np.ndarray, np.ndarray, np.ndarray]:
+    """A transform, the projections that it takes, the heads that it gives, and the gains of the gates."""
+    dim, form, heads = shape.head_dim, shape.form, (shape.kv_heads * shape.group, shape.kv_heads)
+    rotated = form.rotated or dim
+    angles = random.uniform(0, 2 * np.pi, (SEQUENCES, 1, 1, rotated // 2))
     cos, sin = np.cos(angles), np.sin(angles) * [[-1], [1]]
-    norms = tuple(random.uniform(0.5, 2, dim).astype(shape.dtype) for _ in heads) if shape.normalised else ()
-    weights = np.repeat(np.array(norms, np.float64), heads, axis=0) if norms else 1
+    drawn = random.uniform(0.5, 2, (2, dim)) - form.norm_offset
+    norms = tuple(drawn.astype(shape.dtype)) if shape.normalised else ()
+    weights = np.repeat(np.array(norms, np.float64) + form.norm_offset, heads, axis=0) if norms else 1
 
     def rotate(x: np.ndarray, way: int) -> np.ndarray:
-        halves = x.reshape(SEQUENCES, -1, 2, dim // 2)
-        return (halves * cos + way * halves[:, :, ::-1] * sin).reshape(x.shape)
+        halves = x[..., :rotated].reshape(SEQUENCES, -1, 2, rotated // 2)
+        start = (halves * cos + way * halves[:, :, ::-1] * sin).reshape(SEQUENCES, -1, rotated)
+        return np.concatenate([start, x[..., rotated:]], axis=-1)
 
     def mean_square(x: np.ndarray) -> np.ndarray:
         return (x * x).mean(-1, keepdims=True)
 
-    # The inputs are worked back from rounded results, so that no kernel can round one the other way.
-    drawn = random.standard_normal((SEQUENCES, sum(heads), dim))
-    turned = rotate(drawn / np.sqrt(mean_square(drawn) + EPSILON) * weights, 1).astype(shape.dtype)
+    def normalise(x: np.ndarray) -> np.ndarray:
+        return x / np.sqrt(mean_square(x) + EPSILON)
+
+    # Queries and keys are worked back from rounded results, so that no kernel can round one the other way.
+    turned = rotate(normalise(random.standard_normal((SEQUENCES, sum(heads), dim))) * weights, 1).astype(
+        shape.dtype
+    )
     projected = rotate(turned.astype(np.float64), -1) / weights
     if norms:
         projected *= np.sqrt(EPSILON / (1 - mean_square(projected)))
-    transform = HeadTransform(cos.astype(np.float32), sin.astype(np.float32), norms, EPSILON)  # type: ignore[arg-type]
-    return transform, projected, turned
+    q, k = np.split(projected, [heads[0]], axis=1)
+    v = k if form.values_from_keys else random.standard_normal(k.shape).astype(shape.dtype).astype(np.float64)
+    values = (normalise(v) if form.values_normalised else v).astype(shape.dtype)
+    gates = random.standard_normal(q.shape)
+    parts = [np.stack([q, gates], axis=2) if form.gated else q, k, *([] if form.values_from_keys else [v])]
+    return (
+        HeadTransform(cos.astype(np.float32), sin.astype(np.float32), norms, EPSILON, form),  # type: ignore[arg-type]
+        np.concatenate([part.reshape(SEQUENCES, -1) for part in parts], axis=1),
+        np.concatenate([turned, values], axis=1),
+        1 / (1 + np.exp(-gates)) if form.gated else np.ones_like(q),
+    )

@@ -10,7 +10,8 @@ import pytest
 
 from infire_jax.kernels import add_norm
 from infire_jax.kernels.attention.hopper import HopperAttention, rope
-from infire_jax.kernels.attention.paged import Batch, HeadTransform, KVShape
+from infire_jax.kernels.attention.paged import Batch, HeadForm, HeadTransform, KVShape
+from infire_jax.kernels.checks import attention as checks
 from infire_jax.kernels.registry import add_norm_for
 from infire_jax.layers.rope import Rope
 from unweight.backend import Backend
@@ -19,6 +20,10 @@ from unweight.hopper import Hopper, offline
 BF16, F16, F32 = np.dtype(jnp.bfloat16), np.dtype(np.float16), np.dtype(np.float32)
 PAGE, EPSILON = HopperAttention().page_size, 0.01
 INTERPRET = True  # the tests for a card change it
+QWEN = KVShape(2, 2, 256, BF16, normalised=True, form=HeadForm(rotated=64, norm_offset=1.0, gated=True))
+GEMMA = KVShape(
+    2, 1, 512, BF16, normalised=True, form=HeadForm(values_normalised=True, values_from_keys=True)
+)
 
 
 def assert_rounds(found, exact):
@@ -51,36 +56,62 @@ def test_terms_are_added_and_normalised_and_further_rows_are_not_read(hidden, pa
 @pytest.mark.pallas
 @pytest.mark.parametrize(
     "shape",
-    [KVShape(2, 3, 128, BF16), KVShape(1, 2, 128, F16, normalised=True), KVShape(4, 3, 64, BF16)],
+    [
+        KVShape(2, 3, 128, BF16),
+        KVShape(1, 2, 128, F16, normalised=True),
+        KVShape(4, 3, 64, BF16),
+        QWEN,
+        GEMMA,
+    ],
     ids=str,
 )
 def test_heads_are_rotated_and_only_the_live_tokens_are_stored(shape):
     random, dim, heads = np.random.default_rng(0), shape.head_dim, shape.kv_heads * shape.group
-    frequencies = 100.0 ** -np.arange(0, 1, 2 / dim)
+    form, turning = shape.form, shape.form.rotated or dim
+    queried, cached = heads * (1 + form.gated), shape.kv_heads * (2 - form.values_from_keys)
+    frequencies = 100.0 ** -np.arange(0, 1, 2 / turning)
     positions, slots = np.int32([3, 1, 0]), np.int32([2 * PAGE + 63, PAGE + 1, 0])  # the last is padding
     batch = Batch(positions, slots, np.int32([0, 1, 2, 2]), np.zeros((3, 1), np.int32), True)
-    terms = random.standard_normal((2, 8, (heads + 2 * shape.kv_heads) * dim), F32)
+    terms = random.standard_normal((2, 8, (queried + cached) * dim), F32)
     terms[:, 3:] = np.nan
     norms = tuple(random.standard_normal((2, dim)).astype(shape.dtype)) if shape.normalised else ()
     rotation = Rope(tuple(frequencies)).at(positions)
     before = random.standard_normal((3, shape.kv_heads, 2, PAGE, dim)).astype(shape.dtype)
     store = jax.jit(functools.partial(rope.rotate_and_store, interpret=INTERPRET))
-    queries, pool = store(terms, HeadTransform(rotation.cos, rotation.sin, norms, EPSILON), before, batch)
+    queries, pool = store(
+        terms, HeadTransform(rotation.cos, rotation.sin, norms, EPSILON, form), before, batch
+    )
 
     def rotated(x):
-        first, second = np.split(x, 2, axis=-1)
+        first, second, rest = np.split(x, [turning // 2, turning], axis=-1)
         turned = (first + 1j * second) * np.exp(1j * positions[:, None, None] * frequencies)
-        return np.concatenate([turned.real, turned.imag], axis=-1)
+        return np.concatenate([turned.real, turned.imag, rest], axis=-1)
 
     sums = terms[:, :3].astype(np.float64).sum(0).reshape(3, -1, dim)
-    q, k, v = np.split(sums, [heads, heads + shape.kv_heads], axis=1)
+    q, k = sums[:, : queried : 1 + form.gated], sums[:, queried : queried + shape.kv_heads]
+    v = (
+        rms_norm(sums[:, -shape.kv_heads :], np.ones(1))
+        if form.values_normalised
+        else sums[:, -shape.kv_heads :]
+    )
     if norms:
-        q, k = rms_norm(q, norms[0]), rms_norm(k, norms[1])
+        q, k = (
+            rms_norm(x, norm.astype(F32) + form.norm_offset) for x, norm in zip((q, k), norms, strict=True)
+        )
     assert_rounds(queries[: 3 * heads], rotated(q).reshape(-1, dim))
     pool, written = np.array(pool), (slots[:2] // PAGE, slice(None), slice(None), slots[:2] % PAGE)
     assert_rounds(pool[written], np.stack([rotated(k), v], axis=2)[:2])
     pool[written] = before[written]
     assert pool.tobytes() == before.tobytes()
+
+
+@pytest.mark.pallas
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [QWEN, GEMMA], ids=["gated", "values from keys"])
+def test_a_whole_fused_decode_passes_the_start_up_check(shape, monkeypatch):
+    monkeypatch.setattr(checks, "FUSED_STEPS", 2)
+    kernel = HopperAttention(interpret=INTERPRET, multiprocessors=1)
+    checks.check_fused_decode(kernel, dataclasses.replace(shape, kv_heads=1, sinks=True), jax.devices()[:1])
 
 
 def test_other_sizes_and_back_ends_are_left_to_xla():
@@ -91,6 +122,9 @@ def test_other_sizes_and_back_ends_are_left_to_xla():
     for changes in [
         {"head_dim": 64, "kv_heads": 3},
         {"head_dim": 64, "normalised": True},
+        {"head_dim": 64, "form": HeadForm(gated=True)},
+        {"head_dim": 64, "form": HeadForm(values_normalised=True)},
+        {"form": HeadForm(rotated=96)},
         {"group": 17},
         {"head_dim": 576, "rank": 512},
     ]:
@@ -110,17 +144,25 @@ def test_the_widest_norm_fits_its_registers(parts, given, dtype):
 
 @pytest.mark.h100
 @pytest.mark.parametrize(
-    "shape", [KVShape(1, rope.LARGEST_GROUP, 128, BF16, normalised=True), KVShape(8, 4, 64, F16)], ids=str
+    "shape",
+    [
+        KVShape(1, rope.LARGEST_GROUP, 128, BF16, normalised=True),
+        KVShape(8, 4, 64, F16),
+        dataclasses.replace(QWEN, kv_heads=4, group=6),
+        dataclasses.replace(GEMMA, group=rope.LARGEST_GROUP),
+    ],
+    ids=str,
 )
 def test_rope_fits_its_registers_and_meets_a_barrier_before_it_reads_a_partner(shape):
     def array(*sizes, dtype=F32):
         return jax.ShapeDtypeStruct(sizes, dtype)
 
     dim, norms = shape.head_dim, (array(shape.head_dim, dtype=shape.dtype),) * 2 * shape.normalised
+    form, pairs = shape.form, (shape.form.rotated or dim) // 2
     (kernel,) = offline.machine_code(
         functools.partial(rope.rotate_and_store, interpret=False),
-        array(4, 8, shape.kv_heads * (shape.group + 2) * dim),
-        HeadTransform(array(1, 1, 1, dim // 2), array(1, 1, 2, dim // 2), norms, EPSILON),
+        array(4, 8, shape.kv_heads * (shape.group * (1 + form.gated) + 2 - form.values_from_keys) * dim),
+        HeadTransform(array(1, 1, 1, pairs), array(1, 1, 2, pairs), norms, EPSILON, form),
         HopperAttention().pool(2**18, shape.kv_heads, dim, shape.dtype),
         Batch(*(array(*sizes, dtype=np.int32) for sizes in [(1,), (1,), (2,), (1, 1)]), True),
     )

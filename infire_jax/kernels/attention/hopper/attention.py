@@ -97,7 +97,13 @@ class HopperAttention(PagedAttention):
     ) -> tuple[Array, Array]:
         batch = _unsliced(batch)
         queries, pool = rope.rotate_and_store(terms, transform, pool, batch, self.interpret)
-        return _decode(self, queries, pool, batch, firsts, _positive(scale), sinks, dtype), pool
+        attend = functools.partial(_decode, self, queries, pool, batch, firsts, _positive(scale), sinks)
+        if not transform.form.gated:
+            return attend(dtype), pool
+        mixed = attend(np.dtype(np.float32))
+        tokens, heads, dim = mixed.shape
+        gates = terms[:, :tokens, : 2 * heads * dim].reshape(-1, tokens, heads, 2, dim)[..., 1, :].sum(0)
+        return (mixed * jax.nn.sigmoid(gates)).astype(dtype), pool
 
 
 def _unsliced(batch: Batch) -> Batch:

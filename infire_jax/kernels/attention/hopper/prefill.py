@@ -30,8 +30,8 @@ class Tiling(NamedTuple):
     stages: int
 
 
-# By the size of a head. Results of 256 take over half of a consumer's registers, and leave room for the scores
-# of one page.
+# By the size of a head. Results of 256 take over half of a consumer's registers, and leave room for the
+# scores of one page.
 TILINGS = {64: Tiling(2 * PAGE_SIZE, 3), 128: Tiling(2 * PAGE_SIZE, 3), 256: Tiling(PAGE_SIZE, 2)}
 
 

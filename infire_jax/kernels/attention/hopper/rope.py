@@ -1,7 +1,7 @@
 """All between the QKV matmul and decode attention, as one kernel: split sums, norms, RoPE and the KV write.
 
 The write cannot move into attention, where a draft token reads what another block would write for the token
-before it. A block takes one token's share of 128 keys, one number to a thread: a KV head, or two small ones.
+before it. A block takes one token's KV head, or two small ones, so that each of its 128 threads has a number.
 """
 
 import functools
@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Float32
 
 from infire_jax.kernels.attention.hopper.merge import LANES
 from infire_jax.kernels.attention.hopper.tiles import PAGE_SIZE, ROWS, Ref
-from infire_jax.kernels.attention.paged import Batch, HeadTransform, KVShape
+from infire_jax.kernels.attention.paged import Batch, HeadForm, HeadTransform, KVShape
 from unweight.hopper import launch
 from unweight.hopper.tiles import load
 
@@ -23,8 +23,13 @@ LARGEST_GROUP = 16  # the block holds all of a group's heads in registers
 
 
 def supports(shape: KVShape) -> bool:
-    paired = shape.head_dim == LANES // 2 and shape.kv_heads % 2 == 0 and not shape.normalised
-    return (shape.head_dim == LANES or paired) and shape.group <= LARGEST_GROUP and not shape.rank
+    dim, rotated = shape.head_dim, shape.form.rotated or shape.head_dim
+    # A block would take two small heads for one in a norm, and a head's gate for the next head.
+    plain = not (shape.normalised or shape.form.values_normalised or shape.form.gated)
+    fills = dim in (LANES, 2 * LANES, 4 * LANES) or (dim == LANES // 2 and shape.kv_heads % 2 == 0 and plain)
+    # One bit of a number's index then tells on which side its partner lies, and both start a thread's vector.
+    aligned = dim % rotated == 0 and rotated >= 8
+    return fills and aligned and shape.group <= LARGEST_GROUP and not shape.rank
 
 
 def rotate_and_store(
@@ -36,17 +41,24 @@ def rotate_and_store(
 ) -> tuple[Float[Array, "tokens*heads+64 dim"], Float[Array, "pages kv_heads 2 page_size dim"]]:
     """The queries as decode attention reads them, with 64 more rows that are never written, and the pool."""
     tokens, (_, kv_heads, _, _, dim) = len(batch.positions), pool.shape
-    heads = terms.shape[2] // dim - 2 * kv_heads
-    angles = (each.reshape(tokens, -1) for each in (transform.cos, transform.sin))
-    cos, sin = (jnp.tile(each, (1, LANES // each.shape[1])) for each in angles)
+    form, width, rotated = transform.form, max(dim, LANES), 2 * transform.cos.shape[-1]
+    heads = (terms.shape[2] // dim - (1 if form.values_from_keys else 2) * kv_heads) // (
+        2 if form.gated else 1
+    )
+
+    def spread(angles: Array, unturned: float) -> Float[Array, "tokens width"]:
+        head = jnp.broadcast_to(angles, (tokens, 1, 2, rotated // 2)).reshape(tokens, rotated)
+        return jnp.tile(jnp.pad(head, ((0, 0), (0, dim - rotated)), constant_values=unturned), width // dim)
+
+    cos, sin = spread(transform.cos, 1), spread(transform.sin, 0)
     pages = jax.new_ref(pool)
     kernel = launch.kernel(
-        functools.partial(_kernel, heads=heads, epsilon=transform.epsilon),
+        functools.partial(_kernel, heads=heads, rotated=rotated, epsilon=transform.epsilon, form=form),
         "rope_and_store",
-        tokens * kv_heads * dim // LANES,
+        tokens * kv_heads * dim // width,
         interpret,
-        out_type=jax.ShapeDtypeStruct(((tokens * heads + ROWS) * dim // LANES, LANES), pool.dtype),
-        scratch_types=(plgpu.SMEM(((heads // kv_heads + 2) * LANES,), jnp.float32),),
+        out_type=jax.ShapeDtypeStruct(((tokens * heads + ROWS) * dim // width, width), pool.dtype),
+        scratch_types=(plgpu.SMEM(((heads // kv_heads + 2) * width,), jnp.float32),),
     )
     # `fun` is the kernel without its rule for `vmap`, through which JAX 0.10 cannot pass a ref.
     queries = kernel.fun(terms, cos, sin, transform.norms, batch.slots, batch.starts, pages)
@@ -65,45 +77,52 @@ def _kernel(
     line: Ref,
     *,
     heads: int,
+    rotated: int,
     epsilon: float,
+    form: HeadForm,
 ) -> None:
     _, kv_heads, _, _, dim = pool.shape
-    group, together, half = heads // kv_heads, LANES // dim, dim // 2
+    width, stride = cos.shape[1], 2 if form.gated else 1
+    group, together, half = heads // kv_heads, width // dim, rotated // 2
     token, share = launch.divide(jax.lax.axis_index("block"), kv_heads // together)
-    layout = plgpu.Layout.WG_STRIDED((LANES,), vec_size=1)
+    layout = plgpu.Layout.WG_STRIDED((width,), vec_size=width // LANES)
 
     def read(ref: Ref) -> Array:
         return load(ref, layout).astype(jnp.float32)
 
     def projected(index: Array) -> Array:
-        parts = (read(terms.at[part, token, pl.ds(index * LANES, LANES)]) for part in range(len(terms)))
+        parts = (read(terms.at[part, token, pl.ds(index * width, width)]) for part in range(len(terms)))
         return functools.reduce(jnp.add, parts)
+
+    def normalised(head: Array) -> Array:
+        return head * jax.lax.rsqrt((head * head).sum() * (1 / dim) + epsilon)
 
     # Every load from global memory comes before the first barrier, so that their waits overlap.
     slot, live = slots[token], token < starts[len(starts) - 1]
     cosines, sines, weights = read(cos.at[token]), read(sin.at[token]), [read(norm) for norm in norms]
-    values = projected((heads + kv_heads) // together + share)
-    turning = [projected(share * group + member) for member in range(group)]
-    turning.append(projected(heads // together + share))
+    key = stride * heads // together + share
+    turning = [*(projected(stride * (share * group + member)) for member in range(group)), projected(key)]
+    values = turning[group] if form.values_from_keys else projected(key + kv_heads // together)
+    if form.norm_offset:
+        weights = [weight + form.norm_offset for weight in weights]
     if weights:
-        turning = [
-            head * jax.lax.rsqrt((head * head).sum() * (1 / dim) + epsilon) * weights[index == group]
-            for index, head in enumerate(turning)
-        ]
+        turning = [normalised(head) * weights[index == group] for index, head in enumerate(turning)]
+    if form.values_normalised:
+        values = normalised(values)
 
-    # A number's partner lies with another warp, half a head further on or further back.
+    # A number's partner lies with another warp, half of the rotated part further on or further back.
     for index, head in enumerate(turning):
-        line[pl.ds(half + index * LANES, LANES)] = head
+        line[pl.ds(half + index * width, width)] = head
     plgpu.commit_smem()  # for its barrier
-    leads = plgpu.broadcasted_iota(jnp.int32, (LANES,), 0, layout=layout) & half == 0
+    leads = plgpu.broadcasted_iota(jnp.int32, (width,), 0, layout=layout) & half == 0
 
-    def rotated(index: int) -> Array:
-        behind, ahead = (read(line.at[pl.ds(index * LANES + shift, LANES)]) for shift in (0, dim))
+    def turned(index: int) -> Array:
+        behind, ahead = (read(line.at[pl.ds(index * width + shift, width)]) for shift in (0, rotated))
         return (turning[index] * cosines + jnp.where(leads, ahead, behind) * sines).astype(pool.dtype)
 
     for member in range(group):
-        queries[token * (heads // together) + share * group + member] = rotated(member)
-    keys = rotated(group)
+        queries[token * (heads // together) + share * group + member] = turned(member)
+    keys = turned(group)
 
     @pl.when(live)
     def store() -> None:
