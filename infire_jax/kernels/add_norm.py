@@ -19,7 +19,7 @@ def supports(hidden: int) -> bool:
     return hidden % THREADS == 0 and hidden <= WIDEST
 
 
-@functools.partial(jax.jit, static_argnames=("gain", "epsilon", "dtype", "interpret"))
+@functools.partial(jax.jit, static_argnames=("gain", "epsilon", "dtype", "interpret", "offset"))
 def add_norm(
     x: Float32[Array, "tokens hidden"],
     terms: Float[Array, "parts rows hidden"],
@@ -28,8 +28,12 @@ def add_norm(
     epsilon: float,
     dtype: np.dtype,
     interpret: bool,
+    offset: float = 0.0,
 ) -> tuple[Float32[Array, "tokens hidden"], Float[Array, "tokens hidden"]]:
-    """`x + gain * terms.sum(0)`, and its RMS norm times `weight` in `dtype`. Further rows are not read."""
+    """`x + gain * terms.sum(0)`, and its RMS norm times `offset + weight` in `dtype`.
+
+    Further rows are not read.
+    """
     tokens, hidden = x.shape
     width = next(size for size in (4, 2, 1) if hidden % (size * THREADS) == 0)
 
@@ -44,7 +48,7 @@ def add_norm(
         total += gain * functools.reduce(jnp.add, (read(terms.at[part, token]) for part in range(len(terms))))
         totals[token] = total
         inverse = jax.lax.rsqrt((total * total).sum() * (1 / hidden) + epsilon)
-        normalised[token] = (total * inverse * scale).astype(dtype)
+        normalised[token] = (total * inverse * (scale + offset if offset else scale)).astype(dtype)
 
     results = jax.ShapeDtypeStruct(x.shape, jnp.float32), jax.ShapeDtypeStruct(x.shape, dtype)
     return launch.kernel(body, "add_norm", tokens, interpret, out_type=results)(x, terms, weight)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from infire_jax.kernels.repeatable import settled, total
 from infire_jax.layers.linear import Deferred, Linear, Stacked, rounded
-from infire_jax.layers.mlp import SwiGLU
+from infire_jax.layers.mlp import Gating, SwiGLU, swiglu
 from infire_jax.layers.stored import Apart, Stored, StoredStack, Together
 from infire_sharding import Axis, Partition
 from unweight.formats import DENSE, WeightFormat
@@ -32,22 +32,32 @@ class MixtureConfig:
     normalised: bool = False  # the chosen scores are made to add up to one
     gain: float = 1.0
     weighs_input: bool = False  # rather than the expert's output
+    gating: Gating = swiglu
     format: WeightFormat = DENSE  # of the routed experts in the checkpoint
 
 
+class Routing(NamedTuple):
+    chosen: Int[Array, "tokens chosen"]
+    weights: Float[Array, "tokens chosen"]
+    shared: Float[Array, "tokens 1"] | None = None  # the weight of the shared expert, if it has one
+
+
 class Router(nnx.Module):
-    def __init__(self, name: str, config: MixtureConfig, hidden: Axis) -> None:
+    """`shared_gate` names a projection to one number, whose sigmoid weighs the shared expert."""
+
+    def __init__(
+        self, name: str, config: MixtureConfig, hidden: Axis, shared_gate: str | None = None
+    ) -> None:
         self.config, experts = config, Axis(config.experts)
-        self.linear = Linear({name: experts}, hidden)
+        self.linear = Linear({name: experts} | ({shared_gate: Axis(1)} if shared_gate else {}), hidden)
         self.bias: nnx.Param[Any] | None = (
             nnx.Param(Stored((f"{name}.e_score_correction_bias",), (experts,))) if config.biased else None
         )
 
-    def __call__(
-        self, x: Float[Array, "tokens hidden"]
-    ) -> tuple[Int[Array, "tokens chosen"], Float[Array, "tokens chosen"]]:
+    def __call__(self, x: Float[Array, "tokens hidden"]) -> Routing:
         """Each token's experts and their weights. In float32, since a rounding may change the choice."""
-        config, logits = self.config, self.linear.exactly(x)
+        config = self.config
+        logits, gate = jnp.split(self.linear.exactly(x), [config.experts], axis=-1)
         if config.score == "sigmoid":
             scores = settled(jax.nn.sigmoid(logits))
         else:
@@ -57,7 +67,8 @@ class Router(nnx.Module):
             merits = within_best_groups(merits, config.groups, config.open_groups)
         _, chosen = jax.lax.top_k(merits, config.chosen)
         weights = jnp.take_along_axis(scores, chosen, axis=-1)
-        return chosen, settled((shares(weights) if config.normalised else weights) * config.gain)
+        weights = settled((shares(weights) if config.normalised else weights) * config.gain)
+        return Routing(chosen, weights, settled(jax.nn.sigmoid(gate)) if gate.size else None)
 
 
 def shares(x: Float[Array, "tokens n"]) -> Float[Array, "tokens n"]:
@@ -89,12 +100,10 @@ class Mixture(nnx.Module):
         hidden: Axis,
         partition: Partition,
         shared: SwiGLU | None = None,
+        shared_gate: str | None = None,
     ) -> None:
-        self.router, self.shared, self.weighs_input = (
-            Router(router, config, hidden),
-            shared,
-            config.weighs_input,
-        )
+        self.router, self.shared = Router(router, config, hidden, shared_gate), shared
+        self.weighs_input, self.gating = config.weighs_input, config.gating
         self.experts, self.width = partition.experts(config.experts, config.width, config.format.group)
         self.gate_up = Stacked(
             StoredStack(sources[0], self.experts, (self.width, self.width), hidden), config.chosen
@@ -102,26 +111,35 @@ class Mixture(nnx.Module):
         self.down = Stacked(StoredStack(sources[1], self.experts, (hidden,), self.width), config.chosen)
 
     def __call__(self, x: Float[Array, "tokens hidden"], live: Bool[Array, " tokens"]) -> Deferred:
-        routed, shared, ways = self._routed(x, live), self.shared, self.experts.ways * self.width.ways
+        return self.run(x, self.router(x), live)
+
+    def run(
+        self, x: Float[Array, "tokens hidden"], routing: Routing, live: Bool[Array, " tokens"]
+    ) -> Deferred:
+        routed, shared = self._routed(x, routing, live), self.shared
+        ways = self.experts.ways * self.width.ways
+
+        def weighed(out: Array) -> Array:
+            return out if routing.shared is None else settled(out * routing.shared)
 
         def result() -> Array:
             out = self.experts.sum(routed, self.width)
-            return out if shared is None else out + shared(x).result()
+            return out if shared is None else out + weighed(shared(x).result())
 
         def terms() -> Array:
             if ways == 1 or (shared is not None and shared.down.inputs.ways != ways):
                 return result()[None]
             # One all-reduce serves both kinds of expert.
-            local = routed if shared is None else routed + shared.down.local(shared.activations(x))
+            local = routed if shared is None else routed + weighed(shared.down.local(shared.activations(x)))
             return self.experts.sum(rounded(local, self.down.dtype), self.width)[None]
 
         return Deferred(result, terms)
 
     def _routed(
-        self, x: Float[Array, "tokens hidden"], live: Bool[Array, " tokens"]
+        self, x: Float[Array, "tokens hidden"], routing: Routing, live: Bool[Array, " tokens"]
     ) -> Float[Array, "tokens hidden"]:
         """This device's part of the routed experts' output."""
-        chosen, weights = self.router(x)
+        chosen, weights = routing.chosen, routing.weights
         # Padding, and the choices that other devices serve, are sorted behind the last expert.
         count = self.experts.local
         local = chosen - self.experts.shard() * count
@@ -133,7 +151,7 @@ class Mixture(nnx.Module):
         if self.weighs_input:
             rows = rows * weights.reshape(-1, 1)
         gate, up = jnp.split(self.gate_up(rows[order], sizes), 2, axis=-1)
-        outs = self.down(jax.nn.silu(gate) * up, sizes)[places.reshape(chosen.shape)]
+        outs = self.down(self.gating(gate, up), sizes)[places.reshape(chosen.shape)]
         if not self.weighs_input:
             outs = settled(outs * weights[..., None])
         # One by one, since XLA would choose the order of a sum by the batch's size.

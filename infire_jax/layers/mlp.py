@@ -1,16 +1,37 @@
 """The gated feed-forward layer."""
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 import jax
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
+from infire_jax.kernels.repeatable import settled
 from infire_jax.layers.linear import Deferred, Linear
 from infire_sharding import Axis
 
+Gating: TypeAlias = Callable[[Array, Array], Array]  # of the gate and up projections; it must be hashable
+
+
+def swiglu(gate: Float[Array, "*shape"], up: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    return jax.nn.silu(gate) * up
+
+
+def geglu(gate: Float[Array, "*shape"], up: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """With GELU in its tanh form, where `(1 + tanh(u)) / 2` is `sigmoid(2 * u)`."""
+    slope = settled(settled(gate * gate) * 0.044715) + 1
+    return gate * jax.nn.sigmoid(settled(settled(gate * slope) * (8 / np.pi) ** 0.5)) * up
+
 
 class SwiGLU(nnx.Module):
-    def __init__(self, name: str, hidden: Axis, width: Axis, bias: bool = False) -> None:
+    """A gated linear unit. Another `gating` makes it one of SwiGLU's variants."""
+
+    def __init__(
+        self, name: str, hidden: Axis, width: Axis, bias: bool = False, gating: Gating = swiglu
+    ) -> None:
+        self.gating = gating
         self.gate_up = Linear({f"{name}.gate_proj": width, f"{name}.up_proj": width}, hidden, bias)
         self.down = Linear({f"{name}.down_proj": hidden}, width, bias)
 
@@ -23,5 +44,4 @@ class SwiGLU(nnx.Module):
         return self.down.deferred(self.activations(x))
 
     def activations(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens width"]:
-        gate, up = self.gate_up(x)
-        return jax.nn.silu(gate) * up
+        return self.gating(*self.gate_up(x))

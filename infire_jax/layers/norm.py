@@ -12,12 +12,15 @@ from infire_sharding import Axis
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, name: str, size: int, epsilon: float) -> None:
+    """Normalises, and scales by `offset + weight`."""
+
+    def __init__(self, name: str, size: int, epsilon: float, offset: float = 0.0) -> None:
         self.weight: nnx.Param[Any] = nnx.Param(Stored((f"{name}.weight",), (Axis(size),)))
-        self.epsilon = epsilon
+        self.epsilon, self.offset = epsilon, offset
 
     def __call__(self, x: Float[Array, "*batch size"]) -> Float[Array, "*batch size"]:
-        return normalise(x, self.epsilon) * self.weight.get_value().astype(jnp.float32)
+        weight = self.weight.get_value().astype(jnp.float32)
+        return normalise(x, self.epsilon) * (self.offset + weight if self.offset else weight)
 
 
 def normalise(x: Float[Array, "*batch size"], epsilon: float) -> Float[Array, "*batch size"]:

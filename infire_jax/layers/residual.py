@@ -1,6 +1,7 @@
 """The residual stream, which runs through a model's layers."""
 
 import dataclasses
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ from infire_jax.kernels.repeatable import scaled
 from infire_jax.layers.linear import Deferred
 from infire_jax.layers.norm import RMSNorm
 from unweight.backend import Backend
+
+Handed: TypeAlias = dict[str, Any]  # what a block leaves for later ones, by name
 
 
 @jax.tree_util.register_dataclass
@@ -27,6 +30,14 @@ class Residual:
     backend: Backend | None = dataclasses.field(default=None, metadata={"static": True})
     terms: Float[Array, "parts rows hidden"] | None = None  # rows beyond the tokens mean nothing
     gain: float = dataclasses.field(default=1.0, metadata={"static": True})
+    handed: Handed = dataclasses.field(default_factory=dict)  # it does not leave a pipeline stage
+
+    def handing(self, values: Handed) -> "Residual":
+        return dataclasses.replace(self, handed=self.handed | values)
+
+    def holding(self, x: Float[Array, "tokens hidden"]) -> "Residual":
+        """The stream with other hidden states, and nothing left to add."""
+        return Residual(x, self.backend, handed=self.handed)
 
     def total(self) -> Float[Array, "tokens hidden"]:
         if self.terms is None:
@@ -35,8 +46,8 @@ class Residual:
 
     def add(self, output: Deferred, gain: float) -> "Residual":
         if self.backend and self.backend.fused:
-            return Residual(self.total(), self.backend, output.terms(), gain)
-        return Residual(self.total() + scaled(output.result(), gain), self.backend)
+            return Residual(self.total(), self.backend, output.terms(), gain, self.handed)
+        return self.holding(self.total() + scaled(output.result(), gain))
 
     def normalised(self, norm: RMSNorm, dtype: np.dtype) -> tuple["Residual", Float[Array, "tokens hidden"]]:
         """The stream with nothing left to add, and its norm: in float32, or already rounded to `dtype`."""
@@ -46,9 +57,15 @@ class Residual:
             and (kernel := add_norm_for(self.backend, self.x.shape[1]))
         ):
             x, normalised = kernel(
-                self.x, self.terms, norm.weight.get_value(), self.gain, norm.epsilon, dtype
+                self.x,
+                self.terms,
+                norm.weight.get_value(),
+                self.gain,
+                norm.epsilon,
+                dtype,
+                offset=norm.offset,
             )
         else:
             x = self.total()
             normalised = norm(x)
-        return Residual(x, self.backend), normalised
+        return self.holding(x), normalised

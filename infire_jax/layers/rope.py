@@ -22,10 +22,12 @@ class Rotation:
     interleaved: bool = dataclasses.field(metadata={"static": True})
 
     def __call__(self, x: Float[Array, "tokens heads dim"]) -> Float[Array, "tokens heads dim"]:
-        """Rotate `x`.
+        """Rotate `x`, or only the start of each head if there are fewer angles than pairs.
 
         Interleaved pairs come out in two halves, in queries and keys alike, so no score changes.
         """
+        if (turned := 2 * self.cos.shape[-1]) < x.shape[-1]:
+            return jnp.concatenate([self(x[..., :turned]), x[..., turned:]], axis=-1)
         halves = rearrange(x, f"t h ({'d half' if self.interleaved else 'half d'}) -> t h half d", half=2)
         return (settled(halves * self.cos) + settled(halves[:, :, ::-1] * self.sin)).reshape(x.shape)
 

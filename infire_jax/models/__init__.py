@@ -22,7 +22,11 @@ FAMILIES: dict[str, Callable[[Settings], ModelConfig]] = {
     "llama4_text": read_llama4,
     **dict.fromkeys(("deepseek_v3", "kimi_k2"), read_deepseek),
 }
-WITH_VISION = {"llama4": "llama4_text", "kimi_k25": "kimi_k2"}  # and the family of the language model
+WITH_VISION = {  # and the family of the language model
+    "llama4": "llama4_text",
+    "kimi_k25": "kimi_k2",
+}
+GENERATING = ("ForCausalLM", "ForConditionalGeneration")  # the ends of the architectures that can be served
 WITH_QUANTIZED_EXPERTS = (read_deepseek, read_qwen3_moe)
 
 
@@ -30,8 +34,9 @@ def read_config(values: Mapping[str, Any]) -> ModelConfig:
     """The model that a config.json describes. A setting that is not implemented is refused by name."""
     settings = text_settings(values)
     read = FAMILIES[settings.only("model_type", *FAMILIES)]
-    if not all(str(name).endswith("ForCausalLM") for name in settings.get("architectures", [])):
-        raise settings.unimplemented("architectures", "only causal language models can be served")
+    for each in (Settings(values), settings):
+        if not all(str(name).endswith(GENERATING) for name in each.get("architectures", [])):
+            raise each.unimplemented("architectures", "only causal language models can be served")
     if settings.get("quantization_config") and read not in WITH_QUANTIZED_EXPERTS:
         table = settings.table("quantization_config")
         raise table.unimplemented("quant_method", "use the unquantised checkpoint")

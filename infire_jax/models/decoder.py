@@ -2,23 +2,24 @@
 
 import abc
 import dataclasses
-from typing import Any
+from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from infire_jax.contracts.cache_spec import CacheSpec
 from infire_jax.kernels.attention.paged import KVShape
-from infire_jax.kernels.repeatable import scaled
-from infire_jax.layers.attention.cache import Cache, Caches
-from infire_jax.layers.attention.latent_layer import LatentAttention
-from infire_jax.layers.attention.layer import Attention
-from infire_jax.layers.linear import Vocabulary, backend_of
+from infire_jax.kernels.repeatable import scaled, settled
+from infire_jax.layers.attention.cache import Caches
+from infire_jax.layers.layer_inputs import LAYER_INPUT, LayerInputs
+from infire_jax.layers.linear import Deferred, Vocabulary, backend_of
 from infire_jax.layers.mixture import Mixture
 from infire_jax.layers.mlp import SwiGLU
 from infire_jax.layers.norm import RMSNorm
-from infire_jax.layers.residual import Residual
+from infire_jax.layers.residual import Handed, Residual
 from infire_jax.layers.rope import Rope, Rotation
 from infire_jax.models.projections import projections
 from infire_jax.models.rope_settings import read_rope
@@ -26,22 +27,60 @@ from infire_jax.models.settings import Settings
 from infire_sharding import Axis, Partition
 
 
+class Mixer(Protocol):
+    """The layer of a block that mixes tokens: attention, or a recurrent layer, which may ignore `rotate`."""
+
+    @property
+    def cache_spec(self) -> CacheSpec: ...
+
+    @property
+    def input_dtype(self) -> np.dtype: ...
+
+    def __call__(
+        self, x: Float[Array, "tokens hidden"], rotate: Rotation, cache: Any
+    ) -> tuple[Deferred, Any]: ...
+
+
 class Block(nnx.Module):
-    """Attention and then a feed-forward layer, each normalised on its way in and added on its way out."""
+    """A mixer and then a feed-forward layer, each normalised on its way in and added on its way out."""
+
+    joined = False  # whether it reads what an earlier block handed on, so that no stage can begin with it
 
     def __init__(self, config: "ModelConfig", layer: int, partition: Partition) -> None:
-        name, size, epsilon = f"model.layers.{layer}", config.hidden_size, config.norm_epsilon
-        self.attention_norm = RMSNorm(f"{name}.input_layernorm", size, epsilon)
-        self.attention = config.attention_layer(name, layer, partition)
-        self.mlp_norm = RMSNorm(f"{name}.post_attention_layernorm", size, epsilon)
+        name = f"model.layers.{layer}"
+        self.attention_norm = config.norm(f"{name}.input_layernorm")
+        # What else a mixer has, such as `kv_shape`, follows from its `cache_spec`.
+        self.attention: Any = config.attention_layer(name, layer, partition)
+        self.mlp_norm = config.norm(f"{name}.{config.mlp_norm_name}")
         self.mlp = config.feed_forward(name, layer, partition)
         self.gain, self.rope = config.residual_gain, config.rope
 
-    def __call__(self, stream: Residual, rotate: Rotation, cache: Cache) -> tuple[Residual, Cache]:
+    def __call__(self, stream: Residual, rotate: Rotation, cache: Any) -> tuple[Residual, Any]:
         stream, x = stream.normalised(self.attention_norm, self.attention.input_dtype)
-        attended, cache = self.attention(x, rotate, cache)
+        attended, cache, handed = self.mix(x, rotate, cache, stream.handed)
         stream, x = stream.add(attended, self.gain).normalised(self.mlp_norm, self.mlp.input_dtype)
-        return stream.add(self.mlp(x, cache.live), self.gain), cache
+        return stream.add(self.mlp(x, cache.live), self.gain).handing(handed), cache
+
+    def mix(
+        self, x: Float[Array, "tokens hidden"], rotate: Rotation, cache: Any, handed: Handed
+    ) -> tuple[Deferred, Any, Handed]:
+        """Run the mixer. A subclass may read what earlier blocks have `handed` on, and return more."""
+        output, cache = self.attention(x, rotate, cache)
+        return output, cache, {}
+
+
+@dataclasses.dataclass(frozen=True)
+class LogitScale:
+    """What is done to the head's products. The minus infinity of a padded vocabulary stays."""
+
+    gain: float = 1.0
+    cap: float | None = None  # a soft one, by tanh
+
+    def __call__(self, logits: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        if self.cap is None:
+            return scaled(logits, self.gain)
+        capped = settled(jnp.tanh(scaled(logits, self.gain / self.cap)) * self.cap)
+        return jnp.where(jnp.isneginf(logits), logits, capped)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,33 +91,40 @@ class ModelConfig(abc.ABC):
     layers: int
     context: int  # the most positions
     norm_epsilon: float
+    norm_offset: float = 0.0  # as in `RMSNorm`, of the blocks' norms and the last
     rope: Rope
+    mlp_norm_name: str = "post_attention_layernorm"
     embedding_name: str = "model.embed_tokens"
     head_name: str = "lm_head"  # the embedding's name, where they are tied
     embedding_gain: float = 1.0
     residual_gain: float = 1.0
     logits_gain: float = 1.0
+    logits_cap: float | None = None
+    layer_input_size: int = 0  # of the input that each layer gets beside the hidden states
     low_rank: tuple[tuple[str, int, float], ...] = ()  # the projections that have LoRA, with rank and scale
 
     @property
     def hidden(self) -> Axis:
         return Axis(self.hidden_size)
 
+    def norm(self, name: str) -> RMSNorm:
+        return RMSNorm(name, self.hidden_size, self.norm_epsilon, self.norm_offset)
+
     def block(self, layer: int, partition: Partition) -> Block:
         """One layer. A family with another order of norms or layers returns a subclass of its own."""
         return Block(self, layer, partition)
 
     @abc.abstractmethod
-    def attention_layer(self, name: str, layer: int, partition: Partition) -> Attention | LatentAttention: ...
+    def attention_layer(self, name: str, layer: int, partition: Partition) -> Mixer: ...
 
     @abc.abstractmethod
     def feed_forward(self, name: str, layer: int, partition: Partition) -> SwiGLU | Mixture: ...
 
 
-def read_decoder(settings: Settings, rotated: int, interleaved: bool = False) -> dict[str, Any]:
-    """The fields of `ModelConfig` that all families spell alike. RoPE turns `rotated` dimensions."""
+def read_decoder(settings: Settings, rotated: int, interleaved: bool = False, **more: Any) -> dict[str, Any]:
+    """The fields of `ModelConfig` that all families spell alike. `rotated` and `more` go to `read_rope`."""
     settings.only("hidden_act", "silu", "swish")
-    rope, context = read_rope(settings, rotated, settings.count("max_position_embeddings"))
+    rope, context = read_rope(settings, rotated, **more)
     tied = settings.flag("tie_word_embeddings")
     return {
         "architecture": settings.get("model_type"),
@@ -93,7 +139,10 @@ def read_decoder(settings: Settings, rotated: int, interleaved: bool = False) ->
 
 
 class Decoder(nnx.Module):
-    """Some adjacent layers of a model, by default all: it can be cut into stages at any layer boundary."""
+    """Some adjacent layers of a model, by default all. A stage can begin at any block that is not joined.
+
+    A stage hands the next one array: the hidden states, and beside them the inputs of the layers to come.
+    """
 
     def __init__(self, config: ModelConfig, partition: Partition, layers: range | None = None) -> None:
         self.layers = layers = range(config.layers) if layers is None else layers
@@ -101,10 +150,18 @@ class Decoder(nnx.Module):
         self.first, self.last = layers.start == 0, layers.stop == config.layers
         self.hidden = hidden = config.hidden
         self.embedding_gain, self.logits_gain = config.embedding_gain, config.logits_gain
+        self.logit_scale = LogitScale(config.logits_gain, config.logits_cap)
+        self.layer_input_size = size = config.layer_input_size
+        self.input_width = hidden.size + size * (config.layers - layers.start)  # unless it is the first
         shared = self.first and config.head_name == config.embedding_name
         self.embedding = Vocabulary(config.embedding_name, self.vocab, hidden) if self.first else None
+        self.layer_inputs = (
+            LayerInputs(config.layers, size, self.vocab, hidden, config.norm_epsilon)
+            if self.first and size
+            else None
+        )
         self.blocks = nnx.List([config.block(layer, partition) for layer in layers])
-        self.norm = RMSNorm("model.norm", config.hidden_size, config.norm_epsilon) if self.last else None
+        self.norm = config.norm("model.norm") if self.last else None
         self.head = Vocabulary(config.head_name, self.vocab, hidden) if self.last and not shared else None
         own = projections(self) if config.low_rank else {}
         for name, rank, scale in config.low_rank:
@@ -129,22 +186,29 @@ class Decoder(nnx.Module):
 
     def __call__(
         self,
-        x: Int[Array, " tokens"] | Float[Array, "tokens hidden"],
+        x: Int[Array, " tokens"] | Float[Array, "tokens input_width"],
         positions: Int[Array, " tokens"],
         caches: Caches,
-    ) -> Float[Array, "tokens hidden"]:
-        """This stage's hidden states, from token ids or from those of the stage before."""
-        if self.embedding is not None:
-            x = scaled(self.embedding.embed(x), self.embedding_gain)
+    ) -> Float[Array, "tokens width"]:
+        """This stage's output, from token ids or from the output of the stage before."""
+        if self.embedding is None:
+            x, inputs = jnp.split(x, [self.hidden.size], axis=-1)
+        else:
+            ids, x = x, scaled(self.embedding.embed(x), self.embedding_gain)
+            inputs = x[:, :0] if self.layer_inputs is None else self.layer_inputs(ids, x).reshape(len(x), -1)
         rotations = {rope: rope.at(positions) for rope in dict.fromkeys(block.rope for block in self.blocks)}
         stream = Residual(x, backend_of(self.blocks[0]))
         for place, block in enumerate(self.blocks):
+            if size := self.layer_input_size:
+                stream = stream.handing({LAYER_INPUT: inputs[:, place * size : (place + 1) * size]})
             stream, caches[place] = run_block(block, stream, rotations[block.rope], caches[place])
-        return stream.total()
+        return jnp.concatenate(
+            [stream.total(), inputs[:, len(self.blocks) * self.layer_input_size :]], axis=-1
+        )
 
     def logits(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens local_vocab"]:
         assert self.norm is not None and self.output is not None, "only the last stage has logits"
-        return scaled(self.output.logits(self.norm(x)), self.logits_gain)
+        return self.logit_scale(self.output.logits(self.norm(x)))
 
 
 @jax.jit

@@ -7,26 +7,36 @@ import numpy as np
 from infire_jax.layers.rope import Rope
 from infire_jax.models.settings import Settings
 
-TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
+TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "proportional")
 
 
-def read_rope(settings: Settings, dim: int, context: int) -> tuple[Rope, int]:
-    """The rotation of `dim` dimensions, and the positions that it covers, given the config's `context`."""
-    table = rope_table(settings)
+def read_rope(
+    settings: Settings, dim: int, partial: float | None = None, layer_type: str | None = None
+) -> tuple[Rope, int]:
+    """The rotation of heads of `dim` dimensions, and the positions that it covers.
+
+    `partial` is the default `partial_rotary_factor` of a family that has one. `layer_type` chooses a table
+    in a family that has one for each type of layer.
+    """
+    context = settings.count("max_position_embeddings")
+    table = settings.table("rope_parameters").table(layer_type) if layer_type else rope_table(settings)
     for key, value in table.values.items():
         if isinstance(value, dict):
             raise table.unimplemented(key, "all layers must share one RoPE")
-    for place in (settings, table):
-        place.only("partial_rotary_factor", 1)
+    kind = rope_type(table)
+    turned = turned_dimensions(settings, table, dim, 1.0 if kind == "proportional" else partial)
     settings.only("rope_interleaved", False)
     outer = settings.table("rope_parameters").positive(
         "rope_theta", settings.positive("rope_theta", 10_000.0)
     )
     theta = table.positive("rope_theta", outer)
-    frequencies, gain = theta ** (-np.arange(0, dim, 2) / dim), 1.0
+    if kind == "proportional":  # the pairs are those of the whole head, and the slowest stand still
+        pairs = np.arange(0, dim, 2)
+        frequencies = np.where(pairs < turned, theta ** (-pairs / dim), 0) / table.positive("factor", 1.0)
+        return Rope(tuple(frequencies.tolist())), context
+    frequencies, gain = theta ** (-np.arange(0, turned, 2) / turned), 1.0
 
     # "dynamic" rescales only beyond the config's context, where no request may go.
-    kind = rope_type(table)
     trained = settings.count(
         "original_max_position_embeddings", table.count("original_max_position_embeddings", context)
     )
@@ -40,9 +50,22 @@ def read_rope(settings: Settings, dim: int, context: int) -> tuple[Rope, int]:
         frequencies = blend(frequencies, table.positive("factor"), kept)
     elif kind == "yarn":
         factor = table.positive("factor", context / trained)
-        frequencies = blend(frequencies, factor, yarn_kept(table, dim, theta, trained))
+        frequencies = blend(frequencies, factor, yarn_kept(table, turned, theta, trained))
         gain, context = yarn_gain(table, factor), max(context, int(trained * factor))
     return Rope(tuple(frequencies.tolist()), gain), context
+
+
+def turned_dimensions(settings: Settings, table: Settings, dim: int, default: float | None) -> int:
+    key = "partial_rotary_factor"
+    if default is None:
+        for place in (settings, table):
+            place.only(key, 1)
+        return dim
+    place = settings if table.get(key) is None else table
+    turned = int(dim * place.positive(key, default))
+    if not 0 < turned <= dim or turned % 2:
+        raise place.invalid(key, f"a share that gives an even number of a head's {dim} dimensions")
+    return turned
 
 
 def rope_table(settings: Settings) -> Settings:

@@ -16,6 +16,7 @@ from unweight.backend import Backend
 BF16, F32 = np.dtype(jnp.bfloat16), np.dtype(np.float32)
 BF16_ROUNDING = 2.0**-8
 TOKENS, ROWS, GAIN, EPSILON = 3, 8, 0.75, 0.25  # a norm that forgets either number is far off
+OFFSETS = {BF16: 0.0, F32: 1.0}  # of the norm's weights, by the dtype of its result
 
 
 def check_rounded_matmul(backend: Backend, matmul: MatmulShape, devices: Sequence[jax.Device]) -> None:
@@ -50,12 +51,16 @@ def check_add_norm(
         terms = [random.standard_normal((parts, ROWS, hidden)).astype(dtype) for parts, dtype in forms]
 
         def each_form(x: jax.Array, terms: list[jax.Array], weight: jax.Array) -> list[list[Any]]:
-            return [[add_norm(x, it, weight, GAIN, EPSILON, dtype) for dtype in (BF16, F32)] for it in terms]
+            return [
+                [add_norm(x, it, weight, GAIN, EPSILON, dtype, offset=OFFSETS[dtype]) for dtype in OFFSETS]
+                for it in terms
+            ]
 
         for given, outputs in zip(terms, on_each(each_form, devices)(x, terms, weight), strict=True):
             total = x + GAIN * given[:, :TOKENS].astype(np.float64).sum(0)
-            normalised = total / np.sqrt((total**2).mean(-1, keepdims=True) + EPSILON) * weight.astype(F32)
-            for output, expected in zip(jax.tree.leaves(outputs), [total, normalised] * 2, strict=True):
+            normalised = total / np.sqrt((total**2).mean(-1, keepdims=True) + EPSILON)
+            wanted = [(total, normalised * (offset + weight.astype(F32))) for offset in OFFSETS.values()]
+            for output, expected in zip(jax.tree.leaves(outputs), jax.tree.leaves(wanted), strict=True):
                 rounding = BF16_ROUNDING if output.dtype == BF16 else 0
                 for device, found in results(output):
                     if not np.allclose(found.astype(F32), expected, rtol=rounding + 1e-5, atol=1e-5):

@@ -1,7 +1,9 @@
 """Self-attention with grouped query heads."""
 
 import dataclasses
+from typing import TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from einops import rearrange
@@ -17,6 +19,8 @@ from infire_jax.layers.norm import RMSNorm, normalise
 from infire_jax.layers.rope import Rotation
 from infire_sharding import Axis, Partition
 
+KeysAndValues: TypeAlias = tuple[Float[Array, "tokens kv_heads dim"], Float[Array, "tokens kv_heads dim"]]
+
 
 @dataclasses.dataclass(frozen=True)
 class AttentionConfig:
@@ -31,6 +35,11 @@ class AttentionConfig:
     rotated: bool = True
     qk_norm_epsilon: float | None = None  # set where each head's queries and keys are normalised
     qk_norm_learned: bool = True  # with weights and before RoPE, or else without and after it
+    qk_norm_offset: float = 0.0  # as in `RMSNorm`
+    value_norm_epsilon: float | None = None  # set where each head's values are normalised, without weights
+    values_from_keys: bool = False  # there is no `v_proj`, and `k_proj` stands for it
+    gated: bool = False  # `q_proj` follows each head's query with a gate, whose sigmoid weighs its output
+    source: int | None = None  # it projects only queries, and reads the cache of this earlier layer
     temperature: "Temperature | None" = None
 
 
@@ -48,22 +57,20 @@ class Temperature:
 
 class Attention(nnx.Module):
     def __init__(self, name: str, config: AttentionConfig, hidden: Axis, partition: Partition) -> None:
-        self.config, self.cache_spec = config, CacheSpec(config.window, config.chunk)
+        self.config, self.cache_spec = config, CacheSpec(config.window, config.chunk, source=config.source)
         self.heads, self.kv_heads = partition.grouped(
             "heads", config.kv_heads, config.heads // config.kv_heads, config.head_dim
         )
-        projections = {
-            f"{name}.q_proj": self.heads,
-            f"{name}.k_proj": self.kv_heads,
-            f"{name}.v_proj": self.kv_heads,
-        }
+        parts = "q" if config.source is not None else "qk" if config.values_from_keys else "qkv"
+        queries = dataclasses.replace(self.heads, unit=config.head_dim * (2 if config.gated else 1))
+        projections = {f"{name}.{part}_proj": queries if part == "q" else self.kv_heads for part in parts}
         self.qkv = Linear(projections, hidden, config.qkv_bias)
         self.out = Linear({f"{name}.o_proj": hidden}, self.heads, config.out_bias)
         self.q_norm, self.k_norm = (
-            RMSNorm(f"{name}.{part}", config.head_dim, config.qk_norm_epsilon)
-            if config.qk_norm_epsilon and config.qk_norm_learned
+            RMSNorm(f"{name}.{part}_norm", config.head_dim, config.qk_norm_epsilon, config.qk_norm_offset)
+            if config.qk_norm_epsilon and config.qk_norm_learned and part in parts
             else None
-            for part in ("q_norm", "k_norm")
+            for part in "qk"
         )
 
     @property
@@ -78,37 +85,71 @@ class Attention(nnx.Module):
     def __call__(
         self, x: Float[Array, "tokens hidden"], rotate: Rotation, cache: Cache
     ) -> tuple[Deferred, Cache]:
-        config = self.config
-        behind = rotate.positions % config.chunk if config.chunk else config.window and config.window - 1
-        scale = config.scale or config.head_dim**-0.5
-        if cache.fuses(self.kv_shape) and (transform := self._transform(rotate)):
-            mixed, cache = cache.attend_fused(
-                self.qkv.terms(x), transform, scale, behind, self.out.input_dtype
-            )
-        else:
-            mixed, cache = cache.attend(*self._heads(x, rotate), scale, behind)
+        if not (cache.fuses(self.kv_shape) and (transform := self._transform(rotate))):
+            return self.attend(x, rotate, cache)[:2]
+        terms, dtype = self.qkv.terms(x), self.out.input_dtype
+        mixed, cache = cache.attend_fused(terms, transform, self._scale, self._behind(rotate), dtype)
         return self.out.deferred(rearrange(mixed, "t h d -> t (h d)")), cache
 
-    def _heads(self, x: Float[Array, "tokens hidden"], rotate: Rotation) -> tuple[Array, Array, Array]:
-        """The queries, keys and values."""
-        config, dtype = self.config, self.qkv.dtype
-        q, k, v = (rearrange(part, "t (h d) -> t h d", d=config.head_dim) for part in self.qkv(x))
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
-        if config.rotated:
-            q, k = rotate(q), rotate(k)
-        if config.qk_norm_epsilon and not config.qk_norm_learned:
-            q, k = normalise(q, config.qk_norm_epsilon), normalise(k, config.qk_norm_epsilon)
+    def attend(
+        self,
+        x: Float[Array, "tokens hidden"],
+        rotate: Rotation,
+        cache: Cache,
+        lent: KeysAndValues | None = None,
+    ) -> tuple[Deferred, Cache, KeysAndValues]:
+        """The layer without the fused kernel. It also gives this step's keys and values.
+
+        A layer that has a `source` is `lent` those of that layer.
+        """
+        config = self.config
+        q, *projected = self.qkv(x)
+        q, gate = jnp.split(rearrange(q, "t (h d) -> t h d", h=self.heads.local), [config.head_dim], axis=-1)
+        q = self._placed(q, self.q_norm, rotate)
         if config.temperature:
             q = q * config.temperature.at(rotate.positions)
-        return q, k.astype(dtype), v.astype(dtype)
+        k, v = lent or self._keys_and_values(projected[0], projected[-1], rotate)
+        mixed, cache = cache.attend(q, k, v, self._scale, self._behind(rotate))
+        if config.gated:
+            mixed = mixed * settled(jax.nn.sigmoid(gate))
+        return self.out.deferred(rearrange(mixed, "t h d -> t (h d)")), cache, (k, v)
+
+    @property
+    def _scale(self) -> float:
+        return self.config.scale or self.config.head_dim**-0.5
+
+    def _behind(self, rotate: Rotation) -> Int[Array, " tokens"] | int | None:
+        config = self.config
+        return rotate.positions % config.chunk if config.chunk else config.window and config.window - 1
+
+    def _keys_and_values(
+        self, k: Float[Array, "tokens width"], v: Float[Array, "tokens width"], rotate: Rotation
+    ) -> KeysAndValues:
+        config, dtype = self.config, self.qkv.dtype
+        k, v = (rearrange(part, "t (h d) -> t h d", d=config.head_dim) for part in (k, v))
+        if config.value_norm_epsilon:
+            v = normalise(v, config.value_norm_epsilon)
+        return self._placed(k, self.k_norm, rotate).astype(dtype), v.astype(dtype)
+
+    def _placed(
+        self, x: Float[Array, "tokens heads dim"], norm: RMSNorm | None, rotate: Rotation
+    ) -> Float[Array, "tokens heads dim"]:
+        """Queries or keys, after their norm and RoPE."""
+        config = self.config
+        x = x if norm is None else norm(x)
+        x = rotate(x) if config.rotated else x
+        if config.qk_norm_epsilon and not config.qk_norm_learned:
+            return normalise(x, config.qk_norm_epsilon)
+        return x
 
     def _transform(self, rotate: Rotation) -> HeadTransform | None:
-        """What `_heads` does to queries and keys, if that is no more than a fused kernel can do."""
+        """What `attend` does to the projections, if that is no more than a fused kernel can do."""
         config, norms = self.config, [norm for norm in (self.q_norm, self.k_norm) if norm is not None]
-        if not config.rotated or rotate.interleaved or config.temperature:
+        if not config.rotated or rotate.interleaved or 2 * rotate.cos.shape[-1] < config.head_dim:
             return None
-        if config.qk_norm_epsilon and not config.qk_norm_learned:
+        if config.qk_norm_epsilon and (config.qk_norm_offset or not config.qk_norm_learned):
+            return None
+        if config.temperature or config.gated or config.value_norm_epsilon or len(self.qkv.outputs) < 3:
             return None
         weights = tuple(norm.weight.get_value() for norm in norms)
         return HeadTransform(rotate.cos, rotate.sin, weights, config.qk_norm_epsilon or 0.0)
