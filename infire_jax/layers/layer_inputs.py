@@ -1,4 +1,4 @@
-"""Per-layer embeddings: an input for each layer, beside the hidden states, that depends on the token alone."""
+"""Per-layer embeddings: each layer gets a further input, which depends on the token alone."""
 
 from einops import rearrange
 from flax import nnx

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from infire_jax.contracts.cache_spec import CacheSpec
 from infire_jax.kernels.attention.paged import KVShape
+from infire_jax.kernels.cache_op import CacheOp
 from infire_jax.kernels.repeatable import scaled, settled
 from infire_jax.layers.attention.cache import Caches
 from infire_jax.layers.layer_inputs import LAYER_INPUT, LayerInputs
@@ -183,6 +184,12 @@ class Decoder(nnx.Module):
         """The distinct shapes of keys and values, once the weights' dtypes are known."""
         layers = (block.attention for block in self.blocks)
         return tuple(dict.fromkeys(layer.kv_shape for layer in layers if not layer.cache_spec.state))
+
+    @property
+    def cache_ops(self) -> tuple[CacheOp[Any], ...]:
+        """The distinct ops other than paged attention that the layers run on the pool."""
+        ops = (op for block in self.blocks for op in getattr(block.attention, "cache_ops", ()))
+        return tuple(dict.fromkeys(ops))
 
     def __call__(
         self,

@@ -1,7 +1,7 @@
 """Self-attention with grouped query heads."""
 
 import dataclasses
-from typing import TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,8 @@ from infire_jax.layers.attention.cache import Cache
 from infire_jax.layers.linear import Deferred, Linear
 from infire_jax.layers.norm import RMSNorm, normalise
 from infire_jax.layers.rope import Rotation
+from infire_jax.layers.stored import Stored
 from infire_sharding import Axis, Partition
-
-KeysAndValues: TypeAlias = tuple[Float[Array, "tokens kv_heads dim"], Float[Array, "tokens kv_heads dim"]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +38,7 @@ class AttentionConfig:
     value_norm_epsilon: float | None = None  # set where each head's values are normalised, without weights
     values_from_keys: bool = False  # there is no `v_proj`, and `k_proj` stands for it
     gated: bool = False  # `q_proj` follows each head's query with a gate, whose sigmoid weighs its output
+    sinks: bool = False  # each head has a learned score that takes a share of the softmax
     source: int | None = None  # it projects only queries, and reads the cache of this earlier layer
     temperature: "Temperature | None" = None
 
@@ -72,11 +72,15 @@ class Attention(nnx.Module):
             else None
             for part in "qk"
         )
+        each_head = dataclasses.replace(self.heads, unit=1)
+        self.sinks: nnx.Param[Any] | None = (
+            nnx.Param(Stored((f"{name}.sinks",), (each_head,))) if config.sinks else None
+        )
 
     @property
     def kv_shape(self) -> KVShape:
         heads = self.heads.local_groups, self.heads.local_members, self.config.head_dim
-        return KVShape(*heads, self.qkv.dtype, normalised=self.q_norm is not None)
+        return KVShape(*heads, self.qkv.dtype, normalised=self.q_norm is not None, sinks=self.config.sinks)
 
     @property
     def input_dtype(self) -> np.dtype:
@@ -85,46 +89,30 @@ class Attention(nnx.Module):
     def __call__(
         self, x: Float[Array, "tokens hidden"], rotate: Rotation, cache: Cache
     ) -> tuple[Deferred, Cache]:
-        if not (cache.fuses(self.kv_shape) and (transform := self._transform(rotate))):
-            return self.attend(x, rotate, cache)[:2]
-        terms, dtype = self.qkv.terms(x), self.out.input_dtype
-        mixed, cache = cache.attend_fused(terms, transform, self._scale, self._behind(rotate), dtype)
-        return self.out.deferred(rearrange(mixed, "t h d -> t (h d)")), cache
-
-    def attend(
-        self,
-        x: Float[Array, "tokens hidden"],
-        rotate: Rotation,
-        cache: Cache,
-        lent: KeysAndValues | None = None,
-    ) -> tuple[Deferred, Cache, KeysAndValues]:
-        """The layer without the fused kernel. It also gives this step's keys and values.
-
-        A layer that has a `source` is `lent` those of that layer.
-        """
-        config = self.config
+        config, sinks = self.config, None if self.sinks is None else self.sinks.get_value()
+        behind = rotate.positions % config.chunk if config.chunk else config.window and config.window - 1
+        scale = config.scale or config.head_dim**-0.5
+        if cache.fuses(self.kv_shape) and (transform := self._transform(rotate)):
+            terms, dtype = self.qkv.terms(x), self.out.input_dtype
+            mixed, cache = cache.attend_fused(terms, transform, scale, behind, dtype, sinks)
+            return self.out.deferred(rearrange(mixed, "t h d -> t (h d)")), cache
         q, *projected = self.qkv(x)
         q, gate = jnp.split(rearrange(q, "t (h d) -> t h d", h=self.heads.local), [config.head_dim], axis=-1)
         q = self._placed(q, self.q_norm, rotate)
         if config.temperature:
             q = q * config.temperature.at(rotate.positions)
-        k, v = lent or self._keys_and_values(projected[0], projected[-1], rotate)
-        mixed, cache = cache.attend(q, k, v, self._scale, self._behind(rotate))
+        if projected:
+            k, v = self._keys_and_values(projected[0], projected[-1], rotate)
+            mixed, cache = cache.attend(q, k, v, scale, behind, sinks)
+        else:
+            mixed, cache = cache.attend_borrowed(q, self.qkv.dtype, scale, behind, sinks)
         if config.gated:
             mixed = mixed * settled(jax.nn.sigmoid(gate))
-        return self.out.deferred(rearrange(mixed, "t h d -> t (h d)")), cache, (k, v)
-
-    @property
-    def _scale(self) -> float:
-        return self.config.scale or self.config.head_dim**-0.5
-
-    def _behind(self, rotate: Rotation) -> Int[Array, " tokens"] | int | None:
-        config = self.config
-        return rotate.positions % config.chunk if config.chunk else config.window and config.window - 1
+        return self.out.deferred(rearrange(mixed, "t h d -> t (h d)")), cache
 
     def _keys_and_values(
         self, k: Float[Array, "tokens width"], v: Float[Array, "tokens width"], rotate: Rotation
-    ) -> KeysAndValues:
+    ) -> tuple[Array, Array]:
         config, dtype = self.config, self.qkv.dtype
         k, v = (rearrange(part, "t (h d) -> t h d", d=config.head_dim) for part in (k, v))
         if config.value_norm_epsilon:
@@ -143,7 +131,7 @@ class Attention(nnx.Module):
         return x
 
     def _transform(self, rotate: Rotation) -> HeadTransform | None:
-        """What `attend` does to the projections, if that is no more than a fused kernel can do."""
+        """What the layer does to the projections, if that is no more than a fused kernel can do."""
         config, norms = self.config, [norm for norm in (self.q_norm, self.k_norm) if norm is not None]
         if not config.rotated or rotate.interleaved or 2 * rotate.cos.shape[-1] < config.head_dim:
             return None
