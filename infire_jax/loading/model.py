@@ -20,6 +20,7 @@ from infire_jax.loading.inventory import (
     check_tensors,
     declared,
     dtype_of,
+    resolve_storage,
     resolve_tying,
     stored_bytes,
 )
@@ -59,7 +60,7 @@ class ModelSource:
             locate(self.name, revision=self.revision)
         with contextlib.closing(TextTensors(open_tensors(self.folder))) as tensors:
             if self._checked is None:
-                config = resolve_tying(self.config, tensors)
+                config = resolve_storage(resolve_tying(self.config, tensors), tensors)
                 drafts = text_settings(self.settings).count("num_nextn_predict_layers", 0, least=0)
                 self._checked = config, check_tensors(Decoder(config, Partition()), tensors, drafts)
             yield OpenModel(self.name, *self._checked, base=tensors, tensors=tensors)

@@ -8,6 +8,7 @@ from infire_jax.models.deepseek import read_deepseek
 from infire_jax.models.granite_moe import read_granite_moe
 from infire_jax.models.llama import read_llama
 from infire_jax.models.llama4 import read_llama4
+from infire_jax.models.quantization import with_quantization
 from infire_jax.models.qwen3_moe import read_qwen3_moe
 from infire_jax.models.settings import Settings
 from infire_jax.models.smollm3 import read_smollm3
@@ -27,7 +28,6 @@ WITH_VISION = {  # and the family of the language model
     "kimi_k25": "kimi_k2",
 }
 GENERATING = ("ForCausalLM", "ForConditionalGeneration")  # the ends of the architectures that can be served
-WITH_QUANTIZED_EXPERTS = (read_deepseek, read_qwen3_moe)
 
 
 def read_config(values: Mapping[str, Any]) -> ModelConfig:
@@ -37,14 +37,11 @@ def read_config(values: Mapping[str, Any]) -> ModelConfig:
     for each in (Settings(values), settings):
         if not all(str(name).endswith(GENERATING) for name in each.get("architectures", [])):
             raise each.unimplemented("architectures", "only causal language models can be served")
-    if settings.get("quantization_config") and read not in WITH_QUANTIZED_EXPERTS:
-        table = settings.table("quantization_config")
-        raise table.unimplemented("quant_method", "use the unquantised checkpoint")
     if settings.get("dual_chunk_attention_config"):
         raise settings.unimplemented(
             "dual_chunk_attention_config", "remove it to run within the trained context"
         )
-    return read(settings)
+    return with_quantization(read(settings), settings)
 
 
 def text_settings(values: Mapping[str, Any]) -> Settings:

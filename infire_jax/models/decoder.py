@@ -22,6 +22,7 @@ from infire_jax.layers.mlp import SwiGLU
 from infire_jax.layers.norm import RMSNorm
 from infire_jax.layers.residual import Handed, Residual
 from infire_jax.layers.rope import Rope, Rotation
+from infire_jax.layers.storage import Storage
 from infire_jax.models.projections import projections
 from infire_jax.models.rope_settings import read_rope
 from infire_jax.models.settings import Settings
@@ -103,6 +104,7 @@ class ModelConfig(abc.ABC):
     logits_cap: float | None = None
     layer_input_size: int = 0  # of the input that each layer gets beside the hidden states
     low_rank: tuple[tuple[str, int, float], ...] = ()  # the projections that have LoRA, with rank and scale
+    storage: Storage = dataclasses.field(default_factory=Storage)
 
     @property
     def hidden(self) -> Axis:
@@ -147,6 +149,7 @@ class Decoder(nnx.Module):
 
     def __init__(self, config: ModelConfig, partition: Partition, layers: range | None = None) -> None:
         self.layers = layers = range(config.layers) if layers is None else layers
+        partition = config.storage.aligned(partition)
         self.vocab = partition.axis("vocab", config.vocab_size)
         self.first, self.last = layers.start == 0, layers.stop == config.layers
         self.hidden = hidden = config.hidden
@@ -164,6 +167,7 @@ class Decoder(nnx.Module):
         self.blocks = nnx.List([config.block(layer, partition) for layer in layers])
         self.norm = config.norm("model.norm") if self.last else None
         self.head = Vocabulary(config.head_name, self.vocab, hidden) if self.last and not shared else None
+        config.storage.assign(self)
         own = projections(self) if config.low_rank else {}
         for name, rank, scale in config.low_rank:
             if name in own:

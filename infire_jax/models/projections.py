@@ -50,7 +50,7 @@ def projections(declared: "Decoder", loaded: "Decoder | None" = None) -> dict[st
     return {
         name.removesuffix(".weight"): Projection(linear, place)
         for named, linear in zip(_linears(declared), _linears(loaded or declared), strict=True)
-        for place, name in enumerate(named.weight.get_value().names)
+        for place, name in enumerate(named.names)
     }
 
 

@@ -97,7 +97,8 @@ class Attention(nnx.Module):
             mixed, cache = cache.attend_fused(terms, transform, scale, behind, dtype, sinks)
             return self.out.deferred(rearrange(mixed, "t h d -> t (h d)")), cache
         q, *projected = self.qkv(x)
-        q, gate = jnp.split(rearrange(q, "t (h d) -> t h d", h=self.heads.local), [config.head_dim], axis=-1)
+        q = rearrange(q, "t (h d) -> t h d", h=self.heads.local // config.head_dim)
+        q, gate = jnp.split(q, [config.head_dim], axis=-1)
         q = self._placed(q, self.q_norm, rotate)
         if config.temperature:
             q = q * config.temperature.at(rotate.positions)
