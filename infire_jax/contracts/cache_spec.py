@@ -15,25 +15,23 @@ def rows_of(size: int) -> int:
 class CacheSpec:
     """What a layer keeps of a sequence. By default, the keys and values of every position.
 
-    A recurrent layer keeps a `state` in their place. Each of its pages holds the state after the last token
-    of that page, so a full page is a snapshot, from which the prefix cache or a preempted sequence goes on.
+    A recurrent layer keeps one `state` in their place, whatever the length, and declares its `state_parts`.
     """
 
     window: int | None = None  # a token sees this many positions, its own among them
     chunk: int | None = None  # a token sees only its own block of this many positions
-    state: int | None = None  # the float32 numbers of each head's state
+    state: bool = False
     source: int | None = None  # it keeps nothing, and reads the cache of this earlier layer
-
-    @property
-    def sliding(self) -> int | None:
-        """The positions whose pages a token needs, if those move on with it."""
-        return 2 if self.state else self.window
 
     def first_seen(self, position: int) -> int:
         """The first position whose page the token at `position` needs."""
         if self.chunk:
             return position // self.chunk * self.chunk
-        return max(position - self.sliding + 1, 0) if self.sliding else 0
+        return max(position - self.window + 1, 0) if self.window else 0
+
+    def needs_block(self, stop: int, position: int) -> bool:
+        """Whether the token at `position` needs anything of a transferred block that ends at `stop`."""
+        return stop == position if self.state else self.first_seen(position) < stop
 
 
 FULL = CacheSpec()

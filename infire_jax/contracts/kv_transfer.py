@@ -18,7 +18,7 @@ BLOCK_TOKENS = 128  # a multiple of every page size
 
 @dataclasses.dataclass(frozen=True)
 class LayerLayout:
-    """The shape of one layer's keys and values, or of its recurrent state."""
+    """The shape of one layer's keys and values, of its indexer's keys, or of a part of its state."""
 
     heads: int
     dim: int  # as the pool pads it
@@ -52,8 +52,8 @@ class KVBlock:
     stop: int
     # For each layer [BLOCK_TOKENS / page_size, kv_heads, 2, page_size, head_dim], with zeros from `stop`
     # on. JAX's or NumPy's arrays, of the layout's dtype or of unsigned integers that hold its bits. None
-    # for a layer whose window or chunk has left the whole block behind. A recurrent layer has its state
-    # after the block, as [1, heads, dim].
+    # for a layer whose window or chunk has left the whole block behind. A part of a recurrent state is
+    # [1, heads, dim] in a transfer's last block, and None in the others.
     layers: Sequence[Any]
 
 

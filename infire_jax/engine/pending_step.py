@@ -27,10 +27,11 @@ class PendingStep:
         inputs = runner.pack(
             step, oldest._first_rows if oldest else {}, oldest.step.number if oldest else None
         )
-        self._has_drafts = inputs.rows > len(self._finals)
+        self._has_drafts = inputs.rows > len(self._finals)  # new ones, or accepted ones that are fed again
         rows: Iterable[int] = range(inputs.rows)
         if self._has_drafts:
-            rows = itertools.accumulate((1 + len(chunk.drafts) for chunk in self._finals[:-1]), initial=0)
+            ends = itertools.accumulate(len(chunk.positions) for chunk in self._finals)
+            rows = (end - 1 - len(chunk.drafts) for end, chunk in zip(ends, self._finals, strict=True))
         self._first_rows: dict[Sequence, int] = dict(
             zip(map(operator.itemgetter(0), self._finals), rows, strict=True)
         )

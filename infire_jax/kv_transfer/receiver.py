@@ -1,5 +1,6 @@
 """The receiving end of KV transfers: a thread for each brings the KV onto the devices, between steps."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -16,6 +17,7 @@ from infire_jax.scheduler.sequence import Sequence
 logger = logging.getLogger("infire_jax")
 
 STAGED_BLOCKS = 16  # on the devices beside the pool, waiting for the running step to end
+STAGED_STATES = 2  # of those, the last blocks of transfers that bring a recurrent state
 
 
 @dataclasses.dataclass(eq=False)
@@ -49,6 +51,7 @@ class KVReceivers:
         self._scheduler, self._runner, self._command, self._fail = scheduler, runner, command, fail
         self._open: dict[KVReceiver, threading.Thread] = {}
         self._room = threading.Semaphore(STAGED_BLOCKS)
+        self._state_room = threading.Semaphore(STAGED_STATES)
 
     def tend(self) -> None:
         for receiver, thread in list(self._open.items()):
@@ -65,7 +68,8 @@ class KVReceivers:
     def close(self) -> None:
         for receiver in self._open:
             receiver.cancel()
-        self._room.release(len(self._open) + 1)
+        for room in (self._room, self._state_room):
+            room.release(len(self._open) + 1)
         for thread in self._open.values():
             thread.join()  # the interpreter must not end while one is inside XLA
 
@@ -106,22 +110,20 @@ class KVReceivers:
                 break
             if (item.start, item.stop) != (position, min(position + BLOCK_TOKENS, end)) or position == end:
                 raise Unavailable(f"prefill sent the KV of {item.start} to {item.stop}, not of {position} on")
-            self._room.acquire()
-            try:
+            with contextlib.ExitStack() as rooms:
+                if item.stop == end and self._scheduler.recurrent:
+                    rooms.enter_context(self._state_room)
+                rooms.enter_context(self._room)
                 staged = self._runner.stage(item.layers, item.stop, end)
-            except BaseException:
-                self._room.release()
-                raise
-            self._command(
-                functools.partial(self._insert, receiver, dataclasses.replace(item, layers=()), staged)
-            )
+                block = dataclasses.replace(item, layers=())
+                self._command(functools.partial(self._insert, receiver, block, staged, rooms.pop_all()))
             position = item.stop
         raise Unavailable(f"prefill ended incomplete, with the KV of {position} of {end} tokens")
 
-    def _insert(self, receiver: KVReceiver, block: KVBlock, staged: Any) -> None:
-        self._room.release()
+    def _insert(self, receiver: KVReceiver, block: KVBlock, staged: Any, rooms: contextlib.ExitStack) -> None:
+        rooms.close()
         if receiver.wanted:
-            self._runner.insert(receiver.pages, block.start, block.stop, staged)
+            self._runner.insert(receiver.sequence, block.start, block.stop, staged)
 
     def _finish(self, receiver: KVReceiver, output: Prefilled | Exception) -> None:
         sequence, wanted = receiver.sequence, receiver.wanted

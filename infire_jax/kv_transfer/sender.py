@@ -13,6 +13,7 @@ from infire_jax.scheduler.sequence import Sequence
 # Copies that wait for their readers take memory beside the pool. A transfer may always have one.
 BLOCKS_AHEAD = 16
 BLOCKS_AHEAD_IN_ALL = 32
+STATES_AHEAD = 4  # in all: a recurrent state, which goes with the last block, is as large as many blocks
 
 
 class KVSender:
@@ -65,13 +66,18 @@ class KVSenders:
                 self._send(sender)
         self.open = [sender for sender in self.open if sender.untaken or not sender.sequence.ended]
 
+    def _untaken_states(self) -> int:
+        return sum(each.untaken > 0 and each.sent >= each.sequence.length for each in self.open)
+
     def _send(self, sender: KVSender) -> None:
         sequence = sender.sequence
         while sender.sent < (stop := min(sender.sent + BLOCK_TOKENS, sequence.length)) <= sequence.computed:
             crowded = self._untaken >= BLOCKS_AHEAD_IN_ALL
             if sender.untaken >= (1 if crowded else BLOCKS_AHEAD):
                 return
-            layers = self.runner.extract(sequence.pages, sender.sent, stop, sequence.length)
+            if sequence.state and stop == sequence.length and self._untaken_states() >= STATES_AHEAD:
+                return
+            layers = self.runner.extract(sequence, sender.sent, stop)
             sender.items.put(KVBlock(sender.sent, stop, layers))
             sender.sent, sender.untaken = stop, sender.untaken + 1
             self._untaken += 1

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float32
 
+from infire_jax.kernels.attention.paged import PagedAttention
 from infire_jax.kernels.state_pool import StateBatch, read_heads, write_heads
 from infire_jax.layers.attention.cache import LayerCache
 from infire_sharding import Axis
@@ -25,6 +26,7 @@ class StateCache(LayerCache):
     """`pool` has the rows that `state_pool.py` describes. A kernel takes it with `states`, and returns it."""
 
     states: StateBatch
+    kernel: PagedAttention = dataclasses.field(metadata={"static": True})  # it has the layer's own kernel
 
     def read(self, part: int, size: int) -> Float32[Array, "seqs heads size"]:
         """What each sequence starts from."""

@@ -32,7 +32,7 @@ class Analysis:
 
 def check_compiler(card: str) -> None:
     if card not in CARDS:
-        raise ConfigError(f"--compile knows only the cards {' and '.join(CARDS)}")
+        raise ConfigError(f"--compile knows only the cards {', '.join(CARDS)}")
     if obstacle := offline.missing() or hopper.unsupported(offline.devices(1, card)[0]):
         raise ConfigError(f"--compile cannot work here: {obstacle}; docs/planning.md says what to install")
 
@@ -64,7 +64,7 @@ def analyse(estimate: Estimate, card: str) -> list[Analysis]:
             inputs = memory.argument_size_in_bytes + bytes_of(programs.table)
         else:
             upload, _ = buckets.blank_upload(size, name == "decode")
-            inputs = bytes_of((upload, programs.table, programs.hidden_states(size)))
+            inputs = bytes_of((upload, programs.table, programs.stage_input(size)))
         outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes  # a pool that is copied shows here
         return Analysis(
             stage, name, size, memory.argument_size_in_bytes, inputs + memory.temp_size_in_bytes + outputs

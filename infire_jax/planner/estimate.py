@@ -30,7 +30,7 @@ class Subject:
     model: ModelConfig
     dtype: np.dtype
     max_model_len: int | None
-    sequences: int
+    sequences: int = dataclasses.field(compare=False)  # no layer's share depends on it
     batched_tokens: int
     floats: WeightFormat = CODED  # as `--weights` chooses it
     rules: tuple[tuple[str, str], ...] = ()
@@ -61,7 +61,7 @@ class Shares:
 @functools.lru_cache(maxsize=64)
 def shares_of(subject: Subject, tensor: int, expert: int) -> Shares:
     whole = subject.shapes(MeshSpec(tensor=tensor, expert=expert))
-    attention = attention_for(Hopper(), whole.kv_shapes)
+    attention = attention_for(Hopper(), whole.kv_shapes, whole.cache_ops)
     groups = cache_groups_of(whole, attention, subject.batched_tokens)
     return Shares(Footprint.of(whole, devices=1), attention, groups)
 
@@ -135,7 +135,7 @@ class Estimate:
             budget.pages_in(self.room(each), self.shares.groups.stage_page_bytes(each))
             for each in self.stages
         )
-        wanted = self.subject.sequences * self.shares.groups.pages_to_hold(self.subject.length)
+        wanted = self.shares.groups.pages_to_fill(self.subject.sequences, self.subject.length)
         return max(0, min(most, wanted))
 
     def pool(self, layers: range) -> int:
@@ -143,6 +143,12 @@ class Estimate:
 
     def tokens(self, sequences: int = 1) -> int:
         return self.shares.groups.capacity(self.pages, sequences)
+
+    @property
+    def state(self) -> int:
+        """The bytes of one sequence's recurrent state, over all devices."""
+        groups = self.shares.groups
+        return self.spec.stage_size * groups.state_pages * sum(map(groups.stage_page_bytes, self.stages))
 
     @property
     def longest(self) -> int:

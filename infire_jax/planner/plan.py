@@ -1,11 +1,12 @@
 """A whole plan, as the values that `infire plan --json` prints."""
 
+import dataclasses
 from typing import Any
 
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.startup import placement
 from infire_jax.engine.startup.budget import GIB
-from infire_jax.engine.startup.step_defaults import Gpu, with_step_defaults
+from infire_jax.engine.startup.step_defaults import Gpu, sequences_within, with_step_defaults
 from infire_jax.errors import ConfigError
 from infire_jax.loading import ModelSource
 from infire_jax.planner import compiled, search
@@ -17,10 +18,11 @@ from infire_sharding import MeshSpec, ShardingSpec, format_sharding
 def plan(config: EngineConfig, hardware: Hardware, compile: bool = False) -> dict[str, Any]:
     """Plan for the config's sharding if it has one, and else for the best that there is."""
     if compile:
-        compiled.check_compiler(hardware.card)
+        compiled.check_compiler(hardware.compiled_as)
     given = given_sharding(config, hardware)
     source = ModelSource(config.model, config.revision)
-    config = with_step_defaults(config, source.config, Gpu(hardware.card_bytes), "both")
+    sequences_given, gpu = config.max_num_seqs is not None, Gpu(hardware.card_bytes, hardware.hopper)
+    config = with_step_defaults(config, source.config, gpu, "both")
     subject = Subject(
         source.config,
         source.dtype,
@@ -38,9 +40,17 @@ def plan(config: EngineConfig, hardware: Hardware, compile: bool = False) -> dic
             f" in equal stages within hosts of {CARDS_A_HOST}; use fewer cards"
         )
     chosen = search.best(candidates)
+    if not sequences_given and not search.lacks(chosen):
+        sequences = sequences_within(subject.sequences, chosen.shares.groups, chosen.pages)
+        if sequences < subject.sequences:
+            subject = dataclasses.replace(subject, sequences=sequences)
+            chosen, *candidates = (
+                dataclasses.replace(each, subject=subject) for each in (chosen, *candidates)
+            )
     result = {
         "model": str(config.model),
         "hardware": str(hardware),
+        "has_kernels": hardware.hopper,
         **describe(chosen),
         "reserved_fraction": round(chosen.reserve / hardware.card_bytes, 4),
         "max_model_len": chosen.longest,
@@ -53,7 +63,8 @@ def plan(config: EngineConfig, hardware: Hardware, compile: bool = False) -> dic
     if not result["fits"]:
         result["would_fit"] = [str(each) for each in search.would_fit(subject, hardware)]
     elif compile:
-        result["compiled"] = describe_compiled(chosen, compiled.analyse(chosen, hardware.card))
+        analyses = compiled.analyse(chosen, hardware.compiled_as)
+        result["compiled"] = describe_compiled(chosen, analyses) | {"card": hardware.compiled_as}
         result["fits"] = result["compiled"]["fits"]
     return result
 
@@ -79,6 +90,8 @@ def summarise(estimate: Estimate) -> dict[str, Any]:
         "kv_cache_gib": gib(estimate.total_pool),
         "kv_cache_tokens": estimate.tokens(),
         "kv_cache_tokens_at_max_num_seqs": estimate.tokens(estimate.subject.sequences),
+        "state_gib": gib(estimate.state),
+        "most_sequences": estimate.shares.groups.most_sequences(estimate.pages),
         "needed_tokens": search.needed_length(estimate.subject),
         "lacks_gib": gib(search.lacks(estimate)),
     }

@@ -3,12 +3,15 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Int
 
 from infire_jax.contracts.cache_spec import CacheSpec
 from infire_jax.kernels.attention.paged import NULL_PAGE, Batch
+from infire_jax.kernels.state_pool import StateBatch
 from infire_jax.runner.inputs import SETTINGS, Buckets, Upload
+from infire_jax.scheduler.state_layout import StateLayout
 
 
 def updated(
@@ -53,6 +56,34 @@ def batches_of(
     return batches
 
 
+def state_batches_of(buckets: Buckets, step: Upload, decode: bool) -> list[StateBatch]:
+    """The runs of a step and the rows of their states, for each place in an array."""
+    if (layout := buckets.groups.state) is None:
+        return []
+    runs, single = buckets.state_runs(step), decode and not buckets.drafts
+    starts = jnp.cumulative_sum(runs.lengths, include_initial=True)
+    common = starts, runs.kept, _take(step.positions, starts[:-1]) == 0
+    batches = [
+        StateBatch(
+            *common,
+            first_rows(layout, runs.sources, place),
+            first_rows(layout, runs.targets, place),
+            decode,
+            single,
+        )
+        for place in range(layout.places)
+    ]
+    return lax.optimization_barrier(batches)  # XLA runs a kernel that reads a slice outside the CUDA graph
+
+
+def first_rows(
+    layout: StateLayout, pages: Int[Array, "*states pages"], place: int
+) -> tuple[Int[Array, "*states heads"], ...]:
+    """For each part of one layer's state, the row of the pool at which each head begins."""
+    split = (np.divmod(np.array(rows, np.int32), layout.page_rows) for rows in layout.firsts[place])
+    return tuple(_take(pages, ..., page) * layout.page_rows + row for page, row in split)
+
+
 def draws_of(
     buckets: Buckets, table: Int[Array, "records words"], step: Upload, decode: bool
 ) -> Int[Array, "5 sequences"]:
@@ -78,4 +109,4 @@ def _first_seen(spec: CacheSpec, positions: Int[Array, " n"]) -> Int[Array, " n"
     """`CacheSpec.first_seen`, for an array."""
     if spec.chunk:
         return positions - lax.rem(positions, spec.chunk)
-    return jnp.maximum(positions - spec.sliding + 1, 0) if spec.sliding else jnp.zeros_like(positions)
+    return jnp.maximum(positions - spec.window + 1, 0) if spec.window else jnp.zeros_like(positions)

@@ -31,6 +31,16 @@ class Upload(NamedTuple):
     uniform: Any  # the float32 bits of each row's random number
     places: Any  # the words of the sequence table that change,
     values: Any  # and what they become
+    states: Any  # a record for each chunk of a recurrent model; see `Buckets.state_runs`
+
+
+class StateRuns(NamedTuple):
+    """The chunks of a step, as recurrent layers take them."""
+
+    lengths: Any
+    kept: Any
+    sources: Any  # [chunks, the pages of a state]
+    targets: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +49,7 @@ class Buckets:
     batched_tokens: int
     groups: CacheGroups = dataclasses.field(default=CacheGroups(1))
     length: int = 1  # of the longest sequence
+    drafts: bool = False  # whether a sequence may have several tokens in a decode step
 
     @functools.cached_property
     def rows(self) -> tuple[int, ...]:
@@ -73,6 +84,12 @@ class Buckets:
         """An upload's parts, on the host or on a device."""
         return Upload(*[upload[part] for part in self._uploads[size, decode][1]])
 
+    def state_runs(self, step: Upload) -> StateRuns:
+        """Views of an upload's `states`. A state's pages are few, and change with every snapshot."""
+        pages = self.groups.state_pages
+        records = step.states.reshape(-1, 2 + 2 * pages)
+        return StateRuns(records[:, 0], records[:, 1], records[:, 2 : 2 + pages], records[:, 2 + pages :])
+
     def blank_upload(self, size: int, decode: bool) -> tuple[np.ndarray, Upload]:
         """A step of nothing but padding, and views of its parts."""
         upload = self._uploads[size, decode][0].copy()
@@ -99,10 +116,11 @@ class Buckets:
         sequences = min(size, self.sequences)
         pages = size if decode else size // self.groups.page_size + 2 * sequences + CACHED_PAGES
         changes = pages * len(self.groups.specs) + (0 if decode else SETTINGS * sequences)
+        states = sequences * (2 + 2 * self.groups.state_pages) if self.groups.state else 0
         lengths = Upload(
-            size, size, sequences, sequences, 0 if decode else sequences, sequences, changes, changes
+            size, size, sequences, sequences, 0 if decode else sequences, sequences, changes, changes, states
         )
-        fills = Upload(PADDING, 0, 0, 0, PADDING, 0, PADDING, 0)
+        fills = Upload(PADDING, 0, 0, 0, PADDING, 0, PADDING, 0, 0)
         bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
         return np.repeat(np.array(fills, np.int32), lengths), list(itertools.starmap(slice, bounds))
 

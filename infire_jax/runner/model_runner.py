@@ -5,6 +5,7 @@ sends them the inputs and reads the outputs.
 """
 
 import functools
+import itertools
 import time
 from collections import abc, deque
 from typing import Any
@@ -101,48 +102,56 @@ class ModelRunner:
         """Wait for the oldest step that has not been read."""
         return self.hosts.receive(self.ranks[-1][0], "output")
 
-    def extract(
-        self, tables: abc.Sequence[abc.Sequence[int]], start: int, stop: int, position: int
-    ) -> list[Array | None]:
+    def extract(self, sequence: Sequence, start: int, stop: int) -> list[Array | None]:
         """A copy of a block of every layer, with each head once and on every device of its stage.
 
-        A layer has None where the token at `position`, with which decode begins, sees none of the block.
+        A layer has None where the token after the sequence, with which decode begins, needs none of it.
         """
-        pages = self.buckets.block(tables, start, stop)
-        return [
-            layer if spec.first_seen(position) < stop else None
-            for stage in self.stages.values()
-            for (spec, _), layer in zip(
-                stage.programs.blocks, stage.extract(pages, stop - start), strict=True
-            )
-        ]
+        layers: list[Array | None] = []
+        for stage in self.stages.values():
+            specs = [spec for spec, _ in stage.programs.blocks]
+            needed = [spec.needs_block(stop, sequence.length) for spec in specs]
+            copies = {
+                state: iter(stage.extract(self._pages(sequence, start, stop, state), stop - start, state))
+                for state in sorted({spec.state for spec in itertools.compress(specs, needed)})
+            }
+            every = [next(copies[spec.state]) if spec.state in copies else None for spec in specs]
+            layers += [layer if wanted else None for layer, wanted in zip(every, needed, strict=True)]
+        return layers
 
-    def stage(self, layers: abc.Sequence[Any], stop: int, position: int) -> list[Array]:
+    def stage(self, layers: abc.Sequence[Any], stop: int, position: int) -> list[Array | None]:
         """Bring what `extract` gave onto these devices, and wait for it. Safe from any thread."""
         blocks = [(stage, *each) for stage in self.stages.values() for each in stage.programs.blocks]
-        for (_, spec, _), layer in zip(blocks, layers, strict=True):
-            if layer is None and spec.first_seen(position) < stop:
+        moved: list[Array | None] = []
+        for (stage, spec, block), layer in zip(blocks, layers, strict=True):
+            if not spec.needs_block(stop, position) and (spec.state or layer is None):
+                # Pages that no token will see are the null page, so zeros can stand in for them.
+                moved.append(None if spec.state else stage.blank(block))
+            elif layer is None:
                 raise Unavailable(f"prefill left out a layer's KV before position {stop}")
-        # A layer's block that no token will see goes to the null page, so zeros can stand in for it.
-        moved = [
-            stage.blank(block)
-            if layer is None
-            else stage.receive(layer.view(block.dtype) if isinstance(layer, np.ndarray) else layer)
-            for (stage, _, block), layer in zip(blocks, layers, strict=True)
-        ]
+            else:
+                moved.append(
+                    stage.receive(layer.view(block.dtype) if isinstance(layer, np.ndarray) else layer)
+                )
         return jax.block_until_ready(moved)
 
-    def insert(
-        self, tables: abc.Sequence[abc.Sequence[int]], start: int, stop: int, staged: abc.Sequence[Array]
-    ) -> None:
-        layers, pages, self.used = iter(staged), self.buckets.block(tables, start, stop), True
+    def insert(self, sequence: Sequence, start: int, stop: int, staged: abc.Sequence[Array | None]) -> None:
+        layers, self.used = iter(staged), True
         for stage in self.stages.values():
-            stage.insert(pages, stop - start, [next(layers) for _ in stage.programs.blocks])
+            own = [(spec.state, next(layers)) for spec, _ in stage.programs.blocks]
+            for state in (False, True):
+                if blocks := [layer for kind, layer in own if kind == state and layer is not None]:
+                    stage.insert(self._pages(sequence, start, stop, state), blocks, state)
 
     def close(self) -> None:
         for stage in self.stages.values():
             stage.close(STUCK_SECONDS if self.hosts.count > 1 or self.hung else None)
         self.stages, self._unsampled = {}, None
+
+    def _pages(self, sequence: Sequence, start: int, stop: int, state: bool) -> np.ndarray:
+        if state and sequence.state:
+            return np.array(sequence.state.pages, np.int32)
+        return self.buckets.block(sequence.pages, start, stop)
 
     def _forward(self, inputs: StepInput) -> None:
         name: Name = "decode" if inputs.decode else "prefill"

@@ -20,20 +20,21 @@ from infire_jax.contracts.kv_transfer import Role
 from infire_jax.kernels.attention.paged import PagedAttention
 from infire_jax.models import Decoder
 from infire_jax.runner import sampler
-from infire_jax.runner.batches import batches_of, draws_of, updated
+from infire_jax.runner.batches import batches_of, draws_of, state_batches_of, updated
 from infire_jax.runner.graphs import Graphs, compile_options
 from infire_jax.runner.inputs import SETTINGS, Buckets
-from infire_jax.runner.layer_pages import StageCaches, array_page, pages_of
+from infire_jax.runner.stage_caches import Placed, StageCaches, StageLayout
 from infire_sharding import MESH_AXES
 
 Name: TypeAlias = Literal[
-    "prefill", "decode", "update", "pick", "head", "adjust", "greedy", "sample", "score", "extract", "insert"
-]
+    "prefill", "decode", "update", "pick", "head", "adjust", "greedy", "sample", "score",
+    "extract", "insert", "extract_state", "insert_state",
+]  # fmt: skip
 Duty: TypeAlias = Role | Literal["draft"]
 NEEDS: dict[Duty, tuple[Name, ...]] = {
     "both": ("prefill", "decode", "update", "pick", "head", "adjust", "greedy", "sample", "score"),
-    "prefill": ("prefill", "update", "pick", "head", "score", "extract"),
-    "decode": ("decode", "update", "adjust", "greedy", "sample", "score", "insert"),
+    "prefill": ("prefill", "update", "pick", "head", "score", "extract", "extract_state"),
+    "decode": ("decode", "update", "adjust", "greedy", "sample", "score", "insert", "insert_state"),
     "draft": ("prefill", "decode", "update", "adjust", "greedy", "sample"),
 }
 BY_HEAD = jax.P(None, MESH_AXES)
@@ -56,7 +57,7 @@ class Programs:
     pick             (hidden, rows) -> picked
     head             (weights, picked) -> logits
     extract          (pools, pages, tokens) -> blocks
-    insert           (pools, pages, tokens, blocks) -> pools
+    insert           (pools, pages, blocks) -> pools; both have a `_state` twin, for a transfer's last block
 
     `table` is the sequence table. `x` is an earlier step's tokens on the first stage, and else hidden states.
     The other programs are those of sampler.py. On a GPU `sample` can adjust and score too, so that a step
@@ -77,17 +78,21 @@ class Programs:
         self._weights = [
             jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding) for leaf in leaves
         ]
-        self._layers, self._placements = pages_of(model, attention), buckets.groups.placements(model.layers)
-        self._owners = [layer for layer, spec in enumerate(model.cache_specs) if spec.source is None]
-        page = array_page(self._layers, buckets.groups)
-        shape = (1 + pages, page.shape[1] * mesh.size, *page.shape[2:])  # with the null page
-        pool = jax.ShapeDtypeStruct(shape, page.dtype, sharding=NamedSharding(mesh, BY_HEAD))
-        self.pools = [pool] * buckets.groups.arrays(model.layers)
+        self._layout = StageLayout(model, attention, buckets.groups)
+        self.pools = [
+            jax.ShapeDtypeStruct(
+                (1 + pages, page.shape[1] * mesh.size, *page.shape[2:]),  # with the null page
+                page.dtype,
+                sharding=NamedSharding(mesh, BY_HEAD),
+            )
+            for page in self._layout.pages
+        ]
         self.mesh, self.replicated = mesh, NamedSharding(mesh, jax.P())
         self.table = jax.ShapeDtypeStruct(buckets.table_shape, jnp.int32, sharding=self.replicated)
         self.on_cpu, self.graphs = mesh.devices.flat[0].platform == "cpu", graphs
         self._attention, self.buckets = attention, buckets
-        self._vocab, self._hidden = model.vocab, model.hidden
+        self._vocab, self._hidden = model.vocab, model.hidden.size
+        self._input_width = model.input_width
         self.first, self.last = model.first, model.last
         self.mask_bytes = -(-model.vocab.size // 8)
         self._by_vocab = BY_HEAD if model.vocab.ways > 1 else jax.P()
@@ -97,13 +102,9 @@ class Programs:
     def needed(self, role: Duty) -> list[tuple[Name, int]]:
         """Every program and size that a request can need."""
         rows = self.buckets.rows
-        sizes = {
-            "prefill": self.buckets.tokens,
-            "decode": rows,
-            "update": (1,),
-            "extract": (1,),
-            "insert": (1,),
-        }
+        sizes = {"prefill": self.buckets.tokens, "decode": rows, "update": (1,)}
+        sizes["extract"] = sizes["insert"] = (1,) if self._transferred(state=False) else ()
+        sizes["extract_state"] = sizes["insert_state"] = (1,) if self._transferred(state=True) else ()
         sizes["pick"] = self.buckets.tokens if self.last else ()
         return [(name, size) for name in NEEDS[role] for size in sizes.get(name, rows if self.last else ())]
 
@@ -128,7 +129,7 @@ class Programs:
             case "prefill" | "decode":
                 decode = name == "decode"
                 upload = self._whole(self.buckets.blank_upload(size, decode)[0])
-                x = tokens if self.first else self.hidden_states(size)
+                x = tokens if self.first else self.stage_input(size)
                 arguments: tuple[Any, ...] = self._weights, self.pools, self.table, upload, x
                 out = Forward(self._by_vocab if self.last and decode else whole, whole, whole), BY_HEAD, whole
                 forward = functools.partial(self._forward, size, decode)
@@ -161,21 +162,35 @@ class Programs:
                     (logits, tokens),
                     whole,
                 )
-            case "extract":
-                given = self._whole((self.buckets.block(), np.int32(0)))
-                return self._lower(name, self._extract, (self.pools, *given), whole)
-            case "insert":
-                given = self._whole((self.buckets.block(), np.int32(0), [block for _, block in self.blocks]))
-                return self._lower(name, self._insert, (self.pools, *given), BY_HEAD, donate=(0,))
+            case "extract" | "extract_state":
+                state = name == "extract_state"
+                given = self._whole((self.null_pages(state), np.int32(0)))
+                return self._lower(name, functools.partial(self._extract, state), (self.pools, *given), whole)
+            case "insert" | "insert_state":
+                state = name == "insert_state"
+                blocks = [block for spec, block in self.blocks if spec.state == state]
+                arguments = self.pools, *self._whole((self.null_pages(state), blocks))
+                return self._lower(name, functools.partial(self._insert, state), arguments, BY_HEAD, (0,))
 
     @functools.cached_property
     def blocks(self) -> list[tuple[CacheSpec, jax.ShapeDtypeStruct]]:
-        """For each layer in a KV transfer, the spec of its table and the shape of its block."""
+        """For each layer in a KV transfer, the spec of its table or its state, and the shape of its block."""
         specs = self.buckets.groups.specs
-        return [(specs[self._placements[layer].table], self._layers[layer].block) for layer in self._owners]
+        return [
+            (kept.spec if kept.spec.state else specs[at.table], kept.block)
+            for kept, at in self._layout.transferred
+        ]
+
+    def null_pages(self, state: bool) -> np.ndarray:
+        """The `pages` of a transfer that touches only the null page."""
+        return np.zeros(self.buckets.groups.state_pages, np.int32) if state else self.buckets.block()
 
     def hidden_states(self, tokens: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((tokens, self._hidden.size), jnp.float32, sharding=self.replicated)
+        return jax.ShapeDtypeStruct((tokens, self._hidden), jnp.float32, sharding=self.replicated)
+
+    def stage_input(self, tokens: int) -> jax.ShapeDtypeStruct:
+        """What the stage before hands on: hidden states, and beside them what else later layers need."""
+        return jax.ShapeDtypeStruct((tokens, self._input_width), jnp.float32, sharding=self.replicated)
 
     def adjust_changes(self, rows: int) -> int:
         """The changes to logits in a call of `adjust`. A GPU takes many, since a call copies the logits."""
@@ -186,15 +201,17 @@ class Programs:
 
     def allocate(self) -> tuple[list[Array], Array]:
         """Empty pools and an empty sequence table. It takes no graph, since those are tried only later."""
-        pool = self.pools[0]
-        local = jax.ShapeDtypeStruct(pool.sharding.shard_shape(pool.shape), pool.dtype)
 
         def compiled(function: Callable[[], Array], out: jax.P) -> jax.stages.Compiled:
             return self._lower("allocate", function, (), out, graphs="none").compile()
 
-        new_pool = compiled(lambda: self._attention.allocate(local), BY_HEAD)
+        @functools.cache
+        def new_pool(pool: jax.ShapeDtypeStruct) -> jax.stages.Compiled:
+            local = jax.ShapeDtypeStruct(pool.sharding.shard_shape(pool.shape), pool.dtype)
+            return compiled(lambda: self._attention.allocate(local), BY_HEAD)
+
         new_table = compiled(lambda: jnp.zeros(self.table.shape, self.table.dtype), jax.P())
-        return [new_pool() for _ in self.pools], new_table()
+        return [new_pool(pool)() for pool in self.pools], new_table()
 
     def _forward(
         self,
@@ -211,7 +228,7 @@ class Programs:
         batches = batches_of(self.buckets, table, step, decode)
         if model.first:
             x = jnp.where(step.ids < 0, x[jnp.maximum(~step.ids, 0)], step.ids)
-        caches = StageCaches(self._layers, self._placements, list(pools), batches, self._attention.page_size)
+        caches = StageCaches(self._layout, list(pools), batches, state_batches_of(self.buckets, step, decode))
         x = model(x, batches[0].positions, caches)
         if not model.last:
             return Forward(x), caches.pools, table
@@ -233,14 +250,17 @@ class Programs:
         tokens, scores = sampler.finish_step(self._vocab, logits, settings, *more)
         return self._pad(tokens), scores
 
-    def _extract(self, pools: list[Array], pages: Array, tokens: Array) -> list[Array]:
-        caches = StageCaches(self._layers, self._placements, list(pools))
-        return [caches.extract(layer, pages, tokens) for layer in self._owners]
+    def _transferred(self, state: bool) -> list[Placed]:
+        return [each for each in self._layout.transferred if each.kept.spec.state == state]
 
-    def _insert(self, pools: list[Array], pages: Array, tokens: Array, blocks: list[Array]) -> list[Array]:
-        caches = StageCaches(self._layers, self._placements, list(pools))
-        for layer, block in zip(self._owners, blocks, strict=True):
-            caches.insert(layer, pages, tokens, block)
+    def _extract(self, state: bool, pools: list[Array], pages: Array, tokens: Array) -> list[Array]:
+        caches = StageCaches(self._layout, list(pools))
+        return [caches.extract(placed, pages, tokens) for placed in self._transferred(state)]
+
+    def _insert(self, state: bool, pools: list[Array], pages: Array, blocks: list[Array]) -> list[Array]:
+        caches = StageCaches(self._layout, list(pools))
+        for placed, block in zip(self._transferred(state), blocks, strict=True):
+            caches.insert(placed, pages, block)
         return caches.pools
 
     def _pad(self, rows: Array) -> Array:

@@ -52,7 +52,7 @@ class SequenceTable:
         ids: list[int] = []
         positions: list[int] = []
         seeds, records, known, fed = [], [], self._records, None
-        for sequence, span, _, _, drafts in step.chunks:
+        for sequence, span, _, _, drafts, _ in step.chunks:
             record = known.get(id(sequence.pages)) or self._open(sequence)
             if span.stop > record.covered:
                 self._extend(record, span)
@@ -84,9 +84,17 @@ class SequenceTable:
         parts.records[: len(records)] = records
         if drawn := any(seeds):
             parts.uniform[: len(seeds)] = noise(seeds, positions).view(np.int32)
+        if self._buckets.groups.state:
+            self._pack_states(step, parts)
 
         overflow = self._flush(parts)
         return StepInput(step.number, step.decode, size, count, len(seeds), drawn, upload, overflow, fed)
+
+    def _pack_states(self, step: Step, parts: Upload) -> None:
+        runs, count = self._buckets.state_runs(parts), len(step.chunks)
+        runs.lengths[:count] = [len(chunk.positions) for chunk in step.chunks]
+        states = (chunk.state for chunk in step.chunks if chunk.state)
+        runs.sources[:count], runs.targets[:count], runs.kept[:count] = zip(*states, strict=True)
 
     def _flush(self, parts: Upload) -> np.ndarray | None:
         """Put the changes so far into an upload, and return those for which it has no room."""

@@ -79,13 +79,13 @@ class Stage:
         with self._launching:
             self.table = self.run("update", 1, self.table, changes)
 
-    def extract(self, pages: np.ndarray, tokens: int) -> list[Array]:
+    def extract(self, pages: np.ndarray, tokens: int, state: bool) -> list[Array]:
         with self._launching:
-            return self.run("extract", 1, self.pools, pages, np.int32(tokens))
+            return self.run("extract_state" if state else "extract", 1, self.pools, pages, np.int32(tokens))
 
-    def insert(self, pages: np.ndarray, tokens: int, blocks: list[Array]) -> None:
+    def insert(self, pages: np.ndarray, blocks: list[Array], state: bool) -> None:
         with self._launching:
-            self.pools = self.run("insert", 1, self.pools, pages, np.int32(tokens), blocks)
+            self.pools = self.run("insert_state" if state else "insert", 1, self.pools, pages, blocks)
 
     def choose(self, logits: Array, draws: Array, drawn: bool, sampling: SamplingInput) -> tuple[Array, Any]:
         """The rows' tokens, and any scores that are wanted. On a GPU that is mostly one program."""

@@ -156,13 +156,13 @@ def _launch(stage: Stage, names: list[Name], size: int, tokens: int) -> list[Any
     kept: list[Any] = []
     logits: Any = None
 
-    def hidden(rows: int) -> np.ndarray:
-        return np.zeros(programs.hidden_states(rows).shape, np.float32)
+    def blank(array: jax.ShapeDtypeStruct) -> np.ndarray:
+        return np.zeros(array.shape, array.dtype)
 
     for name in names:
         match name:
             case "prefill" | "decode":
-                x = stage.no_tokens if programs.first else stage.receive(hidden(size))
+                x = stage.no_tokens if programs.first else stage.receive(blank(programs.stage_input(size)))
                 forward = stage.forward(name, size, null_step(buckets, size, name == "decode", tokens), x)
                 logits = forward.output  # not kept, since a step frees them once its sampler is launched
                 kept.append(forward.draws if programs.last else forward.output)
@@ -171,7 +171,9 @@ def _launch(stage: Stage, names: list[Name], size: int, tokens: int) -> list[Any
             case "pick":
                 kept.append(stage.run(name, size, forward.output, stage.no_tokens))
             case "head":
-                logits = stage.run(name, size, stage.weights, hidden(buckets.sequences))
+                logits = stage.run(
+                    name, size, stage.weights, blank(programs.hidden_states(buckets.sequences))
+                )
             case "adjust":
                 logits = stage.adjust(logits)
             case "greedy":
@@ -180,10 +182,15 @@ def _launch(stage: Stage, names: list[Name], size: int, tokens: int) -> list[Any
                 kept.append(stage.sample(logits, forward.draws, scored=True))
             case "score":
                 kept.append(stage.run(name, size, logits, stage.no_tokens))
-            case "extract":
-                kept.append(stage.extract(buckets.block(), 1))
-            case "insert":
-                stage.insert(buckets.block(), 1, [stage.blank(block) for _, block in programs.blocks])
+            case "extract" | "extract_state":
+                state = name == "extract_state"
+                kept.append(stage.extract(programs.null_pages(state), 1, state))
+            case "insert" | "insert_state":
+                state = name == "insert_state"
+                blocks = [block for spec, block in programs.blocks if spec.state == state]
+                # A state's zeros are not kept, since no transfer needs them.
+                zeros = [stage.receive(blank(each)) if state else stage.blank(each) for each in blocks]
+                stage.insert(programs.null_pages(state), zeros, state)
     return kept
 
 
@@ -194,4 +201,7 @@ def null_step(buckets: Buckets, size: int, decode: bool, tokens: int) -> np.ndar
     parts.ends[:] = np.minimum(length * np.arange(1, 1 + len(parts.ends)), tokens)
     live = parts.ends[-1]
     parts.ids[:live], parts.positions[:live] = 0, np.arange(live) % length
+    if buckets.groups.state:
+        runs = buckets.state_runs(parts)
+        runs.lengths[:] = runs.kept[:] = np.diff(parts.ends, prepend=0)
     return upload

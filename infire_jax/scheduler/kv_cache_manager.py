@@ -3,7 +3,7 @@
 from infire_jax.contracts.cache_spec import FULL
 from infire_jax.scheduler.cache_groups import CacheGroups
 from infire_jax.scheduler.pages import PageAllocator, page_key, root_key
-from infire_jax.scheduler.sequence import Sequence
+from infire_jax.scheduler.sequence import Sequence, StateRun
 
 ABSENT = 0  # the null page, in place of one that a table has given up or never needed
 
@@ -19,20 +19,16 @@ class KVCacheManager:
 
         Up to `reusable` tokens may come from the prefix cache. They count as computed.
         """
-        size, cached = self.groups.page_size, self._cached(sequence, reusable)
-        spans = [self._span(sequence, table, cached) for table in self._tables]
-        shared = [self._found(sequence, table, span.start, cached) for table, span in enumerate(spans)]
-        held = [page for pages in shared for page in pages]
-        pages = self.allocator.acquire(sum(map(len, spans)) - len(held), held, spare * len(spans))
-        if pages is None:
-            return False
-        new = iter(pages[len(held) :])
-        sequence.pages = [
-            [ABSENT] * span.start + found + [next(new) for _ in span[len(found) :]]
-            for span, found in zip(spans, shared, strict=True)
-        ]
-        sequence.published, sequence.computed = cached, cached * size
-        return True
+        cached = self._cached(sequence, reusable // self.groups.page_size)
+        return self._take(sequence, cached, spare * len(self._tables))
+
+    def run_length(self, sequence: Sequence, most: int) -> int:
+        """How many of a prompt's next `most` tokens one chunk may have."""
+        return self.groups.run_from(sequence.computed, most)
+
+    def run(self, sequence: Sequence, positions: range) -> StateRun | None:
+        """What a chunk does with the recurrent state, if the model has one."""
+        return None
 
     def advance(self, sequence: Sequence) -> bool:
         """Give up the pages that are no longer seen, and take those for the next tokens if there are any."""
@@ -42,7 +38,8 @@ class KVCacheManager:
                 pages += self.allocator.acquire(missing) or ()
             sequence.settled = len(pages) * size
             return sequence.settled >= sequence.length
-        spans = [self.groups.span(table, sequence.computed, sequence.length) for table in self._tables]
+        position = sequence.computed - sequence.replayed
+        spans = [self.groups.span(table, position, sequence.length) for table in self._tables]
         for pages, span in zip(sequence.pages, spans, strict=True):
             if span.start and pages[span.start - 1] != ABSENT:
                 self._give_up(pages[: span.start])
@@ -91,6 +88,22 @@ class KVCacheManager:
         keys = self._keys(sequence, 0, first, whole)
         return next(iter(keys[len(self.allocator.cached(keys)) :]), None)
 
+    def _take(self, sequence: Sequence, cached: int, spare: int) -> bool:
+        """Open the tables after `cached` pages of a prefix, unless that leaves fewer than `spare` pages."""
+        spans = [self._span(sequence, table, cached) for table in self._tables]
+        shared = [self._found(sequence, table, span.start, cached) for table, span in enumerate(spans)]
+        held = [page for pages in shared for page in pages]
+        pages = self.allocator.acquire(sum(map(len, spans)) - len(held), held, spare)
+        if pages is None:
+            return False
+        new = iter(pages[len(held) :])
+        sequence.pages = [
+            [ABSENT] * span.start + found + [next(new) for _ in span[len(found) :]]
+            for span, found in zip(spans, shared, strict=True)
+        ]
+        sequence.published, sequence.computed = cached, cached * self.groups.page_size
+        return True
+
     def _give_up(self, pages: list[int]) -> None:
         self.allocator.release([page for page in pages if page != ABSENT])
 
@@ -99,9 +112,8 @@ class KVCacheManager:
         position = sequence.length - 1 if sequence.connector else cached * self.groups.page_size
         return self.groups.span(table, position, sequence.length)
 
-    def _cached(self, sequence: Sequence, reusable: int) -> int:
-        """The longest prefix, in pages, of which every table finds what it needs to go on."""
-        pages = reusable // self.groups.page_size
+    def _cached(self, sequence: Sequence, pages: int) -> int:
+        """The longest prefix of at most `pages`, of which every table finds what it needs to go on."""
         while True:
             starts = [self._span(sequence, table, pages).start for table in self._tables]
             ends = [

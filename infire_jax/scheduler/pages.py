@@ -77,6 +77,12 @@ class PageAllocator:
                 else:
                     self._empty.append(page)
 
+    def refresh(self, keys: Sequence[bytes]) -> None:
+        """Count the idle pages with these keys as just released."""
+        for key in reversed(keys):
+            if (page := self._page_of.get(key, 0)) in self._idle:
+                self._idle.move_to_end(page)
+
     def _evict(self) -> int:
         page, _ = self._idle.popitem(last=False)
         del self._page_of[self._key_of.pop(page)]

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from infire_jax.scheduler.cache_groups import CacheGroups
 from infire_jax.scheduler.kv_cache_manager import KVCacheManager
 from infire_jax.scheduler.pages import PageAllocator
-from infire_jax.scheduler.sequence import Sequence
+from infire_jax.scheduler.recurrent import manager_for
+from infire_jax.scheduler.sequence import Sequence, StateRun
 from infire_jax.scheduler.waiting import WaitingQueue
 
 LEAST_PREFILL = 16  # tokens in the smallest prefill program
@@ -34,6 +35,13 @@ class Chunk(NamedTuple):
     scored: range  # the positions that score a prompt token
     final: bool  # it reaches the sequence's end, so its last position yields the next token
     drafts: tuple[int, ...] = ()  # draft tokens, at its last positions; each yields a further token
+    state: StateRun | None = None
+
+    def with_state(self, kv_cache: KVCacheManager) -> "Chunk":
+        """The chunk for recurrent layers. It begins where the state stands, before any accepted drafts."""
+        positions = range(self.positions.start - self.sequence.replayed, self.positions.stop)
+        self.sequence.replayed = 0
+        return self._replace(positions=positions, state=kv_cache.run(self.sequence, positions))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +57,8 @@ class Step:
 class Scheduler:
     def __init__(self, limits: Limits, allocator: PageAllocator, groups: CacheGroups | None = None) -> None:
         self.limits, self.allocator = limits, allocator
-        self.kv_cache = KVCacheManager(allocator, groups or CacheGroups(allocator.page_size))
+        self.kv_cache = manager_for(allocator, groups or CacheGroups(allocator.page_size))
+        self.recurrent = self.kv_cache.groups.state is not None
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = self.prefix_queries = self.prefix_hits = 0
@@ -68,20 +77,29 @@ class Scheduler:
                 self._release(sequence)
 
     def plan(
-        self, in_flight: abc.Sequence[Step], must_read: abc.Callable[[list[Sequence]], bool] | None = None
+        self,
+        in_flight: abc.Sequence[Step],
+        must_read: abc.Callable[[list[Sequence]], bool] | None = None,
+        rows: int = 0,
     ) -> Step | None:
         """The next step, given those whose tokens have not been read, oldest first.
 
         Running streams take their tokens from the budget first, and prompts get the rest. Only if streams
         crowd the budget do prompts get every other step to themselves. There is no step while the streams
-        `must_read` their tokens first.
+        `must_read` their tokens first. With speculation, a decode step has at most `rows` tokens.
         """
         streams = self._due(in_flight)
+        if rows and self.tokens_of(streams) > rows:
+            streams = within(rows, streams)
         if self._prompts_passed_over and (step := self._fill([], in_flight)):
             return step
         if streams and must_read and must_read(streams):
             return None
         return self._fill(streams, in_flight)
+
+    def tokens_of(self, streams: list[Sequence]) -> int:
+        """The tokens that these streams feed to their next step, before any new drafts."""
+        return len(streams) + (sum(each.replayed for each in streams) if self.recurrent else 0)
 
     def room_for_drafts(self, sequence: Sequence, count: int) -> int:
         """How many draft tokens may follow the one just planned. Nobody is preempted for a draft."""
@@ -92,6 +110,7 @@ class Scheduler:
         sequence.length += 1
         if sequence.decoding:  # or else it was preempted meanwhile
             sequence.computed += 1
+            sequence.replayed += self.recurrent
             self.kv_cache.publish(sequence)
 
     def admit_for_transfer(self) -> Sequence | None:
@@ -114,8 +133,9 @@ class Scheduler:
     def _fill(self, streams: list[Sequence], in_flight: abc.Sequence[Step]) -> Step | None:
         """A step with the next token of each of `streams`, and as much of the prompts as fits beside them."""
         prompts = [s for s in self.running if not (s.decoding or s.connector) and s.computed < s.length]
-        budget = self._token_budget(len(streams), prompts, in_flight) - len(streams)
-        self._prompts_passed_over = len(streams) > CROWDED * self.limits.batched_tokens
+        fed = self.tokens_of(streams)
+        budget = self._token_budget(fed, prompts, in_flight) - fed
+        self._prompts_passed_over = fed > CROWDED * self.limits.batched_tokens
         # Oldest first: room is made at the cost of the youngest, so no chunk of this step loses its pages.
         chunks: list[Chunk] = []
         queue = [*filter({*streams, *prompts}.__contains__, self.running)] if prompts else streams
@@ -124,6 +144,8 @@ class Scheduler:
             _, budget = self._serve([sequence], budget, chunks)
         if not chunks:
             return None
+        if self.recurrent:
+            chunks = [chunk.with_state(self.kv_cache) for chunk in chunks]
         self._steps += 1
         return Step(self._steps, tokens == len(chunks), tuple(chunks), tokens)
 
@@ -137,7 +159,7 @@ class Scheduler:
             position = sequence.computed
             if not sequence.decoding:
                 if budget > 0 and self._grow(sequence):
-                    count = self.kv_cache.groups.run_from(position, min(budget, sequence.length - position))
+                    count = self.kv_cache.run_length(sequence, min(budget, sequence.length - position))
                     chunks.append(self._take(sequence, count))
                     budget -= count
             elif position < sequence.settled or self._grow(sequence):
@@ -145,7 +167,7 @@ class Scheduler:
                 if (position + 1) // page > sequence.published:
                     self.kv_cache.publish(sequence)
                 chunks.append(
-                    tuple.__new__(Chunk, (sequence, range(position, position + 1), NOTHING, True, ()))
+                    tuple.__new__(Chunk, (sequence, range(position, position + 1), NOTHING, True, (), None))
                 )
                 streams += 1
         return streams, budget
@@ -221,3 +243,11 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self.kv_cache.close(sequence)
         sequence.decoding = False
+
+
+def within(rows: int, streams: list[Sequence]) -> list[Sequence]:
+    """The streams that have waited longest, as far as their tokens fit in `rows`. They stay in order."""
+    by_wait = sorted(streams, key=lambda sequence: sequence.last_step)
+    ends = itertools.accumulate(1 + sequence.replayed for sequence in by_wait)
+    chosen = {sequence for sequence, end in zip(by_wait, ends, strict=True) if end <= rows}
+    return [sequence for sequence in streams if sequence in chosen]

@@ -7,6 +7,24 @@ from infire_jax.contracts.engine import FinishReason, Request, Sampling, Score, 
 from infire_jax.contracts.kv_transfer import KVConnector
 
 
+@dataclasses.dataclass(slots=True)
+class State:
+    """A running sequence's recurrent state. Snapshots are named by the pages of tokens before them."""
+
+    pages: list[int]  # its own, where the next chunk writes
+    source: list[int]  # a snapshot that the next chunk reads instead, if there is one
+    snapshots: list[int]  # that it has used or made
+    stops: list[int] = dataclasses.field(default_factory=list)  # those that it is still to make, in order
+
+
+class StateRun(NamedTuple):
+    """A chunk reads the state in `source`, and stores in `target` the one after its first `kept` tokens."""
+
+    source: list[int]
+    target: list[int]
+    kept: int
+
+
 @dataclasses.dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     """One sample's tokens and pages.
@@ -28,6 +46,8 @@ class Sequence:
     computed: int = 0  # tokens whose keys and values are in `pages`
     decoding: bool = False  # prefill is over; a preemption starts it again
     pages: list[list[int]] = dataclasses.field(default_factory=list)  # its tables, while it runs
+    state: State | None = None  # while it runs, if the model has recurrent layers
+    replayed: int = 0  # accepted drafts, which its state lacks, so that its next chunk feeds them again
     settled: int = 0  # its tables serve as they are for the tokens before this position
     page_keys: list[bytes] = dataclasses.field(default_factory=list)  # of the whole pages known so far
     published: int = 0  # pages that have been offered to the prefix cache

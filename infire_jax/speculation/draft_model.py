@@ -6,16 +6,16 @@ distribution is to the model's, the likelier it draws the same token.
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from infire_jax.runner.masks import Masks
 from infire_jax.runner.model_runner import ModelRunner
 from infire_jax.runner.penalties import Penalties
 from infire_jax.runner.sampler import BROKEN
-from infire_jax.scheduler.kv_cache_manager import KVCacheManager
 from infire_jax.scheduler.pages import PageAllocator
+from infire_jax.scheduler.recurrent import manager_for
 from infire_jax.scheduler.scheduler import LEAST_PREFILL, Chunk, Step
-from infire_jax.scheduler.sequence import Row, Sequence
+from infire_jax.scheduler.sequence import Row, Sequence, StateRun
 from infire_jax.speculation.drafter import Drafter
 from infire_jax.speculation.estimates import Costs, HitRate
 
@@ -45,7 +45,7 @@ class DraftModel(Drafter):
 
     def __init__(self, runner: ModelRunner, vocab_size: int) -> None:
         self._runner, self._buckets, self._vocab_size = runner, runner.buckets, vocab_size
-        self._kv_cache = KVCacheManager(
+        self._kv_cache = manager_for(
             PageAllocator(runner.pages, self._buckets.groups.page_size), self._buckets.groups
         )
         self._shadows: dict[Sequence, Shadow] = {}
@@ -75,6 +75,13 @@ class DraftModel(Drafter):
         depths = {
             each: 1 + self._kv_cache.reserve(chunks[each].sequence, counts[each] - 1, 0) for each in ready
         }
+        # A recurrent state stays at the last certain token, and the drafts go on in a state of their own.
+        allocator, state_pages = self._kv_cache.allocator, self._buckets.groups.state_pages
+        scratch = {
+            each: allocator.acquire(state_pages) or [] for each in ready if state_pages and depths[each] > 1
+        }
+        depths |= {each: 1 for each, pages in scratch.items() if not pages}
+        chunks = dict(zip(chunks, self._with_states(chunks.values()), strict=True))
         drafts: dict[Sequence, tuple[int, ...]] = dict.fromkeys(ready, ())
         unread: dict[Sequence, int] = {}  # each sequence's row in the step before
         depth = 0
@@ -96,9 +103,14 @@ class DraftModel(Drafter):
             if rows:
                 self._runner.sample(dict(enumerate(rows)), penalties, masks)
             unread, depth = {row.sequence: at for at, row in enumerate(rows)}, depth + 1
-            chunks = {each: next_after(chunk) for each, chunk in chunks.items() if depth < depths[each]}
+            chunks = {
+                each: next_after(chunk, scratch.get(each, []))
+                for each, chunk in chunks.items()
+                if depth < depths[each]
+            }
         for sequence, own in drafts.items():
-            self._shadows[sequence].computed_drafts = own[:-1]
+            self._shadows[sequence].computed_drafts = () if state_pages else own[:-1]
+            allocator.release(scratch.get(sequence, ()))
         return drafts
 
     def learn(self, verdicts: Mapping[Sequence, tuple[int, int]]) -> None:
@@ -139,7 +151,7 @@ class DraftModel(Drafter):
             if not (budget or shadow.own.pages) or not self._open(shadow):
                 continue
             if shadow.behind > groups.run_from(shadow.own.computed, min(1 + spare, LEAST_PREFILL)):
-                if count := groups.run_from(shadow.own.computed, min(shadow.behind - 1, budget)):
+                if count := self._kv_cache.run_length(shadow.own, min(shadow.behind - 1, budget)):
                     chunks.append(self._take(shadow, count))
                     budget -= count
                 if shadow.behind > 1:
@@ -147,7 +159,7 @@ class DraftModel(Drafter):
             spare -= shadow.behind - 1
             ready.append(sequence)
         if chunks:
-            self._forward(chunks, decode=False, unread={})
+            self._forward(self._with_states(chunks), decode=False, unread={})
             self._runner.sample({}, Penalties(), Masks())
             seconds, tokens = self._runner.read().seconds, self._buckets.batched_tokens - budget
             self._reading_seconds = seconds / max(tokens, LEAST_PREFILL)
@@ -158,6 +170,9 @@ class DraftModel(Drafter):
         own.computed += count
         self._kv_cache.publish(own)
         return Chunk(own, range(own.computed - count, own.computed), range(0), final=False)
+
+    def _with_states(self, chunks: Iterable[Chunk]) -> list[Chunk]:
+        return [chunk.with_state(self._kv_cache) if chunk.sequence.state else chunk for chunk in chunks]
 
     def _forward(self, chunks: list[Chunk], decode: bool, unread: Mapping[Sequence, int]) -> None:
         self._launched += 1
@@ -175,5 +190,7 @@ class DraftModel(Drafter):
         return tokens
 
 
-def next_after(chunk: Chunk) -> Chunk:
-    return Chunk(chunk.sequence, range(chunk.positions.stop, chunk.positions.stop + 1), range(0), final=False)
+def next_after(chunk: Chunk, scratch: list[int]) -> Chunk:
+    positions = range(chunk.positions.stop, chunk.positions.stop + 1)
+    state = StateRun(chunk.state.target, scratch, 1) if chunk.state else None
+    return Chunk(chunk.sequence, positions, range(0), final=False, state=state)

@@ -30,15 +30,16 @@ class Speculator:
     def plan(self, in_flight: abc.Sequence[Step], penalties: Penalties, masks: Masks) -> Step | None:
         """The next step, with drafts. While they do not pay, steps are launched ahead as without them."""
         self._drafter.sweep()
-        step = self._scheduler.plan(in_flight, lambda due: self._must_read(due, in_flight))
+        step = self._scheduler.plan(in_flight, lambda due: self._must_read(due, in_flight), self._rows)
         if step is None or not step.decode:
             return step
         sequences = [chunk.sequence for chunk in step.chunks]
         if any(len(sequence.tokens) < sequence.computed for sequence in sequences):
             return step
+        spare = self._rows - sum(len(chunk.positions) for chunk in step.chunks)
         counts = {
             sequence: room
-            for sequence, count in self._choose(sequences).items()
+            for sequence, count in self._choose(sequences, spare).items()
             if (room := self._scheduler.room_for_drafts(sequence, count))
         }
         drafts = self._drafter.draft(counts, penalties, masks) if counts else {}
@@ -77,11 +78,12 @@ class Speculator:
             return False
         if any(chunk.drafts and chunk.sequence in unread for step in in_flight for chunk in step.chunks):
             return True
-        return len(due) < self._rows and (self._always or self._alert > 0 or bool(self._choose(due)))
+        spare = self._rows - self._scheduler.tokens_of(due)
+        return spare > 0 and (self._always or self._alert > 0 or bool(self._choose(due, spare)))
 
-    def _choose(self, sequences: list[Sequence]) -> dict[Sequence, int]:
-        """How many drafts each sequence gets. The likeliest come first, whoever's they are."""
-        if not (spare := self._rows - len(sequences)):
+    def _choose(self, sequences: list[Sequence], spare: int) -> dict[Sequence, int]:
+        """How many of `spare` rows each sequence gets. The likeliest come first, whoever's they are."""
+        if not spare:
             return {}
         offers = []
         for sequence in sequences:
@@ -103,7 +105,11 @@ class Speculator:
         for rows, (chance, sequence) in enumerate(offers, len(sequences) + 1):
             counts[sequence], tokens = counts.get(sequence, 0) + 1, tokens + chance
             if rows == size_of(rows) or rows == len(sequences) + len(offers):
-                seconds = self._costs.estimate(rows) + self._drafter.seconds(counts) + TURNAROUND_SECONDS
+                # A recurrent state takes the accepted drafts only in the next step, which they make larger.
+                replayed = round(tokens - len(sequences)) * self._scheduler.recurrent
+                seconds = (
+                    self._costs.estimate(rows + replayed) + self._drafter.seconds(counts) + TURNAROUND_SECONDS
+                )
                 if tokens / seconds > best_speed:
                     best, best_speed = dict(counts), tokens / seconds
         return best
@@ -111,4 +117,4 @@ class Speculator:
 
 def extended(chunk: Chunk, drafts: tuple[int, ...]) -> Chunk:
     positions = range(chunk.positions.start, chunk.positions.stop + len(drafts))
-    return Chunk(chunk.sequence, positions, chunk.scored, chunk.final, drafts)
+    return Chunk(chunk.sequence, positions, chunk.scored, chunk.final, drafts, chunk.state)

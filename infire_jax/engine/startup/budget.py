@@ -1,8 +1,8 @@
 """How a card's memory is divided. The engine and `infire plan` both go by this."""
 
 from infire_jax.contracts.kv_transfer import BLOCK_TOKENS, Role
-from infire_jax.kv_transfer.receiver import STAGED_BLOCKS
-from infire_jax.kv_transfer.sender import BLOCKS_AHEAD_IN_ALL
+from infire_jax.kv_transfer.receiver import STAGED_BLOCKS, STAGED_STATES
+from infire_jax.kv_transfer.sender import BLOCKS_AHEAD_IN_ALL, STATES_AHEAD
 from infire_jax.scheduler.cache_groups import CacheGroups
 
 MIB, GIB = 2**20, 2**30
@@ -36,7 +36,8 @@ def reserve_of(card: int, stage_size: int) -> int:
 def staged_pages(role: Role, sequences: int, groups: CacheGroups) -> int:
     """The pages that a KV transfer stages beside the pool. They lie whole on each device of a stage."""
     blocks = {"both": 0, "prefill": BLOCKS_AHEAD_IN_ALL + sequences, "decode": STAGED_BLOCKS}[role]
-    return blocks * BLOCK_TOKENS // groups.page_size * len(groups.specs)
+    states = {"both": 0, "prefill": STATES_AHEAD, "decode": STAGED_STATES}[role]
+    return blocks * BLOCK_TOKENS // groups.page_size * len(groups.specs) + states * groups.state_pages
 
 
 def pages_in(room: float, page_bytes: int) -> int:

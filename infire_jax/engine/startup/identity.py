@@ -15,7 +15,7 @@ from infire_jax.engine.config import EngineConfig
 from infire_jax.kernels.attention.paged import PagedAttention
 from infire_jax.layers.stored import StoredStack
 from infire_jax.models import Decoder
-from infire_jax.runner.layer_pages import pages_of
+from infire_jax.runner.layer_pages import kept_by
 from infire_sharding import ShardingSpec
 from unweight.backend import Backend
 from unweight.cpu import Cpu
@@ -42,8 +42,8 @@ def fingerprint(settings: Mapping[str, Any], model: Decoder, tensors: loading.Te
 
 
 def kv_layout(model: Decoder, attention: PagedAttention, model_fingerprint: str) -> KVLayout:
-    layers = zip(pages_of(model, attention), model.cache_specs, strict=True)
-    owned = tuple(pages.layout for pages, spec in layers if spec.source is None)
+    kept = (each for layer in kept_by(model, attention) for each in layer)
+    owned = tuple(each.layout for each in kept if each.spec.source is None)
     return KVLayout(model_fingerprint, attention.page_size, owned)
 
 
@@ -69,5 +69,6 @@ def kernels_of(matmul: Backend, attention: PagedAttention) -> dict[str, str]:
     return {
         "--kernels": matmul.name,
         "the attention kernel": attention.name,
+        "the other ops' kernels": str([type(kernel).__name__ for _, kernel in attention.op_kernels]),
         "what `infire tune` has stored": tuning if matmul.tuned else "nothing",
     }

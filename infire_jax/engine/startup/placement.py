@@ -79,8 +79,9 @@ def check_model(config: EngineConfig, specs: Iterable[MeshSpec], model: ModelCon
         raise ConfigError(
             f"max_model_len is {config.max_model_len}, but the model has only {model.context} positions"
         )
-    caches = Decoder(model, Partition()).cache_specs
-    outgrows_pool = any(spec.sliding and spec.sliding < (config.kv_cache_tokens or 0) for spec in caches)
+    whole = Decoder(model, Partition())
+    windows = [spec.window for spec in whole.cache_specs if spec.window]
+    outgrows_pool = any(window < (config.kv_cache_tokens or 0) for window in windows)
     if config.kv_cache_tokens and config.kv_cache_tokens < (config.max_model_len or 0) and not outgrows_pool:
         raise ConfigError(
             f"max_model_len is {config.max_model_len},"
@@ -97,13 +98,19 @@ def check_model(config: EngineConfig, specs: Iterable[MeshSpec], model: ModelCon
                 f"stage_layers adds up to {sum(spec.stage_layers)},"
                 f" but must add up to the model's {model.layers} layers"
             )
-        joined = joined_layers(caches)
+        joined = uncut_layers(whole)
         starts = {layers.start for layers in spans_of(spec.stage_layers or ())}
         if starts & joined or spec.pipeline > model.layers - len(joined):
             raise ConfigError(
-                "layers that share a KV cache must lie in one pipeline stage, so no stage can begin at layer"
-                f" {', '.join(map(str, sorted(joined)))}"
+                "layers that share a KV cache or an indexer must lie in one pipeline stage, so no stage can"
+                f" begin at layer {', '.join(map(str, sorted(joined)))}"
             )
+
+
+def uncut_layers(whole: Decoder) -> frozenset[int]:
+    """The layers at which no stage can begin: they read a cache from before, or what a block hands on."""
+    fed = {layer for layer, block in enumerate(whole.blocks) if block.joined}
+    return joined_layers(whole.cache_specs) | fed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,19 +120,21 @@ class Footprint:
     embedding: int
     blocks: tuple[int, ...]
     head: int  # with the last norm
-    tied: bool
+    tied: int  # the bytes that both of those count, since the head is the embedding
     joined: frozenset[int] = frozenset()  # the layers at which no stage can begin
 
     @classmethod
     def of(cls, whole: Decoder, devices: int) -> "Footprint":
         """The footprint of `whole`, which has the shapes of all the weights, joined over `devices`."""
-        parts = (whole.embedding, (whole.norm, whole.head or whole.embedding), *whole.blocks)
+        first, last = (whole.embedding, whole.layer_inputs), (whole.norm, whole.head or whole.embedding)
+        parts = first, last, *whole.blocks
         embedding, head, *blocks = (bytes_of(part) // devices for part in parts)
-        return cls(embedding, tuple(blocks), head, whole.head is None, joined_layers(whole.cache_specs))
+        tied = bytes_of(whole.embedding) // devices if whole.head is None else 0
+        return cls(embedding, tuple(blocks), head, tied, uncut_layers(whole))
 
     def of_stage(self, layers: range) -> int:
         first, last = layers.start == 0, layers.stop == len(self.blocks)
-        ends = self.embedding * (first and not (last and self.tied)) + self.head * last
+        ends = self.embedding * first + self.head * last - self.tied * (first and last)
         return ends + sum(self.blocks[layers.start : layers.stop])
 
 
@@ -141,7 +150,7 @@ def cut_stages(
 
 def cut_layers(role: Role, spec: MeshSpec, sizes: Footprint, limits: Sequence[float]) -> Sequence[int]:
     """The number of layers in each stage. Time follows the bytes read, so the embedding takes only memory."""
-    first = Cost(0, 0 if spec.pipeline == 1 and sizes.tied else sizes.embedding)
+    first = Cost(0, sizes.embedding - (sizes.tied if spec.pipeline == 1 else 0))
     last = Cost(HEAD_SHARE[role] * sizes.head, sizes.head)
     if spec.stage_layers:
         check_fit([Cost(size, size) for size in sizes.blocks], limits, first, last, spec.stage_layers)

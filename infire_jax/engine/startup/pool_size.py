@@ -47,7 +47,7 @@ def size_cache(
         )
     most, usual = map(min, zip(*hosts.gather([most, usual]), strict=True))
     if config.kv_cache_tokens is None:
-        pages = min(usual, config.sequences * groups.pages_to_hold(length))
+        pages = min(usual, groups.pages_to_fill(config.sequences, length))
     elif (pages := groups.pages_to_hold(config.kv_cache_tokens)) > most:
         raise ConfigError(
             f"kv_cache_tokens is {config.kv_cache_tokens}, but free memory holds only {groups.capacity(most)}"

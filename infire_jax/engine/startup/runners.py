@@ -10,8 +10,8 @@ from infire_jax.distributed.group import Hosts
 from infire_jax.engine.config import EngineConfig
 from infire_jax.engine.startup import placement
 from infire_jax.engine.startup.pool_size import size_cache
+from infire_jax.engine.startup.step_defaults import sequences_within
 from infire_jax.engine.startup.weights import MeshPlan
-from infire_jax.errors import ConfigError
 from infire_jax.loading import bytes_of
 from infire_jax.models import Decoder
 from infire_jax.runner.graphs import Graphs
@@ -35,30 +35,46 @@ class Draft:
 
 
 def allocate(
-    config: EngineConfig, plan: MeshPlan, parts: dict[int, Decoder], hosts: Hosts, draft: Draft | None
-) -> list[ModelRunner]:
-    """Give the KV cache the memory that the weights have left. A draft model's runner comes second."""
+    config: EngineConfig,
+    plan: MeshPlan,
+    parts: dict[int, Decoder],
+    hosts: Hosts,
+    draft: Draft | None,
+    sequences_given: bool,
+) -> tuple[EngineConfig, list[ModelRunner]]:
+    """Give the KV cache the memory that the weights have left. A draft model's runner comes second.
+
+    The config comes back with no more sequences by default than the pool has states for.
+    """
     page_bytes, role = plan.page_bytes, cast(Role, plan.role)
     if draft:  # on one device, but the fullest one limits them all
         page_bytes[draft.beside] += draft.plan.page_bytes[0] * plan.meshes[draft.beside].size
     pages, length = size_cache(config, role, plan.model, plan.meshes, page_bytes, plan.groups, hosts)
+    if not sequences_given:
+        config = dataclasses.replace(
+            config, max_num_seqs=sequences_within(config.sequences, plan.groups, pages)
+        )
+    elif plan.groups.state and (most := plan.groups.most_sequences(pages)) < config.sequences:
+        logger.warning(
+            "max_num_seqs is %d, but the KV cache holds the recurrent states of only %d",
+            config.sequences,
+            most,
+        )
     runners = [assemble(config, plan, parts, hosts, pages, length)]
     if draft:
         reach = draft.plan.groups.longest(pages, min(length, draft.plan.model.context))
         if reach < length:
             logger.warning("the draft model drafts only within the first %d of %d tokens", reach, length)
         runners.append(assemble(config, draft.plan, draft.parts, Hosts(), pages, max(reach, 1)))
-    return runners
+    return config, runners
 
 
 def assemble(
     config: EngineConfig, plan: MeshPlan, parts: dict[int, Decoder], hosts: Hosts, pages: int, length: int
 ) -> ModelRunner:
     meshes, attention = plan.meshes, plan.attention
-    if config.speculation and plan.role != "prefill" and any(spec.state for spec in plan.groups.specs):
-        raise ConfigError("speculation needs to undo rejected tokens, which a recurrent layer's state cannot")
     rows = config.sequences if plan.role == "prefill" else config.decode_tokens
-    buckets = Buckets(rows, config.batched_tokens, plan.groups, length)
+    buckets = Buckets(rows, config.batched_tokens, plan.groups, length, drafts=bool(config.speculation))
     on_cpu = meshes[0].devices.flat[0].platform == "cpu"
     graphs: Graphs = "none" if on_cpu or config.cuda_graphs == "off" else "whole"
     stages = {

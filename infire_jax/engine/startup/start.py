@@ -61,7 +61,7 @@ def start(
     placement.check_model(config, specs.values(), source.config)
     gpu = least_gpu(local_devices(every), stage_size, hosts)
     configs = {name: with_step_defaults(config, source.config, gpu, cast(Role, name)) for name in specs}
-    config = [*configs.values()][-1]
+    sequences_given, config = config.max_num_seqs is not None, [*configs.values()][-1]
     if config.speculation and role == "prefill":
         logger.warning("a prefill worker does not speculate; give those options to the decode workers")
     drafts = config.draft_model is not None and role != "prefill" and hosts.rank == 0
@@ -100,17 +100,18 @@ def start(
         if spanning:
             hosts.require_same(identity.kernels_of(plans[0].matmul, plans[0].attention))
         loaded = [load(config, each, model, hosts) for each in plans]
-    runners = [
-        runner
-        for each, parts in zip(plans, loaded, strict=True)
-        for runner in allocate(
+    runners: list[ModelRunner] = []
+    for each, parts in zip(plans, loaded, strict=True):
+        config, allocated = allocate(
             configs[each.role],
             each,
             parts,
             hosts if each is plans[0] else Hosts(),
             draft if each is plans[-1] else None,
+            sequences_given,
         )
-    ]
+        configs[each.role] = config
+        runners += allocated
 
     reports, own = [report for runner in runners for report in runner.reports], runners[: len(plans)]
     dense_bytes += draft.dense_bytes if draft else 0

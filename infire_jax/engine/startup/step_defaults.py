@@ -15,6 +15,7 @@ from infire_jax.layers.linear import Stacked
 from infire_jax.layers.stored import Stored
 from infire_jax.loading.inventory import instances
 from infire_jax.models import Decoder, ModelConfig
+from infire_jax.scheduler.cache_groups import CacheGroups
 from infire_sharding import Partition
 
 # The most on a large card of Hopper's generation or a later one, and on any other. vLLM's server has these.
@@ -54,6 +55,13 @@ def with_step_defaults(config: EngineConfig, model: ModelConfig, gpu: Gpu | None
         tokens = 1 << max(tokens, LEAST_BATCHED_TOKENS).bit_length() - 1
         sequences = config.max_num_seqs or max(min(sequences, tokens // 2), LEAST_SEQUENCES)
     return dataclasses.replace(config, max_num_seqs=sequences, max_num_batched_tokens=tokens)
+
+
+def sequences_within(default: int, groups: CacheGroups, pages: int) -> int:
+    """A default `max_num_seqs`, halved until the pool has room for so many recurrent states."""
+    if groups.state is None or (most := groups.most_sequences(pages)) >= default:
+        return default
+    return 1 << max(most, 1).bit_length() - 1
 
 
 def usual_sequences(model: ModelConfig, gpu: Gpu) -> int:

@@ -70,7 +70,7 @@ def plan(
     """Settle the kernels of a mesh on its devices, and cut the model into its stages."""
     whole, devices = Decoder(model.config, partition), local_devices(meshes)
     shapes = functools.cache(functools.partial(model.abstract, config, whole, meshes[0]))
-    attention = settle_attention(config, matmul, devices, shapes(matmul).kv_shapes)
+    attention = settle_attention(config, matmul, devices, shapes(matmul).kv_shapes, shapes(matmul).cache_ops)
     matmul = model.settle(config, whole, matmul, devices, step_sizes(config))
     cuts = placement.cut_stages("decode" if role == "draft" else role, spec, meshes, shapes(matmul), hosts)
     groups = cache_groups_of(shapes(matmul), attention, config.batched_tokens)

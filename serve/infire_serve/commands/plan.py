@@ -77,6 +77,14 @@ def _paragraphs(plan: dict[str, Any], arguments: argparse.Namespace) -> Iterator
     yield format_table([("", "devices", "layers", "weights", "reserve", "KV cache", "unused"), *rows])
     totals = [("compressed", *_totals(plan)), ("dense", *_totals(dense))]
     yield format_table([("in all", "weights", "KV cache", "tokens", many), *totals])
+    if plan["state_gib"] and not plan["lacks_gib"]:
+        yield (
+            f"Each running sequence also keeps {plan['state_gib'] * 1024:,.0f} MiB of recurrent state"
+            f" in the KV cache, so at most {plan['most_sequences']:,} can run at once."
+        )
+    if not plan["has_kernels"]:
+        card = plan["hardware"].partition("x")[2]
+        yield f"The {card} has no kernels of ours, so it would take the slow path, in plain XLA."
     if "compiled" in plan:
         yield from _compiled(plan["compiled"])
     if plan["lacks_gib"]:
@@ -123,7 +131,7 @@ def _compiled(compiled: dict[str, Any]) -> Iterator[str]:
         )
         for each in compiled["programs"]
     ]
-    yield "Compiled, not run. XLA's analysis, in GiB on each device:"
+    yield f"Compiled for an {compiled['card']}, not run. XLA's analysis, in GiB on each device:"
     yield format_table([("stage", "program", "tokens", "arguments", "temporaries"), *rows])
     most = max(each["temporaries_gib"] for each in compiled["programs"])
     verdict = "fit in" if compiled["fits"] else "exceed"

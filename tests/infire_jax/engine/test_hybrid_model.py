@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -11,11 +12,12 @@ from infire_jax import LLM, ConfigError, MeshSpec, SamplingParams, ShardingSpec,
 from infire_jax.contracts.cache_spec import CacheSpec
 from infire_jax.contracts.kv_transfer import KVBlock, PrefillJob
 from infire_jax.engine.config import EngineConfig
-from infire_jax.layers.attention.cache import read_state, write_state
+from infire_jax.kernels.state_pool import read_heads, write_heads
 from infire_jax.layers.attention.layer import Attention, AttentionConfig
 from infire_jax.layers.linear import Linear
 from infire_jax.layers.mlp import SwiGLU
 from infire_jax.layers.rope import Rope
+from infire_jax.layers.state_cache import StatePart
 from infire_jax.models.decoder import ModelConfig, read_decoder
 from infire_jax.planner.hardware import Hardware
 from infire_jax.planner.plan import plan
@@ -35,17 +37,29 @@ def frequencies(attention):
 
 
 class Recurrent(nnx.Module):
-    cache_spec = CacheSpec(state=32)
+    cache_spec = CacheSpec(state=True)
     input_dtype = np.dtype(np.float32)
 
     def __init__(self, name, hidden, partition):
-        heads, self.kv_heads = partition.grouped("heads", 4, 1, 32)
+        heads, _ = partition.grouped("heads", 4, 1, 32)
+        self.state_parts = (StatePart(heads, 32),)
         self.into = Linear({f"{name}.in_proj": heads}, hidden)
         self.out = Linear({f"{name}.o_proj": hidden}, heads)
 
     def __call__(self, x, rotate, cache):
-        inputs = self.into(x)[0].reshape(len(x), -1, 32)
-        states, cache = cache.scan(lambda state, new: (DECAY * state + new / 4,) * 2, inputs)
+        inputs, starts, tokens = (
+            self.into(x)[0].reshape(len(x), -1, 32),
+            cache.states.starts,
+            jnp.arange(len(x)),
+        )
+        owners, before = (starts[1:-1] <= tokens[:, None]).sum(1), cache.read(0, 32)
+
+        def advance(state, token):
+            state = DECAY * jnp.where(token == starts[owners[token]], before[owners[token]], state)
+            return (state + inputs[token] / 4,) * 2
+
+        states = jnp.where(cache.live[:, None, None], jax.lax.scan(advance, before[0], tokens)[1], 0)
+        cache = cache.write(0, states[starts[:-1] + cache.states.kept - 1])
         return self.out.deferred(states.reshape(len(x), -1)), cache
 
 
@@ -137,7 +151,7 @@ def assert_right(llm, tensors):
 
 def test_it_runs_in_chunks_on_two_stages_under_preemption_and_from_the_prefix_cache(checkpoint):
     folder, tensors = checkpoint
-    sizes = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "max_model_len": 224, "kv_cache_tokens": 128}
+    sizes = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "max_model_len": 224, "kv_cache_tokens": 176}
     with LLM(folder, pipeline_parallel_size=2, **sizes) as llm:
         assert [stage.layers for stage in llm.stages()] == [range(3), range(3, 5)]
         assert_right(llm, tensors)
@@ -145,7 +159,7 @@ def test_it_runs_in_chunks_on_two_stages_under_preemption_and_from_the_prefix_ca
         prompt, brief = PROMPTS[0], SamplingParams(max_tokens=1, temperature=0, logprobs=0)
         llm.generate([prompt], brief)
         (again,) = llm.generate([prompt], brief)
-        assert again.usage.cached_tokens == 144
+        assert again.usage.cached_tokens == 128  # the snapshot lies at least 8 tokens before the end
         assert again.logprobs == pytest.approx(
             plain_logprobs(tensors, prompt + again.token_ids)[-1:], abs=1e-4
         )
@@ -173,25 +187,19 @@ def test_it_is_planned_from_its_specs(checkpoint):
         EngineConfig(checkpoint[0], max_num_seqs=64, pipeline_parallel_size=2), Hardware.parse("2xH100")
     )
     assert planned["fits"] and planned["sharding"]["stage_layers"] == [3, 2]
-    # Three tables, one for each kind of cache, draw on one array of the wide layer's pages on each stage.
-    pages, page_bytes = 64 * 3 * 512 // 16, 16 * 2 * 2 * 32 * 4
+    # Two tables, a state and a snapshot draw on one array of the wide layer's pages on each stage.
+    pages, page_bytes = 64 * (2 * 512 // 16 + 2), 16 * 2 * 2 * 32 * 4
     assert planned["kv_cache_gib"] == round(2 * (pages + 1) * page_bytes / 2**30, 5)
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"sharding": ShardingSpec(mesh=MeshSpec(pipeline=2, stage_layers=(2, 3)))}, "begin at layer 2"),
-        ({"speculation": "ngram"}, "recurrent layer's state"),
-    ],
-)
-def test_what_its_caches_cannot_do_is_refused(checkpoint, options, message):
-    with pytest.raises(ConfigError, match=message):
-        LLM(checkpoint[0], **options)
+def test_no_stage_begins_between_layers_that_share_a_cache(checkpoint):
+    with pytest.raises(ConfigError, match="begin at layer 2"):
+        LLM(checkpoint[0], sharding=ShardingSpec(mesh=MeshSpec(pipeline=2, stage_layers=(2, 3))))
 
 
-@pytest.mark.parametrize("dtype", [jnp.uint16, jnp.bfloat16])
-def test_a_state_keeps_its_bits_in_a_pool_of_16_bit_numbers(dtype):
-    state = np.random.default_rng(0).standard_normal((2, 8), np.float32)
-    pool = write_state(jnp.zeros((3, 40), dtype), 1, jnp.asarray(state))
-    np.testing.assert_array_equal(read_state(pool, 1, (2, 8)), state)
+@pytest.mark.parametrize("dtype", [jnp.uint16, jnp.uint32])
+def test_a_state_keeps_its_bits_whatever_the_pools_dtype(dtype):
+    heads, firsts = np.random.default_rng(0).standard_normal((2, 200), np.float32), jnp.array([3, 1])
+    pool = write_heads(jnp.zeros((5, 512 // dtype.dtype.itemsize), dtype), firsts, jnp.asarray(heads))
+    np.testing.assert_array_equal(read_heads(pool, firsts, 200), heads)
+    assert not pool[0].any()

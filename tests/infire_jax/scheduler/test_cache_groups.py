@@ -67,3 +67,38 @@ def test_what_a_layer_gives_up_does_not_depend_on_how_a_mesh_cuts_its_heads():
     for sizes in ([512] * 9 + [1024], [512] * 10):
         groups = CacheGroups.of(64, specs, 512, sizes)
         assert [groups.specs[layer.table] for layer in groups.layers] == [FULL] * 10
+
+
+def test_the_state_of_qwen35_27b_wastes_under_two_percent_of_its_pages():
+    specs, parts = [*[CacheSpec(state=True)] * 3, FULL] * 16, [(48, 128), (16, 15)]
+    for page_size, pages in ((64, 38), (16, 150)):
+        groups = CacheGroups.of(page_size, specs, 512, [page_size * 4096] * 64, parts)
+        assert (groups.specs, groups.arrays(range(64)), groups.state_pages) == ((FULL,), 16, pages)
+        assert pages * groups.stage_page_bytes(range(64)) < 1.02 * 48 * (48 * 128 + 16 * 15) * 512
+        assert groups.pages_for(page_size + 1) == pages + 2
+        assert groups.capacity(16 * (pages + 3), sequences=16) == 16 * 3 * page_size
+
+
+def test_heads_of_a_state_neither_overlap_nor_cross_a_page_which_grows_to_hold_one():
+    specs, parts = [*[CacheSpec(state=True)] * 3, FULL] * 6, [(5, 3), (3, 7), (4, 1)]
+    groups = CacheGroups.of(16, specs, 512, [2048] * 24, parts)
+    assert (groups.page_bytes, groups.arrays(range(24)), groups.state.places) == (4096, 3, 6)
+    heads = [
+        range(first, first + rows)
+        for place in groups.state.firsts
+        for firsts, (_, rows) in zip(place, parts, strict=True)
+        for first in firsts
+    ]
+    assert len({row for head in heads for row in head}) == 6 * (15 + 21 + 4)
+    assert all(head[0] // 8 == head[-1] // 8 < groups.state_pages for head in heads)
+
+
+def test_the_five_full_layers_of_gemma4_fill_three_arrays():
+    specs = [*[CacheSpec(window=1024)] * 5, FULL] * 5
+    groups = CacheGroups.of(64, specs, 512, [2**19 if spec.window else 2**18 for spec in specs])
+    assert (len(groups.specs), groups.stage_page_bytes(range(30))) == (10, 3 * 2**19)
+
+
+def test_an_indexers_keys_take_only_their_own_bytes():
+    groups = CacheGroups.of(64, [FULL] * 8, 512, [73_728] * 8, index_sizes=[16_384, 0, 0, 0] * 2)
+    assert groups.stage_page_bytes(range(4, 8)) == 4 * 73_728 + 16_384

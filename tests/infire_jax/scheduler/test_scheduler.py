@@ -32,6 +32,28 @@ def first_seen(spec, position):
     return max(0, position + 1 - spec.window) if spec.window else 0
 
 
+def groups_of(specs, step_tokens, recurrent=0):
+    """With so many recurrent layers, each of whose states fills two pages."""
+    specs = [*specs, *[CacheSpec(state=True)] * recurrent]
+    return CacheGroups.of(PAGE, specs, step_tokens, state_parts=[(2, 1)] if recurrent else ())
+
+
+def run_states(chunks, texts, slots):
+    """Check that each chunk finds the state of its own prefix, whichever of the step's others ran first."""
+    runs = [(chunk, text) for chunk, text in zip(chunks, texts, strict=True) if chunk.state]
+    for chunk, _ in runs:
+        for other in chunks:
+            assert not set(other.state.target) & set(chunk.state.source) or other is chunk
+    for chunk, text in runs:
+        (source, target, kept), start = chunk.state, chunk.positions.start
+        assert kept == len(chunk.positions) - len(chunk.drafts)
+        for piece, (read, written) in enumerate(zip(source, target, strict=True)):
+            assert not start or all(
+                slots[read, slot] == ("state", piece, text[:start]) for slot in range(PAGE)
+            )
+            slots |= {(written, slot): ("state", piece, text[: start + kept]) for slot in range(PAGE)}
+
+
 def run(scheduler, sequences, before_step=lambda count: None, slots=None):
     """Returns the steps. A page's slot holds the whole prefix that its key and value would depend on."""
     scheduler.add(*sequences)
@@ -59,6 +81,7 @@ def run(scheduler, sequences, before_step=lambda count: None, slots=None):
                 for position in chunk.positions:
                     for table, pages in enumerate(chunk.sequence.pages):
                         slots[pages[position // PAGE], position % PAGE] = table, text[: position + 1]
+            run_states(step.chunks, [texts[chunk.sequence] for chunk in step.chunks], slots)
             tokens = {}
             for chunk in step.chunks:
                 text, tables = texts[chunk.sequence], chunk.sequence.pages
@@ -92,17 +115,21 @@ def random_sequence(random):
     return sequence
 
 
-def random_scheduler(random):
+def random_scheduler(random, recurrent):
     limits = Limits(*(random.randint(1, most) for most in (6, 24, 3, 3)))
     specs = [FULL, CacheSpec(window=random.randint(1, 12)), CacheSpec(chunk=random.choice([3, 4, 8, 10]))]
-    groups = CacheGroups.of(PAGE, random.choices(specs, k=random.randint(1, 3)), limits.batched_tokens)
-    pages = groups.pages_for(LONGEST) + random.choice([0, 1, 3, 8, 30])
+    groups = groups_of(random.choices(specs, k=random.randint(1, 3)), limits.batched_tokens, recurrent)
+    pages = (
+        groups.pages_for(LONGEST)
+        + random.choice([0, 1, 3, 8, 30])
+        + groups.state_pages * random.randint(0, 3)
+    )
     return Scheduler(limits, PageAllocator(pages, PAGE), groups)
 
 
-def simulate(random):
+def simulate(random, recurrent):
     """Requests keep arriving until the first eight have ended, so one that is passed over would never end."""
-    scheduler, first = random_scheduler(random), [random_sequence(random)]
+    scheduler, first = random_scheduler(random, recurrent), [random_sequence(random)]
     arrived, cancelled = list(first), set()
 
     def before_step(count):
@@ -130,9 +157,9 @@ def simulate(random):
     return scheduler.preemptions, scheduler.prefix_hits, len(cancelled)
 
 
-@pytest.mark.parametrize("batch", range(4))
-def test_every_request_ends_on_its_own_context_and_no_page_leaks(batch):
-    events = [simulate(Random(f"{batch} {seed}")) for seed in range(60)]
+@pytest.mark.parametrize(("batch", "recurrent"), list(enumerate([0, 0, 0, 1, 2])))
+def test_every_request_ends_on_its_own_context_and_no_page_leaks(batch, recurrent):
+    events = [simulate(Random(f"{batch} {seed}"), recurrent) for seed in range(60)]
     assert all(sum(kind) > 10 for kind in zip(*events, strict=True))
 
 

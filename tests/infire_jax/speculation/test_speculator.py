@@ -11,14 +11,12 @@ from infire_jax.contracts.cache_spec import FULL, CacheSpec
 from infire_jax.contracts.engine import Request, Sampling
 from infire_jax.runner.masks import Masks
 from infire_jax.runner.penalties import Penalties
-from infire_jax.scheduler.cache_groups import CacheGroups
 from infire_jax.scheduler.pages import PageAllocator
 from infire_jax.scheduler.scheduler import Limits, Scheduler
 from infire_jax.scheduler.sequence import Sequence
 from infire_jax.speculation.lookup import Lookup
 from infire_jax.speculation.speculator import Speculator
-
-PAGE = 4
+from tests.infire_jax.scheduler.test_scheduler import PAGE, groups_of, run_states
 
 
 def roofline(tokens):
@@ -52,6 +50,12 @@ def run(scheduler, speculator, texts, cost=roofline):
                     if position in chunk.positions:
                         slots[place] = held
                     assert slots[place] == held
+        if step:
+            run_states(step.chunks, [whole[chunk.sequence] for chunk in step.chunks], slots)
+            assert (
+                step.decode
+                or sum(len(each.positions) for each in step.chunks) <= scheduler.limits.batched_tokens
+            )
         if step and step.decode:
             sizes.append(sum(len(chunk.positions) for chunk in step.chunks))
             ahead += feeds
@@ -78,7 +82,7 @@ def land(scheduler, speculator, step, whole, cost):
         speculator.learn(step, accepted, cost(sum(len(chunk.positions) for chunk in step.chunks)))
 
 
-@settings(max_examples=150)
+@settings(max_examples=250)
 @given(
     requests=st.lists(
         st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=16), st.integers(1, 16)),
@@ -89,12 +93,15 @@ def land(scheduler, speculator, step, whole, cost):
     spare_pages=st.integers(0, 6),
     spec=st.sampled_from([FULL, *map(CacheSpec, (2, 7)), *(CacheSpec(chunk=size) for size in (3, 8, 10))]),
     always=st.booleans(),
+    recurrent=st.booleans(),
 )
-def test_no_rejected_draft_is_ever_attended_to_and_no_page_leaks(requests, limits, spare_pages, spec, always):
+def test_no_rejected_draft_is_ever_attended_to_and_no_page_leaks(
+    requests, limits, spare_pages, spec, always, recurrent
+):
     def reply(text, count):
         return [] if not count else [token := hash(tuple(text)) % 2, *reply([*text, token], count - 1)]
 
-    groups = CacheGroups.of(PAGE, [spec, spec, FULL], limits.batched_tokens)
+    groups = groups_of([spec, spec, FULL], limits.batched_tokens, recurrent)
     scheduler = Scheduler(limits, PageAllocator(groups.pages_for(32) + spare_pages, PAGE), groups)
     texts = [(prompt, reply(prompt, count)) for prompt, count in requests]
     sizes, _ = run(scheduler, Speculator(scheduler, Lookup(), 5, 12, always), texts)

@@ -1,0 +1,57 @@
+"""Which snapshots of a recurrent state are made, and who finds them. test_scheduler.py has the properties."""
+
+from infire_jax.contracts.cache_spec import FULL
+from infire_jax.scheduler.pages import PageAllocator
+from infire_jax.scheduler.scheduler import Limits, Scheduler
+from tests.infire_jax.scheduler.test_scheduler import PAGE, groups_of, run, sequence_of
+
+GROUPS = groups_of([FULL], 256, recurrent=3)  # a state has 6 pages
+
+
+class Server:
+    def __init__(self, pages=256):
+        self.scheduler, self.slots = Scheduler(Limits(8, 256), PageAllocator(pages, PAGE), GROUPS), {}
+
+    def cached(self, *prompts, reply=2):
+        """Serve prompts that come at once."""
+        sequences = [sequence_of(prompt, reply) for prompt in prompts]
+        self.steps = run(self.scheduler, sequences, slots=self.slots)
+        assert self.scheduler.allocator.in_use == 0
+        return [sequence.cached_tokens for sequence in sequences]
+
+
+def test_each_turn_of_a_chat_goes_on_from_the_one_before_though_that_prompts_end_is_dropped():
+    server, history, think, found = Server(), [], [8, 9], []
+    for turn in range(3):
+        history += [turn] * 30
+        found += server.cached(history + think)
+    assert found == [0, 24, 52]
+    assert [len(step.chunks[0].positions) for step in server.steps] == [32, 8, 1]
+
+
+def test_a_system_prompt_is_reused_from_the_third_request_on():
+    server = Server()
+    assert [server.cached([7] * 41 + [question] * 20)[0] for question in range(4)] == [0, 0, 40, 40]
+
+
+def test_requests_that_come_at_once_wait_for_the_snapshot_that_one_of_them_makes():
+    assert Server().cached(*[[7] * 50] * 4) == [0, 40, 40, 40]
+    assert Server().cached(*([7] * 41 + [question] * 20 for question in range(4))) == [0, 0, 40, 40]
+    unrelated = Server()
+    unrelated.cached([1] * 50, [2] * 50)
+    assert len(unrelated.steps[0].chunks) == 2
+
+
+def test_a_snapshot_is_evicted_after_the_pages_of_its_reply():
+    server = Server(pages=GROUPS.pages_for(32 + 40) + GROUPS.state_pages)
+    server.cached([1] * 32, reply=40)
+    server.cached(
+        [2] * 8, reply=30
+    )  # takes 10 pages besides its state: all but 2 of those after the snapshot
+    assert server.cached([1] * 32) == [24]
+
+
+def test_a_pool_with_room_for_one_state_serves_without_snapshots():
+    server = Server(pages=GROUPS.pages_for(34))
+    assert server.cached([1] * 32, [1] * 32) == [0, 0]
+    assert len(server.steps[0].chunks[0].positions) == 32
