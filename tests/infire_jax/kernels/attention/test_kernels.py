@@ -49,15 +49,15 @@ def kernel(request):
 @functools.cache
 def compiled(attention, scale):
     """Compiling takes most of the time, so tests share programs wherever they share shapes."""
-    return jax.jit(lambda *arguments: attention(*arguments, scale), donate_argnums=3)
+    return jax.jit(lambda *step, sinks: attention(*step, scale, sinks), donate_argnums=3)
 
 
-def softmax_attention(q, k, v, scale):
+def softmax_attention(q, k, v, scale, sinks):
     """One token's result in float64, and the same mean of the values' magnitudes, which scales its error."""
     k, v = (np.repeat(x, len(q) // x.shape[1], axis=1) for x in (k, v))
     scores = np.einsum("hd,phd->hp", q.astype(np.float64), k) * scale
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    weights /= weights.sum(-1, keepdims=True)
+    logits = scores if sinks is None else np.column_stack([scores, sinks.astype(np.float64)])
+    weights = np.exp(scores - np.logaddexp.reduce(logits, axis=-1, keepdims=True))
     return np.einsum("hp,phd->hd", weights, v), np.einsum("hp,phd->hd", weights, np.abs(v))
 
 
@@ -65,7 +65,17 @@ class Driver:
     """Plays the engine: hands out shuffled pages of a pool full of NaNs, and checks every step's result."""
 
     def __init__(
-        self, kernel, *, kv_heads=1, group=2, head_dim=64, dtype=BF16, window=None, chunk=None, rank=None
+        self,
+        kernel,
+        *,
+        kv_heads=1,
+        group=2,
+        head_dim=64,
+        dtype=BF16,
+        window=None,
+        chunk=None,
+        rank=None,
+        sinks=None,
     ):
         self.attention, self.float32 = kernel.build(rank=rank), kernel.float32
         self.heads, self.kv_heads, self.head_dim, self.dtype = kv_heads * group, kv_heads, head_dim, dtype
@@ -78,7 +88,7 @@ class Driver:
         # All ones is a NaN in every floating-point format.
         ones = np.full(shape.size * shape.dtype.itemsize, 255, np.uint8)
         self.pool = jax.device_put(ones.view(shape.dtype).reshape(shape.shape))
-        self.scale = head_dim**-0.5
+        self.scale, self.sinks = head_dim**-0.5, sinks
         self.call = compiled(self.attention, self.scale)
 
     def prefill(self, counts, *, tokens=144, seqs=4, **options):
@@ -116,7 +126,7 @@ class Driver:
             return position // self.chunk * self.chunk
         return max(0, position + 1 - self.window) if self.window else 0
 
-    def step(self, counts, tokens, seqs, decode, *, sharpness=1, poisoned=()):
+    def step(self, counts, tokens, seqs, decode, *, sharpness=1, poisoned=(), checked=slice(None)):
         # A kernel that rounds its queries is given ones that survive it, so that its bound can be tight.
         q = sharpness * self.random.standard_normal((tokens, self.heads, self.head_dim), np.float32)
         q = q if self.float32 else q.astype(self.dtype).astype(np.float32)
@@ -143,8 +153,8 @@ class Driver:
             tables[row, : firsts[starts[row]] // self.page_size] = NULL_PAGE  # behind the window
 
         batch = Batch(positions, slots, starts, tables, decode)
-        out, self.pool = self.call(q, k, v, self.pool, batch, firsts)
-        out = np.asarray(out)
+        out, self.pool = self.call(q, k, v, self.pool, batch, firsts, sinks=self.sinks)
+        out, self.last_step = np.asarray(out), (q, batch, firsts)
         assert out.shape == (*q.shape[:2], v.shape[2]) and out.dtype == np.float32
         assert np.isfinite(out[len(owners) :]).all()
         # Float32 errs in the scores, in proportion to their size. Rounding a weight errs by half a unit in
@@ -156,9 +166,9 @@ class Driver:
         for token, name in enumerate(owners):
             if name not in poisoned:
                 keys, values = (x[firsts[token] : positions[token] + 1] for x in history[name])
-                expected, size = softmax_attention(q[token], keys, values, self.scale)
+                expected, size = softmax_attention(q[token], keys, values, self.scale, self.sinks)
                 error = np.abs(out[token] - expected) / size.max(-1, keepdims=True)
-                assert error.max() <= tolerance, f"position {positions[token]} of {name}"
+                assert error[checked].max() <= tolerance, f"position {positions[token]} of {name}"
         return out
 
 
@@ -182,6 +192,38 @@ def test_a_shape_matches_the_formula_or_is_refused(kernel, kv_heads, group, head
         return
     driver.prefill({"a": 21, "b": 1}, tokens=24, seqs=3)
     driver.decode(["b", "a"], seqs=3)
+
+
+@pytest.mark.parametrize(
+    ("kv_heads", "group", "head_dim", "sinks"),
+    [(2, 6, 256, None), (2, 8, 512, None), (2, 8, 64, np.linspace(-3, 8, 16).astype(BF16))],
+    ids=["Qwen3.5", "Gemma 4", "gpt-oss"],
+)
+def test_wide_heads_and_sinks_match_the_formula_past_a_window(kernel, kv_heads, group, head_dim, sinks):
+    if getattr(kernel.build(), "interpret", False):
+        pytest.skip("the interpreter is slow, and test_hopper.py gives it these heads")
+    driver = Driver(kernel, kv_heads=kv_heads, group=group, head_dim=head_dim, window=128, sinks=sinks)
+    driver.receive("a", 180)
+    driver.prefill({"a": 21, "b": 1}, tokens=24, seqs=3)
+    driver.decode(["b", "a"], seqs=3)
+
+
+def test_a_sink_far_from_the_scores_takes_all_of_the_weight_or_none(kernel):
+    driver = Driver(kernel, sinks=np.float32([300, -300]))
+    out = driver.prefill({"a": 3}, tokens=8, seqs=2, checked=slice(1, 2))
+    assert not out[:3, 0].any()
+    assert not driver.decode(["a"], seqs=2, checked=slice(1, 2))[0, 0].any()
+
+
+def test_a_layer_that_borrows_the_cache_gets_the_same_bits_and_writes_nothing(kernel):
+    driver = Driver(kernel, sinks=np.float32([1, 2]))
+    out = driver.prefill({"a": 5, "b": 2}, tokens=8, seqs=2)
+    q, batch, firsts = driver.last_step
+    again, pool = jax.jit(driver.attention.attend_stored, static_argnums=(2, 5))(
+        q, driver.pool, BF16, batch, firsts, driver.scale, driver.sinks
+    )
+    assert np.asarray(again).tobytes() == out.tobytes()
+    assert np.asarray(pool).tobytes() == np.asarray(driver.pool).tobytes()
 
 
 def test_ragged_chunks_continue_from_cached_context(kernel):
@@ -225,21 +267,27 @@ def test_a_latent_cache_holds_each_key_once_and_serves_it_as_the_value(kernel):
 
 
 @pytest.mark.parametrize("path", cpu.paths())
-@pytest.mark.parametrize(("rank", "chunk"), [(32, None), (None, 70)])
-def test_on_a_cpu_no_bit_depends_on_how_a_prompt_was_cut(path, rank, chunk):
+@pytest.mark.parametrize(
+    ("dim", "rank", "chunk", "sinks"),
+    [(48, 32, None, None), (48, None, 70, None), (512, None, 70, np.float32([0, 9, -2, 5]))],
+    ids=["latent", "chunks", "wide with sinks"],
+)
+def test_on_a_cpu_no_bit_depends_on_how_a_prompt_was_cut(path, dim, rank, chunk, sinks):
     attention, count = CpuAttention(path=path, threads=2, rank=rank), 150
     random = np.random.default_rng(0)
     q, k = (
-        random.standard_normal((count, 4, 48), np.float32),
-        random.standard_normal((count, 1, 48)).astype(BF16),
+        random.standard_normal((count, 4, dim), np.float32),
+        random.standard_normal((count, 1, dim)).astype(BF16),
     )
 
     def in_steps_of(size):
-        pool, outs = jnp.zeros_like(attention.pool(11, 1, 48, BF16)), []
+        pool, outs = jnp.zeros_like(attention.pool(11, 1, dim, BF16)), []
         for new in np.arange(count, dtype=np.int32).reshape(-1, size):
             batch = Batch(new, new + 16, np.int32([0, size]), np.int32([range(1, 11)]), size == 1)
             firsts = new // chunk * chunk if chunk else 0 * new
-            out, pool = compiled(attention, 0.2)(q[new], k[new], k[new, :, :rank], pool, batch, firsts)
+            out, pool = compiled(attention, 0.2)(
+                q[new], k[new], k[new, :, :rank], pool, batch, firsts, sinks=sinks
+            )
             outs.append(out)
         return np.concatenate(outs).tobytes()
 
