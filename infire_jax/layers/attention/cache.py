@@ -1,14 +1,12 @@
-"""The cache during one step, as a layer sees it: keys and values, or a recurrent state."""
+"""The cache during one step, as an attention layer sees it."""
 
 import dataclasses
-import math
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Float32, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from infire_jax.kernels.attention.paged import Batch, HeadTransform, KVShape, PagedAttention
 
@@ -85,42 +83,6 @@ class Cache(LayerCache):
     def _firsts(self, behind: Int[Array, " tokens"] | int | None) -> Int[Array, " tokens"]:
         positions = self.batch.positions
         return jnp.zeros_like(positions) if behind is None else jnp.maximum(positions - behind, 0)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class StateCache(LayerCache):
-    """The state of a recurrent layer. Its bits fill the start of a page, whatever the pool's dtype."""
-
-    shape: tuple[int, int] = dataclasses.field(metadata={"static": True})  # heads, and numbers for each
-    page_size: int = dataclasses.field(metadata={"static": True})
-
-    def scan(self, step: Callable[[Array, Any], tuple[Array, Any]], inputs: Any) -> tuple[Any, "StateCache"]:
-        """Apply `step(state, input) -> (state, output)` to each token. A sequence starts from zeros.
-
-        Tokens go in order, since a sequence may start from a page that another fills in the same step.
-        """
-        batch, size = self.batch, self.page_size
-        tokens = jnp.arange(len(batch.positions))
-        sequences = jnp.searchsorted(batch.starts[1:-1], tokens, side="right", method="compare_all")
-        sources = batch.page_tables[sequences, jnp.maximum(batch.positions - 1, 0) // size]
-
-        def advance(pool: Array, token: tuple[Any, ...]) -> tuple[Array, Any]:
-            position, source, target, given = token
-            state, output = step(jnp.where(position > 0, read_state(pool, source, self.shape), 0), given)
-            return write_state(pool, target, state), output
-
-        each = (batch.positions, sources, batch.slots // size, inputs)
-        pool, outputs = jax.lax.scan(advance, self.pool, each)
-        return outputs, dataclasses.replace(self, pool=pool)
-
-
-def read_state(pool: Array, page: Int[Array, ""], shape: tuple[int, int]) -> Float32[Array, "heads size"]:
-    return pool[page, : 4 * math.prod(shape) // pool.dtype.itemsize].view(jnp.float32).reshape(shape)
-
-
-def write_state(pool: Array, page: Int[Array, ""], state: Float32[Array, "heads size"]) -> Array:
-    return jax.lax.dynamic_update_slice(pool, state.reshape(1, -1).view(pool.dtype), (page, 0))
 
 
 class Caches(Protocol):

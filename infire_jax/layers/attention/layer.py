@@ -11,7 +11,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from infire_jax.contracts.cache_spec import CacheSpec
-from infire_jax.kernels.attention.paged import HeadTransform, KVShape
+from infire_jax.kernels.attention.paged import HeadForm, HeadTransform, KVShape
 from infire_jax.kernels.repeatable import settled
 from infire_jax.layers.attention.cache import Cache
 from infire_jax.layers.linear import Deferred, Linear
@@ -32,6 +32,7 @@ class AttentionConfig:
     window: int | None = None  # a token sees this many positions, its own among them
     chunk: int | None = None  # a token sees only its own block of this many positions
     rotated: bool = True
+    rotated_dim: int | None = None  # set where RoPE turns only the start of a head
     qk_norm_epsilon: float | None = None  # set where each head's queries and keys are normalised
     qk_norm_learned: bool = True  # with weights and before RoPE, or else without and after it
     qk_norm_offset: float = 0.0  # as in `RMSNorm`
@@ -41,6 +42,16 @@ class AttentionConfig:
     sinks: bool = False  # each head has a learned score that takes a share of the softmax
     source: int | None = None  # it projects only queries, and reads the cache of this earlier layer
     temperature: "Temperature | None" = None
+
+    @property
+    def form(self) -> HeadForm:
+        return HeadForm(
+            rotated=self.rotated_dim,
+            norm_offset=self.qk_norm_offset,
+            values_normalised=bool(self.value_norm_epsilon),
+            values_from_keys=self.values_from_keys,
+            gated=self.gated,
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,8 +90,9 @@ class Attention(nnx.Module):
 
     @property
     def kv_shape(self) -> KVShape:
-        heads = self.heads.local_groups, self.heads.local_members, self.config.head_dim
-        return KVShape(*heads, self.qkv.dtype, normalised=self.q_norm is not None, sinks=self.config.sinks)
+        config, normalised = self.config, self.q_norm is not None
+        heads = self.heads.local_groups, self.heads.local_members, config.head_dim
+        return KVShape(*heads, self.qkv.dtype, normalised=normalised, sinks=config.sinks, form=config.form)
 
     @property
     def input_dtype(self) -> np.dtype:
@@ -134,11 +146,12 @@ class Attention(nnx.Module):
     def _transform(self, rotate: Rotation) -> HeadTransform | None:
         """What the layer does to the projections, if that is no more than a fused kernel can do."""
         config, norms = self.config, [norm for norm in (self.q_norm, self.k_norm) if norm is not None]
-        if not config.rotated or rotate.interleaved or 2 * rotate.cos.shape[-1] < config.head_dim:
+        if not config.rotated or rotate.interleaved or config.temperature:
             return None
-        if config.qk_norm_epsilon and (config.qk_norm_offset or not config.qk_norm_learned):
+        if 2 * rotate.cos.shape[-1] != (config.rotated_dim or config.head_dim):
             return None
-        if config.temperature or config.gated or config.value_norm_epsilon or len(self.qkv.outputs) < 3:
+        epsilons = {each for each in (config.qk_norm_epsilon, config.value_norm_epsilon) if each}
+        if len(epsilons) > 1 or (config.qk_norm_epsilon and not config.qk_norm_learned):
             return None
         weights = tuple(norm.weight.get_value() for norm in norms)
-        return HeadTransform(rotate.cos, rotate.sin, weights, config.qk_norm_epsilon or 0.0)
+        return HeadTransform(rotate.cos, rotate.sin, weights, max(epsilons, default=0.0), config.form)

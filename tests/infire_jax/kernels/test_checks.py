@@ -187,7 +187,8 @@ def test_a_rounded_matmul_passes_only_if_it_rounds_to_the_nearest():
 
 def test_a_norm_is_checked_with_every_count_of_splits_that_it_will_meet():
     def check(most_terms):
-        def add_norm(x, terms, weight, gain, epsilon, dtype):
+        def add_norm(x, terms, weight, gain, epsilon, dtype, offset):
+            weight = offset + weight.astype(jnp.float32)
             x += gain * terms[:most_terms, : len(x)].astype(jnp.float32).sum(0)
             return x, (x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + epsilon) * weight).astype(dtype)
 
