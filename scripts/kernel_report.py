@@ -24,7 +24,7 @@ from infire_jax.kernels.attention.hopper import HopperAttention
 from infire_jax.kernels.attention.hopper.rope import rotate_and_store
 from infire_jax.kernels.attention.paged import Batch, HeadTransform
 from unweight import Stack, api, stacks
-from unweight.formats import CODED, DENSE, INT4, WeightFormat
+from unweight.formats import CODED, DENSE, FP8, INT4, MXFP4, WeightFormat
 from unweight.hopper import Hopper, choices, offline, sass
 from unweight.layouts.fragments import count_tiles
 from unweight.layouts.int4_fragments import SCALES_PER_ESCAPE
@@ -32,6 +32,7 @@ from unweight.quantized import GROUP
 
 SMOLLM2_ESCAPES_PER_WEIGHT = 6.9e-5  # of SmolLM2-1.7B-Instruct; a test counts them again in every 16th row
 INT4_ESCAPES_PER_WEIGHT = 1 / (SCALES_PER_ESCAPE[0] * GROUP)  # as if the smallest list were full
+ESCAPES_PER_WEIGHT = {CODED.name: SMOLLM2_ESCAPES_PER_WEIGHT, INT4.name: INT4_ESCAPES_PER_WEIGHT}
 
 Entry = dict[str, Any]
 
@@ -48,17 +49,22 @@ def describe(kernel: offline.MachineCode, case: str) -> Entry:
     }
 
 
-def matmul(
-    shape: tuple[int, int], tokens: int, multiply: Callable[..., Any] = unweight.matmul
-) -> Iterator[Entry]:
-    packed = api.abstract(shape, jnp.bfloat16, Hopper(), escapes=0)
+@functools.cache
+def matmul_kernel(
+    shape: tuple[int, int], tokens: int, format: WeightFormat, rounded: bool
+) -> offline.MachineCode:
+    packed = api.abstract(shape, jnp.bfloat16, Hopper(), 0, format)
     x = jax.ShapeDtypeStruct((tokens, shape[1]), jnp.bfloat16)
-    choice = Hopper().choice(shape, tokens)
+    (kernel,) = offline.machine_code(Hopper().rounded_matmul if rounded else unweight.matmul, x, packed)
+    return kernel
+
+
+def matmul(shape: tuple[int, int], tokens: int, format: WeightFormat, rounded: bool) -> Iterator[Entry]:
+    kernel, choice = matmul_kernel(shape, tokens, format, rounded), Hopper().choice(shape, tokens)
     tiles = choice.tiles_per_warpgroup(count_tiles(shape)[1])
-    for kernel in offline.machine_code(multiply, x, packed):
-        count = sass.instructions_per_weight(kernel.sass, tiles, SMOLLM2_ESCAPES_PER_WEIGHT)
-        case = f"{shape[0]}x{shape[1]}, batch {tokens}, {choice}"
-        yield describe(kernel, case) | {"instructions_per_weight": round(count, 2)}
+    count = sass.instructions_per_weight(kernel.sass, tiles, ESCAPES_PER_WEIGHT.get(format.name, 0))
+    case = f"{shape[0]}x{shape[1]}, batch {tokens}, {choice}"
+    yield describe(kernel, case) | {"instructions_per_weight": round(count, 2)}
 
 
 def experts(count: int, shape: tuple[int, int], rows: int, format: WeightFormat) -> tuple[Any, Stack, Any]:
@@ -81,8 +87,8 @@ def grouped(*case: Any) -> Iterator[Entry]:
     (x, stack, _), kernel = experts(*case), grouped_kernel(*case)
     choice, (rows, columns) = choices.grouped(stack, x.shape[0]), stack.shape
     entry = describe(kernel, f"{stack.count}x{rows}x{columns}, {x.shape[0]} rows, {choice}")
-    if stack.compressed:
-        rate = INT4_ESCAPES_PER_WEIGHT if stack.quantized else SMOLLM2_ESCAPES_PER_WEIGHT
+    if stack.compressed or stack.quantized:
+        rate = ESCAPES_PER_WEIGHT.get(case[-1].name, 0)
         tiles = count_tiles(stack.shape)[1] / choice.splits
         count = sass.instructions_per_weight(kernel.sass, tiles, rate, choice.strips)
         entry["instructions_per_weight"] = round(count, 2)
@@ -130,22 +136,35 @@ def fused(tokens: int, hidden: int = 4096, heads: int = 32, kv_heads: int = 8) -
         yield describe(kernel, f"{heads} heads of {dim} over {kv_heads}, {tokens} tokens, {parts} splits")
 
 
-# Gate and up of Llama 4 Scout and Kimi K2.5 at tensor 2, in a decode of 32 and a chunk of 2,048.
+# Gate and up of Llama 4 Scout and Kimi K2.5 at tensor 2, of GLM-5.2 at tensor 8 and of gpt-oss-120b, in a
+# decode of 32 and a chunk of 2,048.
 STACKS = [
     (16, (8192, 5120), 32, CODED),
     (16, (8192, 5120), 2048, CODED),
     (16, (8192, 5120), 32, DENSE),
     (384, (2048, 7168), 256, INT4),
     (384, (2048, 7168), 16384, INT4),
+    (256, (512, 6144), 256, FP8),
+    (256, (512, 6144), 16384, FP8),
+    (128, (5760, 2880), 128, MXFP4),
+    (128, (5760, 2880), 8192, MXFP4),
 ]
 
 # The matrix is the smallest of SmolLM2-1.7B, where starting a block weighs most on the count.
+MATRICES = [
+    ((2048, 2048), tokens, format, rounded)
+    for format, rounded, batches in [
+        (CODED, False, (1, 2048, 4096)),
+        (CODED, True, (1, 2048)),
+        (FP8, False, (1, 2048)),
+        (FP8, True, (1,)),
+        (MXFP4, False, (1, 2048)),
+    ]
+    for tokens in batches
+]
+
 PROGRAMS: list[Callable[[], Iterator[Entry]]] = [
-    functools.partial(matmul, (2048, 2048), tokens=1),
-    functools.partial(matmul, (2048, 2048), tokens=2048),
-    functools.partial(matmul, (2048, 2048), tokens=4096),
-    functools.partial(matmul, (2048, 2048), tokens=1, multiply=Hopper().rounded_matmul),
-    functools.partial(matmul, (2048, 2048), tokens=2048, multiply=Hopper().rounded_matmul),
+    *(functools.partial(matmul, *case) for case in MATRICES),
     *(functools.partial(grouped, *case) for case in STACKS),
     functools.partial(attention, tokens=32, sequences=32),
     functools.partial(attention, tokens=2048, sequences=16),

@@ -31,12 +31,13 @@ def backend_for(device: jax.Device | None = None, name: str = "auto", threads: i
     else:
         from unweight.layouts.fragments import Fragments
         from unweight.layouts.int4_fragments import Int4Fragments
+        from unweight.layouts.scaled_fragments import Fp8Fragments, Mxfp4Fragments
 
         packages = {importlib.import_module(package): kind for package, kind in GPU_BACKENDS.items()}
         obstacles = {package: package.unsupported(device) for package in packages}
         able = [getattr(package, kind)() for package, kind in packages.items() if not obstacles[package]]
         kernels, obstacle = {each.name: each for each in able}, "; ".join(filter(None, obstacles.values()))
-        reference = Backend(coded=Fragments, int4=Int4Fragments)
+        reference = Backend(coded=Fragments, int4=Int4Fragments, fp8=Fp8Fragments, mxfp4=Mxfp4Fragments)
     choices = {**kernels, "reference": reference}
     if name == "auto":
         if not kernels:

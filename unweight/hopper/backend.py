@@ -19,13 +19,15 @@ from unweight.hopper.choices import OCTET, Choice, Expand, LargeBatch, SmallBatc
 from unweight.hopper.expand import expand, matmul_expanded, matmul_transposed
 from unweight.hopper.grouped import matmul_grouped
 from unweight.hopper.large_batch import matmul_large_batch
-from unweight.hopper.readers import READERS
+from unweight.hopper.readers import has_reader
 from unweight.hopper.small_batch import matmul_small_batch
 from unweight.layouts.fragments import TILE, Fragments, count_tiles
 from unweight.layouts.int4_fragments import Int4Fragments
 from unweight.layouts.plain import Plain, as_floats
+from unweight.layouts.scaled_fragments import Fp8Fragments, Mxfp4Fragments
 from unweight.packed import CodedLayout, Layout, Packed, Shape, Stack
 from unweight.quantized import QuantizedLayout
+from unweight.scaled import Fp8Layout, Mxfp4Layout
 
 OLDEST_JAX, FIRST_UNTESTED_JAX = (0, 10, 2), (0, 13)
 COPY_COLUMNS = 8  # the copy engine reads rows that begin at multiples of 16 bytes
@@ -39,7 +41,7 @@ _KERNELS: dict[type, Callable[..., Array]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Hopper(Backend):
-    """Pallas kernels for compressed matrices and for stacks. A dense matrix goes to XLA's matmul.
+    """Pallas kernels for packed matrices and for stacks. A dense matrix goes to XLA's matmul.
 
     `interpret` runs the kernels on any device, very slowly, with race detection.
     """
@@ -47,6 +49,8 @@ class Hopper(Backend):
     coded: type[CodedLayout] = Fragments
     interpret: bool = False
     int4: type[QuantizedLayout] = dataclasses.field(default=Int4Fragments, kw_only=True)
+    fp8: type[Fp8Layout] = dataclasses.field(default=Fp8Fragments, kw_only=True)
+    mxfp4: type[Mxfp4Layout] = dataclasses.field(default=Mxfp4Fragments, kw_only=True)
     fused: bool = dataclasses.field(default=True, kw_only=True)
 
     @property
@@ -54,10 +58,10 @@ class Hopper(Backend):
         return "hopper"
 
     def reads(self, layout: Layout) -> bool:
-        return type(layout) in READERS or isinstance(layout, Int4Fragments | Plain)
+        return has_reader(layout) or isinstance(layout, Int4Fragments | Plain)
 
     def has_kernel(self, layout: Layout) -> bool:
-        return type(layout) in READERS
+        return has_reader(layout)
 
     def has_grouped_kernel(self, layout: Layout) -> bool:
         return True
@@ -69,13 +73,13 @@ class Hopper(Backend):
         return choices.candidates(shape, tokens)
 
     def decode(self, packed: Packed) -> Shaped[Array, "out in"]:
-        if not self.has_kernel(packed.layout):
+        if not self._rebuilds(packed):
             return super().decode(packed)
         bits = expand(packed, range(count_tiles(packed.shape)[0]), jnp.uint16, self.interpret)
         return as_floats(bits[: packed.shape[0], : packed.shape[1]], packed.dtype)
 
     def matmul(self, x: Float[Array, "tokens in"], packed: Packed) -> Float[Array, "tokens out"]:
-        if not self.has_kernel(packed.layout):
+        if not self._rebuilds(packed):
             return super().matmul(x, packed)
         if x.dtype == jnp.bfloat16:
             return self.partial_sums(x, packed)[:, : len(x)].sum(axis=0)
@@ -83,14 +87,14 @@ class Hopper(Backend):
         return einops.reduce(products, "(part token) row -> token row", "sum", token=x.shape[0])
 
     def partial_sums(self, x: Float[Array, "tokens in"], packed: Packed) -> Float[Array, "parts rows out"]:
-        if not self.has_kernel(packed.layout) or x.dtype != jnp.bfloat16:
+        if not self._rebuilds(packed) or x.dtype != jnp.bfloat16:
             return super().partial_sums(x, packed)
         choice = self.choice(packed.shape, len(x))
         sums = _KERNELS[type(choice)](self._padded(x, choice), packed, choice, self.interpret)
         return sums[..., : packed.shape[0]]
 
     def rounded_matmul(self, x: Float[Array, "tokens in"], packed: Packed) -> BFloat16[Array, "tokens out"]:
-        if not self.has_kernel(packed.layout) or x.dtype != jnp.bfloat16:
+        if not self._rebuilds(packed) or x.dtype != jnp.bfloat16:
             return super().rounded_matmul(x, packed)
         choice = self.choice(packed.shape, len(x))
         if not choice.can_round():
@@ -100,7 +104,7 @@ class Hopper(Backend):
         return sums[: len(x), : packed.shape[0]]
 
     def matmul_transposed(self, y: Float[Array, "tokens out"], packed: Packed) -> Float[Array, "tokens in"]:
-        if not self.has_kernel(packed.layout):
+        if not self._rebuilds(packed):
             return super().matmul_transposed(y, packed)
         rows, columns = packed.shape
         parts = y if y.dtype == jnp.bfloat16 else split(y).reshape(-1, rows)
@@ -118,11 +122,22 @@ class Hopper(Backend):
                 f" the kernel needs bfloat16, and a multiple of {COPY_COLUMNS} columns"
             )
             return super().grouped_matmul(x, stack, sizes)
+        if has_reader(stack.layout) and not self._rebuilds(stack):
+            return super().grouped_matmul(x, stack, sizes)
         if x.dtype == jnp.bfloat16:
             return matmul_grouped(x, stack, sizes, choices.grouped(stack, len(x)), self.interpret)
         parts = einops.rearrange(split(x), "part row column -> (row part) column")
         products = self.grouped_matmul(parts, stack, 3 * sizes)
         return einops.reduce(products, "(row part) out -> row out", "sum", part=3)
+
+    def _rebuilds(self, weights: Packed | Stack) -> bool:
+        """Whether a reader gives these weights."""
+        if has_reader(weights.layout) and weights.dtype != jnp.bfloat16:
+            warn_once(
+                f"quantised weights of a {weights.dtype} model are on the slow path, which rebuilds them in"
+                " plain XLA: the kernels rebuild bfloat16"
+            )
+        return has_reader(weights.layout) and weights.dtype == jnp.bfloat16
 
     def _padded(self, x: BFloat16[Array, "tokens in"], choice: Choice) -> BFloat16[Array, "rows columns"]:
         tokens, columns = x.shape

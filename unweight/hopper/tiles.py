@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm, vector
+from jaxlib.mlir.dialects import arith, llvm, vector
 from jaxtyping import Array, Int, Shaped, UInt32
 
 from unweight.layouts import fragments
@@ -67,19 +67,20 @@ def load_chunks(lines: Ref, interpret: bool) -> list[Chunk]:
     return [load(refs.at[i], plgpu.Layout.WGMMA) for i in range(count)]
 
 
-def across(rows: Shaped[Array, " 64"]) -> Shaped[Array, "64 8"]:
-    """Each row's value in all of its columns of a chunk."""
-    return plgpu.layout_cast(jax.lax.broadcast_in_dim(rows, CHUNK_SHAPE, (0,)), plgpu.Layout.WGMMA)
+def across(rows: Shaped[Array, " 64"], columns: int = CHUNK_SHAPE[1]) -> Shaped[Array, "64 columns"]:
+    """Each row's value in all of its columns, by default those of a chunk."""
+    return plgpu.layout_cast(jax.lax.broadcast_in_dim(rows, (TILE, columns), (0,)), plgpu.Layout.WGMMA)
 
 
 def join(chunks: Sequence[Chunk], dtype: Any, interpret: bool) -> Shaped[Array, "64 64"]:
-    """Four chunks of pairs as a tile of a 16-bit dtype."""
+    """Four chunks of pairs as a tile of a 16-bit dtype, or of an 8-bit one from their low halves."""
     return (join_in_jnp if interpret else _join)(chunks, dtype)
 
 
 def join_in_jnp(chunks: Sequence[Chunk], dtype: Any) -> Shaped[Array, "64 64"]:
     """What `_join` means, for the interpreter, which cannot run `inline_mgpu`."""
-    return jax.lax.bitcast_convert_type(fragments.from_chunks(jnp.stack(chunks)[None, None]), dtype)
+    bits = fragments.from_chunks(jnp.stack(chunks)[None, None], 8 * jnp.dtype(dtype).itemsize)
+    return jax.lax.bitcast_convert_type(bits, dtype)
 
 
 def rename_registers(chunks: Sequence[np.ndarray], word_of: Callable[[Any, int], Any]) -> np.ndarray:
@@ -96,10 +97,14 @@ def _join(chunks: Sequence[Chunk], dtype: Any) -> Shaped[Array, "64 64"]:
     )
     def rename(_: Any, *arrays: Any) -> Any:
         pair = ir.VectorType.get((2,), mgpu.utils.dtype_to_ir_type(dtype))
-        registers = rename_registers(
-            [array.registers for array in arrays],
-            lambda words, index: llvm.bitcast(pair, vector.extract(words, [], [index])),
-        )
+
+        def pair_of(words: Any, index: int) -> Any:
+            word = vector.extract(words, [], [index])
+            if jnp.dtype(dtype).itemsize == 2:
+                return llvm.bitcast(pair, word)
+            return mgpu.utils.bitcast(arith.trunci(ir.IntegerType.get_signless(16), word), pair)
+
+        registers = rename_registers([array.registers for array in arrays], pair_of)
         signed = mgpu.utils.is_signed(dtype)
         return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=signed)
 

@@ -21,7 +21,7 @@ import einops
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, Shaped, UInt16, UInt32
+from jaxtyping import Array, Int, Shaped, UInt, UInt16, UInt32
 
 from unweight.layouts import escapes
 from unweight.layouts.plain import as_bits, as_floats
@@ -128,17 +128,20 @@ def unpack(planes: Sequence[UInt32[Array, "*pairs"]], offsets: UInt32[Array, "*p
     return [coded + offsets for coded in (first & _KEPT, second & _KEPT, third & _KEPT, fourth)]
 
 
-def from_chunks(pairs: UInt32[Array, "strips tiles 4 rows 8"]) -> UInt16[Array, "strips*rows tiles*64"]:
+def from_chunks(
+    pairs: UInt32[Array, "strips tiles 4 rows 8"], width: int = 16
+) -> UInt[Array, "rows columns"]:
+    """The matrix, from words whose lowest bits are two of its elements of `width` bits."""
     # Of a chunk's row, each of four threads holds two adjacent words: two columns from either half.
-    weights = jnp.stack([pairs & 0xFFFF, pairs >> 16], axis=-1).astype(jnp.uint16)
+    weights = jnp.stack([pairs, pairs >> width], axis=-1).astype(f"uint{width}")
     pattern = "strip tile chunk row (thread half) pair -> (strip row) (tile chunk half thread pair)"
     return einops.rearrange(weights, pattern, half=2)
 
 
-def _to_chunks(bits: UInt32[Array, "rows columns"]) -> UInt32[Array, "strips tiles 4 64 8"]:
+def to_chunks(bits: UInt32[Array, "rows columns"], width: int = 16) -> UInt32[Array, "strips tiles 4 64 8"]:
     pattern = "(strip row) (tile chunk half thread pair) -> pair strip tile chunk row (thread half)"
     low, high = einops.rearrange(bits, pattern, row=TILE, chunk=CHUNKS, half=2, thread=4, pair=2)
-    return low | high << 16
+    return low | high << width
 
 
 def _unpack_planes(planes: UInt32[Array, "strips tiles 3 rows 8"], bases: Array) -> Array:
@@ -162,7 +165,7 @@ def _code(matrix: UInt16[Array, "out in"], rows: Int[Array, " rows"]) -> tuple[A
     codes = jnp.where((codes >= 0) & (codes < _WINDOW), codes, 0)
     # Padding columns unpack to a finite value, since no base is above 240, and meet zeros in a matmul.
     coded, flips = (
-        _to_chunks(jnp.pad(part.astype(jnp.uint32), ((0, 0), (0, -bits.shape[1] % TILE))))
+        to_chunks(jnp.pad(part.astype(jnp.uint32), ((0, 0), (0, -bits.shape[1] % TILE))))
         for part in (bits & 0x807F | codes << 7, (exponents ^ (bases + codes)) << 7)
     )
     first, second, third, fourth = jnp.unstack(coded, axis=2)

@@ -14,7 +14,7 @@ import unweight
 from scripts import kernel_report
 from tests.unweight.hopper.weights import LLAMA_8B
 from unweight import api
-from unweight.formats import DENSE, INT4
+from unweight.formats import DENSE, FP8, INT4
 from unweight.hopper import Expand, Hopper, LargeBatch, SmallBatch, choices, offline, sass, unsupported
 from unweight.hopper.small_batch import matmul_small_batch
 
@@ -113,7 +113,35 @@ def test_kernels_that_round_fit_a_multiprocessor_and_order_their_work(shape, tok
         )
 
 
-@pytest.mark.parametrize("case", [*kernel_report.STACKS, (3, (100, 96), 5, INT4.held_as(DENSE))], ids=str)
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(case for case in kernel_report.MATRICES if case[2].dtype),
+        ((2048, 2048), 2048, FP8.with_tile((32, 32)), True),
+    ],
+    ids=lambda case: "{2.name} at {1}, rounded {3}".format(*case),
+)
+def test_fp8_and_mxfp4_kernels_fit_a_multiprocessor_and_order_their_work(case):
+    """The last has a scale for each row, and two in a tile, which takes the most registers."""
+    kernel = kernel_report.matmul_kernel(*case)
+    assert "HGMMA" in kernel.sass and (kernel.spill_bytes, kernel.warnings) == (0, ())
+    assert kernel.shared_bytes + RESERVED_SHARED_BYTES <= MULTIPROCESSOR_SHARED_BYTES
+    assert hazards(kernel.sass) == set()
+
+
+def test_the_card_multiplies_mxfp4s_subnormals_without_flushing_them():
+    """The interpreter has another way to do so."""
+    kernel = kernel_report.grouped_kernel(*kernel_report.STACKS[-2])
+    products = {step.opcode for step in sass.parse(kernel.sass) if step.opcode.startswith(("HMUL", "HFMA"))}
+    assert kernel.name.endswith("_mxfp4") and any("BF16" in opcode for opcode in products)
+    assert not any(mode in opcode for opcode in products for mode in ("FTZ", "FMZ"))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [*kernel_report.STACKS, (3, (100, 96), 5, INT4.held_as(DENSE)), (128, (2816, 88), 256, DENSE)],
+    ids=str,
+)
 def test_grouped_kernels_fit_a_multiprocessor_and_order_their_asynchronous_work(case):
     (x, stack, _), kernel = kernel_report.experts(*case), kernel_report.grouped_kernel(*case)
     threads = 128 * (choices.grouped(stack, x.shape[0]).strips + 1)
@@ -157,6 +185,14 @@ def test_the_report_lists_every_kernel(monkeypatch, capsys):
     # What the card can issue while its memory delivers a weight of 12 bits, and of 4.3.
     assert entries["matmul_grouped"]["instructions_per_weight"] <= 7
     assert entries["matmul_grouped_int4"]["instructions_per_weight"] <= 4.5
+    for name, most in [
+        ("matmul_small_batch_fp8", 5.5),
+        ("matmul_grouped_fp8", 7),
+        ("matmul_grouped_mxfp4", 6),
+    ]:
+        assert entries[name]["hgmma"] > 0 and entries[name]["instructions_per_weight"] <= most
+    for name in ("large_batch_fp8", "small_batch_fp8_rounded", "small_batch_mxfp4", "large_batch_mxfp4"):
+        assert entries[f"matmul_{name}"]["hgmma"] > 0
     for entry in entries.values():
         assert entry["registers"] > 0 and entry["spill_bytes"] == 0 and entry["shared_bytes"] >= 0
     assert entries["matmul_small_batch"]["hgmma"] > 0
