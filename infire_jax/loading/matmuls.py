@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from infire_jax.kernels.workload import MatmulShape
-from infire_jax.layers.linear import Stacked
+from infire_jax.layers.linear import Linear, Stacked, Vocabulary
 from infire_jax.layers.stored import Stored, StoredStack
 from infire_jax.loading.inventory import instances
 from infire_jax.loading.stages import abstract_shard
@@ -42,7 +42,7 @@ def matmul_shapes(
         batches.setdefault(dataclasses.replace(matmul, **changes), set()).update(sizes)
 
     every = (*steps.rows, *steps.tokens)
-    for stored in instances(Stored, whole.blocks):
+    for stored in instances(Stored, [whole.blocks, instances(Linear, whole.layer_inputs)]):
         if stored.columns is not None:
             add(stored, every)
         if stored.columns is not None and stored.rows == (whole.hidden,):  # it ends a layer
@@ -50,7 +50,8 @@ def matmul_shapes(
             if stored.columns.ways > 1:
                 add(stored, every, op="rounded matmul")
     add(instances(Stored, whole.output)[0], steps.rows)
-    add(instances(Stored, whole.embedding)[0], (), op="lookup")
+    for table in instances(Vocabulary, [whole.embedding, whole.layer_inputs]):
+        add(table.weight.get_value(), (), op="lookup")
     for layer in instances(Stacked, whole.blocks):
         add(layer.weight.get_value(), [layer.rows_a_token * tokens for tokens in every])
     return [dataclasses.replace(matmul, batches=tuple(sorted(sizes))) for matmul, sizes in batches.items()]

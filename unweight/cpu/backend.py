@@ -15,12 +15,14 @@ from unweight.cpu.library import PATHS
 from unweight.layouts.int4_panels import Int4Panels, arrange_codes
 from unweight.layouts.panels import ROWS, CodedPanels, DensePanels, Index, grid
 from unweight.layouts.plain import Plain, as_bits
+from unweight.layouts.scaled_panels import Fp8Panels, Mxfp4Panels
 from unweight.packed import Arrays, Layout, Packed, Shape, Stack
 from unweight.quantized import Quantized
+from unweight.scaled import Scaled
 
-LAYOUTS = (Plain, DensePanels, CodedPanels)  # numbered as in kernels.h
+LAYOUTS = (Plain, DensePanels, CodedPanels, Fp8Panels, Mxfp4Panels)  # numbered as in kernels.h
 DTYPES = ("bfloat16", "float16", "float32")  # numbered as in paths.h
-PARTS = ("weights", "lines", "index", "codes")  # the order of the arrays in a call
+PARTS = ("weights", "lines", "index", "codes", "scales")  # the order of the arrays in a call
 CHUNK_STEPS = 96  # as in matmul.cc
 
 
@@ -29,7 +31,7 @@ class Cpu(Backend):
     """The CPU back end, in which each output is one running float32 sum over the columns.
 
     So on one path a row of results has the same bits in any batch, with any tuning and number of threads,
-    from compressed and from dense weights.
+    from compressed and from dense weights. FP8 and MXFP4 are summed and scaled in fixed runs of columns.
     """
 
     path: str = "portable"
@@ -40,6 +42,8 @@ class Cpu(Backend):
         return f"cpu-{self.path}"
 
     def reads(self, layout: Layout) -> bool:
+        if isinstance(layout, Fp8Panels):
+            return layout.tile[1] % 2 == 0  # a line's two columns share their scale
         return type(layout) in (*LAYOUTS, Int4Panels)
 
     def candidates(self, shape: Shape, tokens: int) -> tuple[choices.Loops, ...]:
@@ -60,7 +64,9 @@ class Cpu(Backend):
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
         return jax.ffi.ffi_call("unweight_allocate", jax.ShapeDtypeStruct(shape, dtype))()
 
-    def encode(self, w: Shaped[Array, "out in"] | Quantized, layout: Layout) -> Arrays:
+    def encode(self, w: Shaped[Array, "out in"] | Quantized | Scaled, layout: Layout) -> Arrays:
+        if isinstance(w, Scaled):
+            return super().encode(w, layout)
         if isinstance(w, Quantized):
             assert isinstance(layout, Int4Panels)
             return {"codes": arrange_codes(w.codes), **self.encode_panels(w.scales, layout.scales)}
@@ -141,7 +147,12 @@ class Cpu(Backend):
 
 
 def describe(shape: Shape, dtype: np.dtype, layout: Layout) -> dict[str, int]:
-    return {
+    tiles = (
+        {"tile_columns": layout.tile[1], "scale_rows": layout.scale_rows}
+        if isinstance(layout, Fp8Panels)
+        else {}
+    )
+    return tiles | {
         "rows": shape[0],
         "columns": shape[1],
         "dtype": DTYPES.index(dtype.name),

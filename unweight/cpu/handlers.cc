@@ -50,7 +50,14 @@ Matrix Describe(const ffi::Dictionary& attributes, const BufferAt& buffer_at, in
     matrix.starts = reinterpret_cast<int32_t*>(matrix.table + kTableBytes);
     matrix.escapes = reinterpret_cast<uint32_t*>(matrix.starts + starts);
   }
-  if (Get(attributes, "quantized")) matrix.codes = part();
+  if (matrix.layout == Layout::kFp8Panels) {
+    matrix.tile_columns = Get(attributes, "tile_columns"), matrix.scale_rows = Get(attributes, "scale_rows");
+  }
+  if (matrix.layout == Layout::kFp8Panels || matrix.layout == Layout::kMxfp4Panels) {
+    matrix.scales = part();
+  } else if (Get(attributes, "quantized")) {
+    matrix.codes = part();
+  }
   return matrix;
 }
 

@@ -8,7 +8,7 @@
 
 namespace unweight {
 
-enum class Layout : int64_t { kPlain, kDensePanels, kCodedPanels };
+enum class Layout : int64_t { kPlain, kDensePanels, kCodedPanels, kFp8Panels, kMxfp4Panels };
 
 constexpr int kPanelRows = 64;
 constexpr int kLineWeights = 2 * kPanelRows;
@@ -25,6 +25,8 @@ struct Matrix {
   uint32_t* escapes = nullptr;
   int64_t capacity = 0;
   const uint8_t* codes = nullptr;  // only of an INT4 matrix, whose layout and other arrays are its scales'
+  const uint8_t* scales = nullptr;  // only of FP8 and MXFP4; layouts/scaled_panels.py describes them
+  int64_t tile_columns = 0, scale_rows = 0;  // only of FP8
 };
 
 struct Product {

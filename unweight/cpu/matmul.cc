@@ -2,6 +2,7 @@
 // rebuilt chunk through the first-level cache. Both add a row's products in the order of the columns.
 #include "unweight/cpu/int4.h"
 #include "unweight/cpu/panels.h"
+#include "unweight/cpu/scaled.h"
 
 namespace unweight {
 namespace {
@@ -85,19 +86,31 @@ void WriteSums(const float* sums, const Matrix& matrix, int64_t panel, int64_t t
   }
 }
 
+// Where the run from the step `first` on ends: with its scale or its chunk, whichever is sooner.
+template <class Math, class Runs, class Reader>
+UNWEIGHT_INLINE inline int64_t NextRun(Runs& runs, const Reader& reader, int64_t first, int64_t steps) {
+  const int64_t most = Min(first - first % kChunkSteps + kChunkSteps, steps);
+  return runs.Next(reader, first / Math::kLineSteps, most / Math::kLineSteps) * Math::kLineSteps;
+}
+
 template <class Math, class Reader, int kTokens>
 __attribute__((noinline)) void StreamPanel(const Matrix& matrix, const Product& product, int64_t panel) {
   const int64_t steps = Lines(matrix) * Math::kLineSteps;
-  const float* x = product.scratch;
-  Tile<kTokens, kLineVectors> tile;
   Reader reader(matrix, panel, product.prefetch_bytes);
-  ReadSteps<Math>(reader, steps, [&](int64_t step, int v, Floats w) UNWEIGHT_INLINE {
-    UNWEIGHT_UNROLL for (int token = 0; token < kTokens; ++token) {
-      tile.sums[token][v] = Math::Add(w, Broadcast(x + token * steps + step), tile.sums[token][v]);
-    }
-  });
-  float sums[kTokens * kPanelRows];
-  tile.Write(sums, kPanelRows);
+  auto runs = RunsOf(&reader);
+  alignas(64) float sums[kTokens * kPanelRows] = {};
+  for (int64_t first = 0, end; first < steps; first = end) {
+    // Scaled runs must be those of ChunkPanel, for the same bits.
+    end = runs.kScaled ? NextRun<Math>(runs, reader, first, steps) : steps;
+    const float* x = product.scratch + first;
+    Tile<kTokens, kLineVectors> tile;
+    ReadSteps<Math>(reader, end - first, [&](int64_t step, int v, Floats w) UNWEIGHT_INLINE {
+      UNWEIGHT_UNROLL for (int token = 0; token < kTokens; ++token) {
+        tile.sums[token][v] = Math::Add(w, Broadcast(x + token * steps + step), tile.sums[token][v]);
+      }
+    });
+    runs.End(tile, sums, 0);
+  }
   WriteSums(sums, matrix, panel, kTokens, product.out);
 }
 
@@ -112,11 +125,12 @@ struct Fetcher {
   }
 };
 
-template <class Math, int kTokens>
-void MultiplyChunk(const float* chunk, int64_t steps, const float* x, float* sums, Fetcher fetcher) {
+template <class Math, int kTokens, class Runs>
+void MultiplyChunk(const float* chunk, int64_t steps, const float* x, float* sums, const Runs& runs,
+                   Fetcher fetcher) {
   for (int row = 0; row < kPanelRows; row += kPassRows) {
     Tile<kTokens, kTileVectors> tile;
-    tile.Read(sums + row, kPanelRows);
+    runs.Begin(tile, sums, row);
     for (int64_t step = 0; step < steps; ++step) {
       fetcher.Step();
       __builtin_prefetch(x + kTileRows * kChunkSteps + kTileRows * step);
@@ -124,22 +138,22 @@ void MultiplyChunk(const float* chunk, int64_t steps, const float* x, float* sum
         return Load<Floats>(chunk + step * kPanelRows + row + v * kLanes);
       });
     }
-    tile.Write(sums + row, kPanelRows);
+    runs.End(tile, sums, row);
   }
 }
 
 // The first kEarly tokens meet the weights on their way into the chunk: rebuilding leaves the multipliers
 // idle.
-template <class Math, int kEarly, class Reader>
+template <class Math, int kEarly, class Reader, class Runs>
 UNWEIGHT_INLINE inline void RebuildChunk(Reader& reader, float* chunk, int64_t steps, const float* x,
-                                         float* sums, Fetcher& fetcher) {
+                                         float* sums, const Runs& runs, Fetcher& fetcher) {
   const auto keep = [&](int64_t step, int v, Floats w)
                         UNWEIGHT_INLINE { Store(chunk + step * kPanelRows + v * kLanes, w); };
   if constexpr (kEarly == 0) {
     ReadSteps<Math>(reader, steps, keep);
   } else {
     Tile<kEarly, kLineVectors> tile;
-    tile.Read(sums, kPanelRows);
+    runs.Begin(tile, sums, 0);
     ReadSteps<Math>(reader, steps, [&](int64_t step, int v, Floats w) UNWEIGHT_INLINE {
       if (v == 0) fetcher.Step();
       keep(step, v, w);
@@ -147,7 +161,7 @@ UNWEIGHT_INLINE inline void RebuildChunk(Reader& reader, float* chunk, int64_t s
         tile.sums[token][v] = Math::Add(w, Broadcast(x + token * kChunkSteps + step), tile.sums[token][v]);
       }
     });
-    tile.Write(sums, kPanelRows);
+    runs.End(tile, sums, 0);
   }
 }
 
@@ -160,16 +174,18 @@ __attribute__((noinline)) void ChunkPanel(const Matrix& matrix, const Product& p
   alignas(64) float chunk[kChunkSteps * kPanelRows], sums[kBlockTokens * kPanelRows];
   std::memset(sums, 0, tokens * kPanelRows * sizeof(float));
   Reader reader(matrix, panel, 0);
-  for (int64_t first = 0; first < steps; first += kChunkSteps) {
-    const int64_t count = Min(kChunkSteps, steps - first);
-    const float* x = product.scratch + first * product.tokens + first_token * kChunkSteps;
+  auto runs = RunsOf(&reader);
+  for (int64_t first = 0, count; first < steps; first += count) {
+    count = NextRun<Math>(runs, reader, first, steps) - first;
+    const int64_t within = first % kChunkSteps;
+    const float* x = product.scratch + (first - within) * product.tokens + first_token * kChunkSteps + within;
     Fetcher fetcher{reader.at + kChunkSteps * kStepBytes, stride};
-    RebuildChunk<Math, kEarly>(reader, chunk, count, x, sums, fetcher);
+    RebuildChunk<Math, kEarly>(reader, chunk, count, x, sums, runs, fetcher);
     for (int64_t tile = 0, token = kEarly; tile < tiles; ++tile) {
       const int64_t size = CeilDiv(tokens - token, tiles - tile);
       WithConstant<kTileRows>(size, [&](auto rows) {
         MultiplyChunk<Math, decltype(rows)::value>(chunk, count, x + token * kChunkSteps,
-                                                   sums + token * kPanelRows, fetcher);
+                                                   sums + token * kPanelRows, runs, fetcher);
       });
       token += size, fetcher.at += kPasses * count * stride;
     }
@@ -261,7 +277,14 @@ Loops ForBf16(const Matrix& matrix) {
   return coded ? Multiply<Math, Int4Reader<CodedReader>> : Multiply<Math, Int4Reader<DenseReader<Bf16>>>;
 }
 
+template <class Reader>
+Loops ForScaled(Dtype x_dtype) {
+  return x_dtype == Dtype::kBf16 ? Multiply<PairDot, Reader> : Multiply<Fma, Reader>;
+}
+
 Loops For(const Matrix& matrix, Dtype x_dtype) {
+  if (matrix.layout == Layout::kFp8Panels) return ForScaled<Fp8Reader>(x_dtype);
+  if (matrix.layout == Layout::kMxfp4Panels) return ForScaled<Mxfp4Reader>(x_dtype);
   if (matrix.dtype == Dtype::kF32) return ForDense<Fma, float>(matrix);
   if (matrix.dtype == Dtype::kF16) return ForDense<Fma, F16>(matrix);
   return x_dtype == Dtype::kBf16 ? ForBf16<PairDot>(matrix) : ForBf16<Fma>(matrix);

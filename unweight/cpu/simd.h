@@ -32,6 +32,7 @@ typedef float Floats __attribute__((vector_size(kVectorBytes)));
 typedef int32_t Ints __attribute__((vector_size(kVectorBytes)));
 typedef uint32_t Words __attribute__((vector_size(kVectorBytes)));
 typedef uint16_t Shorts __attribute__((vector_size(kVectorBytes)));
+typedef int16_t SignedShorts __attribute__((vector_size(kVectorBytes)));
 typedef uint8_t Bytes __attribute__((vector_size(kVectorBytes)));
 typedef uint16_t HalfShorts __attribute__((vector_size(kVectorBytes / 2)));
 
@@ -80,6 +81,26 @@ inline Words LoadShortsAsWords(const void* from) {
   return Words(_mm256_cvtepu16_epi32(Load<__m128i>(from)));
 #else
   return __builtin_convertvector(Load<HalfShorts>(from), Words);
+#endif
+}
+
+inline Words LoadBytesAsWords(const uint8_t* from) {
+#if defined(__AVX512F__)
+  return Words(_mm512_cvtepu8_epi32(Load<__m128i>(from)));
+#elif defined(__AVX2__)
+  return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(Load<int64_t>(from))));
+#else
+  return Words{from[0], from[1], from[2], from[3]};
+#endif
+}
+
+inline Shorts SignedLowBytesTimes128(Shorts pairs) {
+#if defined(__AVX512F__)
+  return Shorts(_mm512_maddubs_epi16(_mm512_set1_epi16(128), __m512i(pairs)));
+#elif defined(__AVX2__)
+  return Shorts(_mm256_maddubs_epi16(_mm256_set1_epi16(128), __m256i(pairs)));
+#else
+  return Shorts(SignedShorts(pairs << 8) >> 1);
 #endif
 }
 

@@ -1,0 +1,181 @@
+// The readers of FP8 and MXFP4 panels; layouts/scaled_panels.py describes the bytes.
+//
+// They emit codes without their scales. The matmul sums a run of columns that share a scale, and scales the
+// sum, which takes one multiplication a run and rounds no weight.
+#pragma once
+
+#include "unweight/cpu/panels.h"
+
+namespace unweight {
+namespace {
+
+// Each row's scale as two factors, since float32 cannot hold all the scales that a sum of codes needs.
+struct Factors {
+  float first[kPanelRows], second[kPanelRows];
+};
+
+class Fp8Reader {
+ public:
+  Fp8Reader(const Matrix& matrix, int64_t panel, int64_t ahead)
+      : at(matrix.data + panel * Lines(matrix) * kLineBytes),
+        tile_lines(matrix.tile_columns / 2),
+        ahead_(ahead),
+        scale_rows_(matrix.scale_rows) {
+    const int64_t tiles = CeilDiv(matrix.columns, matrix.tile_columns);
+    const uint8_t* own = matrix.scales + panel * (sizeof nan_rows_ + tiles * scale_rows_ * sizeof(float));
+    nan_rows_ = Load<uint64_t>(own), scales_ = reinterpret_cast<const float*>(own + sizeof nan_rows_);
+  }
+
+  template <class Emit>
+  UNWEIGHT_INLINE void Read(int64_t count, Emit& emit) {
+    int64_t line = 0;
+    for (; line + kBatch <= count; line += kBatch) Rebuild<kBatch>(line, emit);
+    for (; line < count; ++line) Rebuild<1>(line, emit);
+  }
+
+  // Called for the panel's tiles in their order, with the same `factors`.
+  UNWEIGHT_INLINE void ReadFactors(int64_t tile, Factors& factors) const {
+    for (int row = 0; tile == 0 && row < kPanelRows; ++row) {
+      factors.first[row] = nan_rows_ >> row & 1 ? __builtin_nanf("") : 0x1p8f;
+    }
+    const float* scales = scales_ + tile * scale_rows_;
+    UNWEIGHT_UNROLL for (int row = 0; row < kPanelRows; row += kLanes) {
+      Store(factors.second + row, scale_rows_ == 1 ? Broadcast(scales) : Load<Floats>(scales + row));
+    }
+  }
+
+  static constexpr int kLineBytes = kLineWeights;
+  const uint8_t* at;
+  const int64_t tile_lines;
+
+ private:
+  static constexpr int kBatch = 4;
+
+  // With a 0 after its sign, a code is the FP16 number of 2^-8 times its value. That holds for subnormal
+  // codes too, and FP16's become normal floats, so no multiplication meets a subnormal.
+  template <int kLines, class Emit>
+  UNWEIGHT_INLINE void Rebuild(int64_t line, Emit& emit) {
+    alignas(64) F16 halves[kLines][2][kPanelRows];
+    UNWEIGHT_UNROLL for (int i = 0; i < kLines; ++i, at += kLineBytes) {
+      Prefetch<kLineBytes>(at + ahead_);
+      UNWEIGHT_UNROLL for (int row = 0; row < kPanelRows; row += 2 * kLanes) {
+        const Shorts pairs = Load<Shorts>(at + 2 * row);
+        Store(halves[i][0] + row, SignedLowBytesTimes128(pairs) & 0xBF80);
+        Store(halves[i][1] + row, Shorts(SignedShorts(pairs) >> 1) & 0xBF80);
+      }
+    }
+    // Widening from memory, a few lines after the stores, is nearly twice as fast as splitting registers.
+    asm("" : "+m"(halves));
+    UNWEIGHT_UNROLL for (int i = 0; i < kLines; ++i) {
+      UNWEIGHT_UNROLL for (int v = 0; v < kLineVectors; ++v) {
+        emit.Columns(line + i, v, Widen(halves[i][0] + v * kLanes), Widen(halves[i][1] + v * kLanes));
+      }
+    }
+  }
+
+  const int64_t ahead_, scale_rows_;
+  const float* scales_;
+  uint64_t nan_rows_;
+};
+
+class Mxfp4Reader {
+ public:
+  Mxfp4Reader(const Matrix& matrix, int64_t panel, int64_t ahead)
+      : at(matrix.data + panel * Lines(matrix) * kLineBytes),
+        ahead_(ahead),
+        scales_(matrix.scales + panel * Lines(matrix) / tile_lines * kPanelRows) {
+    constexpr uint16_t kMagnitudes[8] = {0, 0x3F00, 0x3F80, 0x3FC0, 0x4000, 0x4040, 0x4080, 0x40C0};  // BF16
+    for (int i = 0; i < kVectorBytes; ++i) {
+      low_[i] = kMagnitudes[i % 8] & 255, high_[i] = kMagnitudes[i % 8] >> 8 | (i & 8) << 4;
+    }
+  }
+
+  template <class Emit>
+  UNWEIGHT_INLINE void Read(int64_t count, Emit& emit) {
+    constexpr int kParts = 64 / kVectorBytes;
+    for (int64_t line = 0; line < count; ++line, at += kLineBytes) {
+      Prefetch<kLineBytes>(at + ahead_);
+      UNWEIGHT_UNROLL for (int part = 0; part < kParts; ++part) {
+        const Shorts both = Load<Shorts>(at + part * kVectorBytes);
+        UNWEIGHT_UNROLL for (int half = 0; half < 2; ++half) {
+          const Bytes codes = Bytes((both >> 4 * half) & 0x0F0F);
+          const Bytes low = LookUp(low_, codes), high = LookUp(high_, codes);
+          emit.Pairs(line, 2 * half * kParts + part, ZipLow(low, high));
+          emit.Pairs(line, (2 * half + 1) * kParts + part, ZipHigh(low, high));
+        }
+      }
+    }
+  }
+
+  // Each factor takes half of the exponent.
+  UNWEIGHT_INLINE void ReadFactors(int64_t tile, Factors& factors) const {
+    UNWEIGHT_UNROLL for (int row = 0; row < kPanelRows; row += kLanes) {
+      const Words scales = LoadBytesAsWords(scales_ + tile * kPanelRows + row), half = scales >> 1;
+      Store(factors.first + row, (half + 63) << 23);
+      Store(factors.second + row, (scales - half + 64) << 23);
+    }
+  }
+
+  static constexpr int kLineBytes = kLineWeights / 2;
+  static constexpr int64_t tile_lines = 16;
+  const uint8_t* at;
+
+ private:
+  const int64_t ahead_;
+  const uint8_t* scales_;
+  Bytes low_, high_;  // the two bytes of each code in BF16
+};
+
+// How a run of columns enters the running sums in memory. With most readers it simply continues them.
+struct PlainRuns {
+  // The line at which the run from `line` on ends, which is `most` or before it. Runs come in their order.
+  template <class Reader>
+  UNWEIGHT_INLINE int64_t Next(const Reader&, int64_t /* line */, int64_t most) {
+    return most;
+  }
+
+  template <class Sums>
+  UNWEIGHT_INLINE void Begin(Sums& tile, const float* sums, int row) const {
+    tile.Read(sums + row, kPanelRows);
+  }
+
+  template <class Sums>
+  UNWEIGHT_INLINE void End(Sums& tile, float* sums, int row) const {
+    tile.Write(sums + row, kPanelRows);
+  }
+
+  static constexpr bool kScaled = false;
+};
+
+// A run begins at zero, and is scaled on its way into the sums.
+struct ScaledRuns {
+  template <class Reader>
+  UNWEIGHT_INLINE int64_t Next(const Reader& reader, int64_t line, int64_t most) {
+    if (line == tiles * reader.tile_lines) reader.ReadFactors(tiles++, factors);
+    return Min(tiles * reader.tile_lines, most);
+  }
+
+  template <class Sums>
+  UNWEIGHT_INLINE void Begin(Sums&, const float*, int) const {}
+
+  template <class Sums>
+  UNWEIGHT_INLINE void End(Sums& tile, float* sums, int row) const {
+    tile.ForEach([&](Floats& sum, int token, int v) UNWEIGHT_INLINE {
+      const int at = row + v * kLanes;
+      float* total = sums + token * kPanelRows + at;
+      const Floats first = Load<Floats>(factors.first + at), second = Load<Floats>(factors.second + at);
+      Store(total, MultiplyAdd(sum * first, second, Load<Floats>(total)));
+    });
+  }
+
+  static constexpr bool kScaled = true;
+  alignas(64) Factors factors;
+  int64_t tiles = 0;  // that have begun
+};
+
+inline PlainRuns RunsOf(const void* /* reader */) { return {}; }
+inline ScaledRuns RunsOf(const Fp8Reader*) { return {}; }
+inline ScaledRuns RunsOf(const Mxfp4Reader*) { return {}; }
+
+}  // namespace
+}  // namespace unweight
