@@ -1,0 +1,1 @@
+"""Gated DeltaNet: a short causal convolution, and then a matrix for each head that the delta rule updates."""

@@ -1,0 +1,1 @@
+"""Gated DeltaNet on the CPU: C++ loops behind `jax.ffi`."""
