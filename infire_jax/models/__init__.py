@@ -9,6 +9,7 @@ from infire_jax.models.granite_moe import read_granite_moe
 from infire_jax.models.llama import read_llama
 from infire_jax.models.llama4 import read_llama4
 from infire_jax.models.quantization import with_quantization
+from infire_jax.models.qwen3_5 import read_qwen3_5
 from infire_jax.models.qwen3_moe import read_qwen3_moe
 from infire_jax.models.settings import Settings
 from infire_jax.models.smollm3 import read_smollm3
@@ -19,11 +20,14 @@ FAMILIES: dict[str, Callable[[Settings], ModelConfig]] = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), read_llama),
     "smollm3": read_smollm3,
     "qwen3_moe": read_qwen3_moe,
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), read_qwen3_5),
     "granitemoe": read_granite_moe,
     "llama4_text": read_llama4,
     **dict.fromkeys(("deepseek_v3", "kimi_k2"), read_deepseek),
 }
 WITH_VISION = {  # and the family of the language model
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
     "llama4": "llama4_text",
     "kimi_k25": "kimi_k2",
 }
