@@ -25,10 +25,12 @@ def transformers_model(folder, dtype):
 
 @functools.cache
 def logprobs(folder, ids, dtype):
+    return logprobs_of(transformers_model(folder, dtype), ids)
+
+
+def logprobs_of(model, ids):
     """Of each token but the first."""
     import torch
-
-    model = transformers_model(folder, dtype)
 
     class Float32Sums(torch.overrides.TorchFunctionMode):
         """What a BF16 matmul does anyway, five times as fast on a processor without BF16 instructions."""

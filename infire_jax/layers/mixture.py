@@ -33,6 +33,7 @@ class MixtureConfig:
     gain: float = 1.0
     weighs_input: bool = False  # rather than the expert's output
     gating: Gating = swiglu
+    linear_biases: bool = False  # the router's and the experts' matrices have biases
     format: WeightFormat = DENSE  # of the routed experts in the checkpoint
 
 
@@ -49,7 +50,9 @@ class Router(nnx.Module):
         self, name: str, config: MixtureConfig, hidden: Axis, shared_gate: str | None = None
     ) -> None:
         self.config, experts = config, Axis(config.experts)
-        self.linear = Linear({name: experts} | ({shared_gate: Axis(1)} if shared_gate else {}), hidden)
+        self.linear = Linear(
+            {name: experts} | ({shared_gate: Axis(1)} if shared_gate else {}), hidden, config.linear_biases
+        )
         self.bias: nnx.Param[Any] | None = (
             nnx.Param(Stored((f"{name}.e_score_correction_bias",), (experts,))) if config.biased else None
         )
@@ -58,6 +61,8 @@ class Router(nnx.Module):
         """Each token's experts and their weights. In float32, since a rounding may change the choice."""
         config = self.config
         logits, gate = jnp.split(self.linear.exactly(x), [config.experts], axis=-1)
+        if self.linear.bias is not None:
+            logits += self.linear.bias.get_value().astype(jnp.float32)
         if config.score == "sigmoid":
             scores = settled(jax.nn.sigmoid(logits))
         else:
@@ -105,10 +110,13 @@ class Mixture(nnx.Module):
         self.router, self.shared = Router(router, config, hidden, shared_gate), shared
         self.weighs_input, self.gating = config.weighs_input, config.gating
         self.experts, self.width = partition.experts(config.experts, config.width, config.format.group)
-        self.gate_up = Stacked(
-            StoredStack(sources[0], self.experts, (self.width, self.width), hidden), config.chosen
+        self.gate_up, self.down = (
+            Stacked(stored, config.chosen, f"{stored.first_name}_bias" if config.linear_biases else None)
+            for stored in (
+                StoredStack(sources[0], self.experts, (self.width, self.width), hidden),
+                StoredStack(sources[1], self.experts, (hidden,), self.width),
+            )
         )
-        self.down = Stacked(StoredStack(sources[1], self.experts, (hidden,), self.width), config.chosen)
 
     def __call__(self, x: Float[Array, "tokens hidden"], live: Bool[Array, " tokens"]) -> Deferred:
         return self.run(x, self.router(x), live)

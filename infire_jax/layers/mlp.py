@@ -1,9 +1,11 @@
 """The gated feed-forward layer."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
@@ -23,6 +25,18 @@ def geglu(gate: Float[Array, "*shape"], up: Float[Array, "*shape"]) -> Float[Arr
     """With GELU in its tanh form, where `(1 + tanh(u)) / 2` is `sigmoid(2 * u)`."""
     slope = settled(settled(gate * gate) * 0.044715) + 1
     return gate * jax.nn.sigmoid(settled(settled(gate * slope) * (8 / np.pi) ** 0.5)) * up
+
+
+@dataclasses.dataclass(frozen=True)
+class ClampedSwiglu:
+    """With a steeper sigmoid, both inputs held within a limit, and one added to the second."""
+
+    alpha: float
+    limit: float
+
+    def __call__(self, gate: Float[Array, "*shape"], up: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        gate, up = jnp.minimum(gate, self.limit), jnp.clip(up, -self.limit, self.limit)
+        return gate * jax.nn.sigmoid(settled(gate * self.alpha)) * (up + 1)
 
 
 class SwiGLU(nnx.Module):

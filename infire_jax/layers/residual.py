@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from infire_jax.kernels.registry import add_norm_for
-from infire_jax.kernels.repeatable import scaled
+from infire_jax.kernels.repeatable import scaled, settled
 from infire_jax.layers.linear import Deferred
 from infire_jax.layers.norm import RMSNorm
 from unweight.backend import Backend
@@ -48,6 +48,14 @@ class Residual:
         if self.backend and self.backend.fused:
             return Residual(self.total(), self.backend, output.terms(), gain, self.handed)
         return self.holding(self.total() + scaled(output.result(), gain))
+
+    def plus(self, y: Float[Array, "tokens hidden"]) -> "Residual":
+        return self.add(Deferred(lambda: y, lambda: y[None]), 1.0)
+
+    def norm_of(self, output: Deferred, norm: RMSNorm) -> Float[Array, "tokens hidden"]:
+        """A layer's output, normalised by itself, as it is before it is added in some families."""
+        alone = self.holding(jnp.zeros_like(self.x)).add(output, 1.0)
+        return settled(alone.normalised(norm, np.dtype(np.float32))[1])
 
     def normalised(self, norm: RMSNorm, dtype: np.dtype) -> tuple["Residual", Float[Array, "tokens hidden"]]:
         """The stream with nothing left to add, and its norm: in float32, or already rounded to `dtype`."""

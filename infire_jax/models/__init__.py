@@ -5,6 +5,8 @@ from typing import Any
 
 from infire_jax.models.decoder import Decoder, ModelConfig
 from infire_jax.models.deepseek import read_deepseek
+from infire_jax.models.gemma4 import read_gemma4
+from infire_jax.models.gpt_oss import read_gpt_oss
 from infire_jax.models.granite_moe import read_granite_moe
 from infire_jax.models.llama import read_llama
 from infire_jax.models.llama4 import read_llama4
@@ -22,12 +24,15 @@ FAMILIES: dict[str, Callable[[Settings], ModelConfig]] = {
     "qwen3_moe": read_qwen3_moe,
     **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), read_qwen3_5),
     "granitemoe": read_granite_moe,
+    "gemma4_text": read_gemma4,
+    "gpt_oss": read_gpt_oss,
     "llama4_text": read_llama4,
     **dict.fromkeys(("deepseek_v3", "kimi_k2"), read_deepseek),
 }
 WITH_VISION = {  # and the family of the language model
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "gemma4": "gemma4_text",
     "llama4": "llama4_text",
     "kimi_k25": "kimi_k2",
 }

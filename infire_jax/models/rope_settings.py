@@ -29,7 +29,7 @@ def read_rope(
     outer = settings.table("rope_parameters").positive(
         "rope_theta", settings.positive("rope_theta", 10_000.0)
     )
-    theta = table.positive("rope_theta", outer)
+    theta = table.positive("rope_theta", None if layer_type else outer)
     if kind == "proportional":  # the pairs are those of the whole head, and the slowest stand still
         pairs = np.arange(0, dim, 2)
         frequencies = np.where(pairs < turned, theta ** (-pairs / dim), 0) / table.positive("factor", 1.0)

@@ -20,6 +20,13 @@ class Settings:
         """These settings, with defaults for the keys that are not there at all. A null one stays null."""
         return Settings({**defaults, **self.values}, self.prefix, self.file)
 
+    def changed(self, **values: Any) -> "Settings":
+        return Settings({**self.values, **values}, self.prefix, self.file)
+
+    def filled(self, **defaults: Any) -> "Settings":
+        """These settings, with defaults for the keys that are absent or null."""
+        return self.changed(**{key: self.get(key, default) for key, default in defaults.items()})
+
     def count(self, key: str, default: int | None = None, least: int = 1) -> int:
         value = self.get(key, default)
         if type(value) not in (int, float) or not least <= value < 2**31 or value != int(value):
