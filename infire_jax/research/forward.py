@@ -1,8 +1,9 @@
 """The jitted pieces of a forward pass. Outside `jax.jit`, equal blocks share one compiled program."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,26 +13,41 @@ from jaxtyping import Array, Float, Int
 
 from infire_jax.kernels.repeatable import scaled
 from infire_jax.layers.attention.uncached import Uncached
+from infire_jax.layers.layer_inputs import LayerInputs
 from infire_jax.layers.linear import Vocabulary
-from infire_jax.layers.residual import Residual
+from infire_jax.layers.residual import Handed, Residual
 from infire_jax.layers.rope import Rope, Rotation
 from infire_jax.loading.stages import BY_SHARD
-from infire_jax.models.decoder import Block
+from infire_jax.models.decoder import Block, LogitScale
+from infire_sharding import MESH_AXES
+
+KV: TypeAlias = tuple[Array, Array] | None  # the keys and values that a layer lends to later ones
+WHOLE, BY_HEAD = jax.P(), jax.P(None, MESH_AXES)
 
 
-def on_mesh(mesh: Mesh, function: Callable[..., Array], module: nnx.Module, *whole: Any) -> Array:
-    """`function(module, *whole)`, where each device sees its shard of the weights and all of the rest."""
+def on_mesh(
+    mesh: Mesh,
+    function: Callable[..., Any],
+    module: nnx.Module,
+    *rest: Any,
+    cut: Any = WHOLE,
+    out: Any = WHOLE,
+) -> Any:
+    """`function(module, *rest)`, where each device sees its shard of the weights, and the `rest` as `cut`."""
     if mesh.size == 1:
-        return function(module, *whole)
+        return function(module, *rest)
     specs = jax.tree.map(
         lambda variable: jax.P() if isinstance(variable, nnx.LoRAParam) else BY_SHARD,
         module,
         is_leaf=lambda node: isinstance(node, nnx.Variable),
     )
-    in_specs = (specs, *[jax.P()] * len(whole))
-    return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=jax.P(), check_vma=False)(
-        module, *whole
-    )
+    return jax.shard_map(
+        lambda module, rest: function(module, *rest),
+        mesh=mesh,
+        in_specs=(specs, cut),
+        out_specs=out,
+        check_vma=False,
+    )(module, rest)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -55,14 +71,41 @@ def begin(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def run_block(mesh: Mesh, block: Block, x: Array, rotate: Rotation, places: Uncached) -> Array:
-    """Run one block. A backward pass keeps only its input, and computes the rest again."""
+def layer_inputs(
+    mesh: Mesh, inputs: LayerInputs, ids: Int[Array, "*tokens"], embedded: Float[Array, "*tokens hidden"]
+) -> list[Float[Array, "tokens size"]]:
+    """The further input of each block."""
+    found = on_mesh(mesh, LayerInputs.__call__, inputs, ids.ravel(), embedded.reshape(ids.size, -1))
+    return list(jnp.unstack(found, axis=1))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def run_block(
+    mesh: Mesh,
+    lends: bool,
+    block: Block,
+    x: Array,
+    rotate: Rotation,
+    places: Uncached,
+    handed: Handed,
+    borrowed: KV,
+) -> tuple[Array, Handed, KV]:
+    """A block's output, what it hands on, and its keys and values if it `lends` them.
+
+    A backward pass keeps only its inputs, and computes the rest again.
+    """
 
     @jax.checkpoint
-    def run(block: Any, x: Array, rotate: Rotation, places: Uncached) -> Array:
-        return block(Residual(x.reshape(-1, x.shape[-1])), rotate, places)[0].total().reshape(x.shape)
+    def run(
+        block: Any, inputs: tuple[Array, Rotation, Uncached, Handed], borrowed: KV
+    ) -> tuple[Array, Handed, KV]:
+        x, rotate, places, handed = inputs
+        stream = Residual(x.reshape(-1, x.shape[-1]), handed=handed)
+        stream, places = block(stream, rotate, dataclasses.replace(places, kv=borrowed))
+        return stream.total().reshape(x.shape), stream.handed, places.kv if lends else None
 
-    return on_mesh(mesh, run, block, x, rotate, places)
+    inputs = x, rotate, places, handed
+    return on_mesh(mesh, run, block, inputs, borrowed, cut=(WHOLE, BY_HEAD), out=(WHOLE, WHOLE, BY_HEAD))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -72,6 +115,6 @@ def run_norm(mesh: Mesh, norm: nnx.Module, x: Array) -> Array:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def logits(
-    mesh: Mesh, gain: float, head: Vocabulary, x: Float[Array, "*tokens hidden"]
+    mesh: Mesh, scale: LogitScale, head: Vocabulary, x: Float[Array, "*tokens hidden"]
 ) -> Float[Array, "*tokens vocab"]:
-    return scaled(on_mesh(mesh, lambda head, x: head.vocab.gather(head.logits(x)), head, x), gain)
+    return scale(on_mesh(mesh, lambda head, x: head.vocab.gather(head.logits(x)), head, x))

@@ -15,7 +15,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from infire_jax.errors import ConfigError, InvalidRequest
+from infire_jax.layers.layer_inputs import LAYER_INPUT
 from infire_jax.layers.low_rank import LowRank
+from infire_jax.layers.residual import Handed
 from infire_jax.loading import declared
 from infire_jax.lora.adapter import DEFAULT_RANK, Adapter, Factors
 from infire_jax.lora.fresh import fresh_factors
@@ -95,11 +97,22 @@ class Model(nnx.Module):
         mask = np.ones(shape, np.int32) if mask is None else _as_array("mask", mask)
         self._check_shapes(shape, mask)
         ropes = tuple(dict.fromkeys(block.rope for block in decoder.blocks))
-        x, rotations, places = forward.begin(ropes, x if embedded else self._embed(x, mask), mask)
-        states = []
-        for block in decoder.blocks:
+        if embedded and decoder.layer_inputs is not None:
+            raise InvalidRequest(
+                "this model has per-layer embeddings, so it needs token ids and not embeddings"
+            )
+        ids, (x, rotations, places) = x, forward.begin(ropes, x if embedded else self._embed(x, mask), mask)
+        inputs = []
+        if decoder.layer_inputs is not None:
+            inputs = forward.layer_inputs(mesh, decoder.layer_inputs, ids.astype(np.int32), x)
+        sources, states = [spec.source for spec in decoder.cache_specs], []
+        handed: Handed = {}
+        lent: dict[int | None, forward.KV] = {}
+        for layer, block in enumerate(decoder.blocks):
             states.append(x)
-            x = forward.run_block(mesh, block, x, rotations[ropes.index(block.rope)], places)
+            handed |= {LAYER_INPUT: inputs[layer]} if inputs else {}
+            given = x, rotations[ropes.index(block.rope)], places, handed, lent.get(sources[layer])
+            x, handed, lent[layer] = forward.run_block(mesh, layer in sources, block, *given)
         return (*states, forward.run_norm(mesh, decoder.norm, x))
 
     def embed(self, ids: Any) -> Float[Array, "*ids hidden"]:
@@ -108,7 +121,7 @@ class Model(nnx.Module):
 
     def logits(self, hidden: Float[ArrayLike, "*tokens hidden"]) -> Float[Array, "*tokens vocab"]:
         """The logits of the last hidden state, or of only some of its rows."""
-        return forward.logits(self.origin.mesh, self.decoder.logits_gain, self.decoder.output, hidden)
+        return forward.logits(self.origin.mesh, self.decoder.logit_scale, self.decoder.output, hidden)
 
     def with_lora(
         self,

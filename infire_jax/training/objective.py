@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
 from infire_jax.layers.linear import Vocabulary
+from infire_jax.models.decoder import LogitScale
 from infire_jax.research import Model, forward
 from infire_jax.training.examples import Row
 from infire_jax.training.packing import Pack, packs_of
@@ -72,7 +73,7 @@ def _joined(matrices: list[Array]) -> np.ndarray:
 def _summed(model: Model, pack: Pack) -> Any:
     # Only the tokens that are scored meet the head.
     head = functools.partial(
-        _cross_entropy, model.origin.mesh, model.decoder.logits_gain, model.decoder.output
+        _cross_entropy, model.origin.mesh, model.decoder.logit_scale, model.decoder.output
     )
     chunks = np.pad(pack.scored, (0, -len(pack.scored) % HEAD_TOKENS)).reshape(-1, HEAD_TOKENS)
     hidden = model.hidden_states(pack.ids, pack.mask)[-1]
@@ -81,13 +82,13 @@ def _summed(model: Model, pack: Pack) -> Any:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _cross_entropy(
-    mesh: Mesh, gain: float, head: Vocabulary, hidden: Array, ids: Array, places: Int[Array, " tokens"]
+    mesh: Mesh, scale: LogitScale, head: Vocabulary, hidden: Array, ids: Array, places: Int[Array, " tokens"]
 ) -> Float[Array, ""]:
     """The cross-entropy of the tokens at `places`, where 0 is padding."""
 
     @jax.checkpoint
     def losses(head: Vocabulary, before: Array) -> Array:
-        logits = forward.logits(mesh, gain, head, before)
+        logits = forward.logits(mesh, scale, head, before)
         return optax.softmax_cross_entropy_with_integer_labels(logits, ids.ravel()[places])
 
     return jnp.where(places > 0, losses(head, hidden.reshape(ids.size, -1)[places - 1]), 0).sum()
