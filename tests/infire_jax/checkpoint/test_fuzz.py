@@ -20,7 +20,7 @@ from tests.bundles import FP4, MANIFEST, contents, every_dtype, sealed, stored_b
 from tests.mutations import NUMBERS, damaged, damaged_json, dumps, fuzz
 
 PART = "weights/part-00000/0"
-NAMES = ("bfloat16", "float32", "int64", "bool", "zeros", "scalar", "empty", FP4)
+NAMES = ("bfloat16", "float32", "int64", "bool", "zeros", "scalar", "empty", FP4, "float8_e4m3fn", "uint8")
 LIKELY = (
     "F4",
     "F6_E2M3",
