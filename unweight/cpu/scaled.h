@@ -26,11 +26,20 @@ class Fp8Reader {
     nan_rows_ = Load<uint64_t>(own), scales_ = reinterpret_cast<const float*>(own + sizeof nan_rows_);
   }
 
+  // A line's halves wait in memory for two lines. Widening them from there, once the stores are done, is
+  // nearly twice as fast as splitting registers.
   template <class Emit>
   UNWEIGHT_INLINE void Read(int64_t count, Emit& emit) {
-    int64_t line = 0;
-    for (; line + kBatch <= count; line += kBatch) Rebuild<kBatch>(line, emit);
-    for (; line < count; ++line) Rebuild<1>(line, emit);
+    alignas(64) Halves ring[4];
+    const int64_t whole = count / 4 * 4;
+    if (whole) ToHalves(ring[0]), ToHalves(ring[1]);
+    for (int64_t line = 0; line < whole; line += 4) {
+      UNWEIGHT_UNROLL for (int i = 0; i < 4; ++i) {
+        if (i < 2 || line + 4 < whole) ToHalves(ring[(i + 2) % 4]);
+        EmitHalves(ring[i], line + i, emit);
+      }
+    }
+    for (int64_t line = whole; line < count; ++line) ToHalves(ring[0]), EmitHalves(ring[0], line, emit);
   }
 
   // Called for the panel's tiles in their order, with the same `factors`.
@@ -49,27 +58,25 @@ class Fp8Reader {
   const int64_t tile_lines;
 
  private:
-  static constexpr int kBatch = 4;
+  using Halves = F16[2][kPanelRows];
 
   // With a 0 after its sign, a code is the FP16 number of 2^-8 times its value. That holds for subnormal
   // codes too, and FP16's become normal floats, so no multiplication meets a subnormal.
-  template <int kLines, class Emit>
-  UNWEIGHT_INLINE void Rebuild(int64_t line, Emit& emit) {
-    alignas(64) F16 halves[kLines][2][kPanelRows];
-    UNWEIGHT_UNROLL for (int i = 0; i < kLines; ++i, at += kLineBytes) {
-      Prefetch<kLineBytes>(at + ahead_);
-      UNWEIGHT_UNROLL for (int row = 0; row < kPanelRows; row += 2 * kLanes) {
-        const Shorts pairs = Load<Shorts>(at + 2 * row);
-        Store(halves[i][0] + row, SignedLowBytesTimes128(pairs) & 0xBF80);
-        Store(halves[i][1] + row, Shorts(SignedShorts(pairs) >> 1) & 0xBF80);
-      }
+  UNWEIGHT_INLINE void ToHalves(Halves& halves) {
+    Prefetch<kLineBytes>(at + ahead_);
+    UNWEIGHT_UNROLL for (int row = 0; row < kPanelRows; row += 2 * kLanes) {
+      const Shorts pairs = Load<Shorts>(at + 2 * row);
+      Store(halves[0] + row, SignedLowBytesTimes128(pairs) & 0xBF80);
+      Store(halves[1] + row, Shorts(SignedShorts(pairs) >> 1) & 0xBF80);
     }
-    // Widening from memory, a few lines after the stores, is nearly twice as fast as splitting registers.
-    asm("" : "+m"(halves));
-    UNWEIGHT_UNROLL for (int i = 0; i < kLines; ++i) {
-      UNWEIGHT_UNROLL for (int v = 0; v < kLineVectors; ++v) {
-        emit.Columns(line + i, v, Widen(halves[i][0] + v * kLanes), Widen(halves[i][1] + v * kLanes));
-      }
+    at += kLineBytes;
+    asm("" : "+m"(halves));  // or the compiler would keep them in registers
+  }
+
+  template <class Emit>
+  UNWEIGHT_INLINE static void EmitHalves(const Halves& halves, int64_t line, Emit& emit) {
+    UNWEIGHT_UNROLL for (int v = 0; v < kLineVectors; ++v) {
+      emit.Columns(line, v, Widen(halves[0] + v * kLanes), Widen(halves[1] + v * kLanes));
     }
   }
 
