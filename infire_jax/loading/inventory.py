@@ -74,7 +74,8 @@ def check_tensors(model: Decoder, tensors: TensorSource, draft_layers: int = 0) 
     drafts = tuple(f"model.layers.{model.layers.stop + layer}." for layer in range(draft_layers))
     unused = [name for name in tensors.infos if name not in shapes and not name.endswith(REDUNDANT)]
     unused = [name for name in unused if not name.startswith(drafts)]
-    if quantised := [name for name in unused if name.endswith(QUANTISED)]:
+    with_their_codes = {f"{name}_scale_inv" for name in unused}  # of a matrix that is not needed at all
+    if quantised := [name for name in unused if name.endswith(QUANTISED) and name not in with_their_codes]:
         raise CheckpointError(
             f"the tensor {some(quantised)} belongs to a quantisation that is not implemented,"
             " or that config.json does not declare; block-scaled FP8 is, and INT4 or MXFP4 for routed experts"

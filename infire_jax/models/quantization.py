@@ -42,7 +42,7 @@ def read_compressed_tensors(table: Settings) -> WeightFormat:
 
 
 def read_fp8(table: Settings, dtype: np.dtype) -> Storage:
-    """Block-scaled E4M3. Activations are not quantised here, so `activation_scheme` needs nothing of us."""
+    """Block-scaled E4M3. Activations are never quantised here, so static scales for them are refused."""
     table = table.over({"weight_block_size": [128, 128]})
     table.only("fmt", "e4m3")
     table.only("activation_scheme", "dynamic")
