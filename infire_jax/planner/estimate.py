@@ -13,6 +13,7 @@ from infire_jax.kernels.attention.paged import PagedAttention
 from infire_jax.kernels.registry import choose_attention
 from infire_jax.layers.mixture import Mixture
 from infire_jax.loading import abstract_stage
+from infire_jax.loading.inventory import instances
 from infire_jax.models import Decoder, ModelConfig
 from infire_jax.runner.layer_pages import cache_groups_of
 from infire_jax.scheduler.cache_groups import CacheGroups
@@ -41,8 +42,8 @@ class Subject:
 
     @property
     def experts(self) -> int:
-        layers = (block.mlp for block in Decoder(self.model, Partition()).blocks)
-        return max((layer.experts.size for layer in layers if isinstance(layer, Mixture)), default=1)
+        layers = instances(Mixture, Decoder(self.model, Partition()).blocks)
+        return max((layer.experts.size for layer in layers), default=1)
 
     def shapes(self, spec: MeshSpec, layers: range | None = None, mesh: Mesh | None = None) -> Decoder:
         stage = Decoder(self.model, Partition(spec.stage_size, dict(self.rules), spec.expert), layers)

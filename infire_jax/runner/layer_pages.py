@@ -24,7 +24,7 @@ from infire_sharding import Axis
 
 @dataclasses.dataclass(frozen=True)
 class KVPages:
-    """Pages of keys and values. `pool` is the array as `view` gives it."""
+    """Pages of keys and values. `pool` is the array in its `view_shape`."""
 
     kernel: PagedAttention
     heads: Axis
@@ -50,8 +50,8 @@ class KVPages:
     def layout(self) -> LayerLayout:
         return LayerLayout(self.heads.groups, self.block.shape[-1], self.shape.dtype.name)
 
-    def view(self, array: Array) -> Array:
-        return array.reshape(-1, *self.page.shape[1:])
+    def view_shape(self, array: Array) -> tuple[int, ...]:
+        return array.size // self.page.size, *self.page.shape[1:]
 
     def cache(self, pool: Array, batch: Batch) -> Cache:
         return Cache(pool, batch, self.kernel, borrowed=self.spec.source is not None)
@@ -83,8 +83,9 @@ class StateRows:
     def layout(self) -> LayerLayout:
         return LayerLayout(*self.block.shape[1:], "float32", state=True)
 
-    def view(self, array: Array) -> Array:
-        return array.reshape(-1, ROW_BYTES // array.dtype.itemsize)
+    def view_shape(self, array: Array) -> tuple[int, ...]:
+        lanes = ROW_BYTES // array.dtype.itemsize
+        return array.size // lanes, lanes
 
     def read(self, pool: Array, firsts: Int[Array, " heads"], tokens: Int[Array, ""]) -> Array:
         return read_heads(pool, firsts[None], self.block.shape[2])

@@ -11,6 +11,7 @@ from jaxtyping import Array, Int, Shaped
 
 from infire_jax.kernels.attention.paged import Batch, PagedAttention
 from infire_jax.kernels.state_pool import StateBatch
+from infire_jax.kernels.views import viewed
 from infire_jax.layers.attention.cache import Cache
 from infire_jax.layers.paired_cache import PairedCache
 from infire_jax.layers.state_cache import StateCache
@@ -61,9 +62,14 @@ class StageCaches:
     """A stage's arrays, by a layer's place in the stage. Layers may share an array."""
 
     layout: StageLayout
-    pools: list[Array]
+    views: list[Array]  # each in the shape of the layer that used it last
     batches: Sequence[Batch] = ()  # of each page table
     states: Sequence[StateBatch] = ()  # of each place in an array
+
+    @property
+    def pools(self) -> list[Array]:
+        pages = self.layout.pages
+        return [view.reshape(-1, *page.shape[1:]) for view, page in zip(self.views, pages, strict=True)]
 
     def __getitem__(self, layer: int) -> Any:
         own, *others = self.layout.layers[layer]
@@ -105,10 +111,13 @@ class StageCaches:
         return first_rows(self.layout.groups.state, pages, at.place)[kept.part]
 
     def _view(self, placed: Placed) -> Array:
-        return placed.kept.view(self.pools[placed.at.array])
+        """A KV transfer runs no kernel, and `extract` would copy what it only reads for `viewed`."""
+        array = self.views[placed.at.array]
+        shape = placed.kept.view_shape(array)
+        return viewed(array, shape) if self.batches else array.reshape(shape)
 
     def _put_back(self, placed: Placed, pool: Array) -> None:
-        self.pools[placed.at.array] = pool.reshape(self.pools[placed.at.array].shape)
+        self.views[placed.at.array] = pool
 
 
 def _held(heads: Axis) -> Int[np.ndarray, "shards local"]:
