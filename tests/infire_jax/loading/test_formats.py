@@ -8,7 +8,6 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
-from tests.families import Checkpoint
 
 import unweight
 from infire_jax import CheckpointError, ConfigError, MeshSpec
@@ -25,6 +24,7 @@ from infire_jax.planner.hardware import Hardware
 from infire_jax.planner.plan import plan
 from infire_sharding import Axis, Partition, stage_meshes
 from tests.checkpoints import edit_json, write_checkpoint, write_files
+from tests.families import Checkpoint
 from tests.mixtures import write_mixture
 from tests.quantised import E8M0, MXFP4, fp8_config, is_projection, to_fp8, to_mxfp4
 from tests.wrong_kernels import on_this_cpu
