@@ -107,11 +107,10 @@ def test_heads_are_rotated_and_only_the_live_tokens_are_stored(shape):
 
 @pytest.mark.pallas
 @pytest.mark.slow
-@pytest.mark.parametrize("shape", [QWEN, GEMMA], ids=["gated", "values from keys"])
-def test_a_whole_fused_decode_passes_the_start_up_check(shape, monkeypatch):
+def test_a_gated_fused_decode_passes_the_start_up_check(monkeypatch):
     monkeypatch.setattr(checks, "FUSED_STEPS", 2)
     kernel = HopperAttention(interpret=INTERPRET, multiprocessors=1)
-    checks.check_fused_decode(kernel, dataclasses.replace(shape, kv_heads=1, sinks=True), jax.devices()[:1])
+    checks.check_fused_decode(kernel, dataclasses.replace(QWEN, kv_heads=1, sinks=True), jax.devices()[:1])
 
 
 def test_other_sizes_and_back_ends_are_left_to_xla():

@@ -28,7 +28,14 @@ HEAD_DIM = 512
 STAGED_COLUMNS = 32  # what is left of shared memory holds so many for each warpgroup
 
 
-class Stage(NamedTuple):
+class Factors(NamedTuple):
+    """The queries and then a page of keys, in shared memory."""
+
+    pair: Ref
+    filled: Ref
+
+
+class Values(NamedTuple):
     page: Ref
     filled: Ref
 
@@ -101,7 +108,6 @@ def _run(
     interpret: bool,
 ) -> tuple[Float[Array, "jobs*kv_heads rows dim"], Float[Array, "jobs*kv_heads 64"]]:
     dim, column = pool.shape[-1], plgpu.SMEM((ROWS,), jnp.float32)
-    stage = Stage(tiles.swizzled((PAGE_SIZE, dim), pool.dtype), plgpu.Barrier())
     weights = tiles.swizzled((ROWS, PAGE_SIZE), pool.dtype)
     return tiles.launch(
         functools.partial(_kernel, scale=scale),
@@ -112,9 +118,8 @@ def _run(
             jax.ShapeDtypeStruct((first_rows.size, ROWS), jnp.float32),
         ),
         scratch_types=(
-            tiles.swizzled((ROWS, dim), pool.dtype),
-            stage,
-            stage,
+            Factors(tiles.swizzled((2, PAGE_SIZE, dim), pool.dtype), plgpu.Barrier()),
+            Values(tiles.swizzled((PAGE_SIZE, dim), pool.dtype), plgpu.Barrier()),
             tiles.swizzled((2, ROWS, STAGED_COLUMNS), np.dtype(np.float32)),
             Shared(weights, column, column, plgpu.Barrier(), plgpu.Barrier()),
         ),
@@ -137,9 +142,8 @@ def _kernel(
     pool: Ref,
     partials: Ref,
     log_totals: Ref,
-    q: Ref,
-    keys: Stage,
-    values: Stage,
+    factors: Factors,
+    values: Values,
     staging: Ref,
     shared: Shared,
     *,
@@ -158,10 +162,10 @@ def _kernel(
         plgpu.wait_smem_to_gmem(0)
 
     def lead() -> None:
-        plgpu.copy_gmem_to_smem(source(0, 0), *keys)
-        tiles.stage_queries(queries, plan.first_rows[job, kv_head], q)
+        plgpu.copy_gmem_to_smem(source(0, 0), factors.pair.at[1], factors.filled)
+        tiles.stage_queries(queries, plan.first_rows[job, kv_head], factors.pair.at[0])
         bounds = plan.firsts.at[job], plan.lasts.at[job]
-        softmax = _lead(span, functools.partial(source, 0), q, *bounds, keys, values, shared, scale)
+        softmax = _lead(span, functools.partial(source, 0), *bounds, factors, values, shared, scale)
         log_totals[result] = softmax.log_total()
         store(softmax, 0)
 
@@ -175,26 +179,29 @@ def _kernel(
 def _lead(
     span: Span,
     source: Callable[[Array], Ref],
-    q: Ref,
     firsts: Ref,
     lasts: Ref,
-    keys: Stage,
-    values: Stage,
+    factors: Factors,
+    values: Values,
     shared: Shared,
     scale: float,
 ) -> Softmax:
     first, last = (tiles.load(bounds, tiles.COLUMN) for bounds in (firsts, lasts))
     # Neither bound falls from row to row, so every row sees what lies between these two.
-    latest_first, earliest_last, half = firsts[ROWS - 1], lasts[0], q.shape[1] // 2
+    latest_first, earliest_last, half = firsts[ROWS - 1], lasts[0], values.page.shape[1] // 2
 
     def add_page(step: Array, softmax: Softmax) -> Softmax:
         position, coming = span.start + step * PAGE_SIZE, source(step + 1)  # early, so no copy waits for it
         live, unless_last = span.last + 1 - position, pl.when(step + 1 < span.steps)
         partly_hidden = (position < latest_first) | (position + PAGE_SIZE - 1 > earliest_last)
-        plgpu.barrier_wait(keys.filled)
-        scores = tiles.score(q, keys.page, partly_hidden, first - position, last - position)
+        plgpu.barrier_wait(factors.filled)
+        # The compiler cannot tell that this is 0. It would else work out the addresses of all 32 wgmmas
+        # before the loop, and spill them.
+        zero = position >> 30
+        q, keys = factors.pair.at[zero], factors.pair.at[zero + 1]
+        scores = tiles.score(q, keys, partly_hidden, first - position, last - position)
         # Pallas puts a warpgroup barrier before a copy, so all four warps are done with the page.
-        unless_last(lambda: plgpu.copy_gmem_to_smem(coming, *keys))
+        unless_last(lambda: plgpu.copy_gmem_to_smem(coming, keys, factors.filled))
         softmax, weights = softmax.weigh(scores, scale)
         weights = weights.astype(q.dtype)
         # The follower fetched these values once it was done with the last step, so `shared` is free too.
@@ -210,7 +217,7 @@ def _lead(
     return jax.lax.fori_loop(0, span.steps, add_page, Softmax.empty(half))
 
 
-def _follow(span: Span, source: Callable[[Array], Ref], values: Stage, shared: Shared) -> Softmax:
+def _follow(span: Span, source: Callable[[Array], Ref], values: Values, shared: Shared) -> Softmax:
     half = values.page.shape[1] // 2
 
     def add_page(step: Array, softmax: Softmax) -> Softmax:

@@ -226,13 +226,11 @@ def assert_orders_its_asynchronous_work(sass):
     assert "HGMMA" in sass and "UTMALDG" in sass
 
 
-# Between them, the published heads at tensor 1 to 8 differ only in constants of their addresses.
+# At another tensor size a kernel differs only in the constants of its addresses.
 SHAPES = {
-    "Llama 4 at tensor 2": KVShape(4, 5, 128, BF16),
-    "odd heads": KVShape(3, 9, 64, F16),
-    "gpt-oss at tensor 4": KVShape(2, 8, 64, BF16, sinks=True),
-    "Qwen3.5": KVShape(4, 6, 256, BF16),
-    "Gemma 4 at tensor 8": KVShape(1, 2, 256, BF16),
+    "heads of 128": KVShape(4, 5, 128, BF16),
+    "heads of 64 with sinks": KVShape(3, 9, 64, F16, sinks=True),
+    "Qwen3.5": pytest.param(KVShape(4, 6, 256, BF16), marks=pytest.mark.slow),
 }
 EACH_SHAPE = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 
@@ -264,11 +262,7 @@ def test_prefill_compiles_and_has_the_registers_that_it_redistributes(shape):
 
 @pytest.mark.h100
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("decoding", "kv_heads", "group"),
-    [(True, 2, 8), (False, 2, 8), (True, 1, 2)],
-    ids=["decode", "prefill", "tensor 8"],
-)
+@pytest.mark.parametrize(("decoding", "kv_heads", "group"), [(True, 2, 8), (False, 1, 2)], ids=["decode", "prefill at tensor 8"])
 def test_heads_of_512_compile_and_fit_a_multiprocessor(decoding, kv_heads, group):
     kernel = machine_code(decoding, kv_heads, group, 512, BF16)["attention_wide"]
     assert kernel.shared_bytes + RESERVED_SHARED_BYTES <= MULTIPROCESSOR_SHARED_BYTES

@@ -216,7 +216,7 @@ def test_a_sink_far_from_the_scores_takes_all_of_the_weight_or_none(kernel):
 
 
 def test_a_layer_that_borrows_the_cache_gets_the_same_bits_and_writes_nothing(kernel):
-    driver = Driver(kernel, sinks=np.float32([1, 2]))
+    driver = Driver(kernel, sinks=np.float32([1, 2]))  # with the shapes of the test above, and its program
     out = driver.prefill({"a": 5, "b": 2}, tokens=8, seqs=2)
     q, batch, firsts = driver.last_step
     again, pool = jax.jit(driver.attention.attend_stored, static_argnums=(2, 5))(
