@@ -95,6 +95,13 @@ class Run:
     scores: np.ndarray
     prompt: int
 
+    @classmethod
+    def of(cls, llm: LLM, prompt: list[int]) -> "Run":
+        (result,) = llm.generate([prompt], SCORED)
+        return cls(
+            (*prompt, *result.token_ids), np.array(result.prompt_logprobs[1:] + result.logprobs), len(prompt)
+        )
+
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
@@ -136,11 +143,8 @@ class Checkpoint:
         (prompt,) = random_prompts(length)
         sizes = {"max_num_seqs": 1, "max_num_batched_tokens": 16}
         with LLM(self.published, **self._lora | sizes | options) as llm:
-            (result,) = llm.generate([prompt], SCORED)
-        run = Run(
-            (*prompt, *result.token_ids), np.array(result.prompt_logprobs[1:] + result.logprobs), length
-        )
-        self._assert_close(run)
+            run = Run.of(llm, prompt)
+        self.assert_close(run)
         return run
 
     def assert_load_model_matches(
@@ -159,7 +163,7 @@ class Checkpoint:
             assert len(sizes) == 2 * len(self.adapter.factors) and all(0 < size < np.inf for size in sizes)
         else:
             scores = loss(model)[1]
-        self._assert_close(Run(tuple(ids), np.asarray(scores), length // 2))
+        self.assert_close(Run(tuple(ids), np.asarray(scores), length // 2))
 
     def assert_differs(self, run: Run, change: dict[str, Any] | Callable[[Any], object]) -> None:
         """The comparison fails if transformers lacks a quirk: by other settings, or a change to its model."""
@@ -168,37 +172,34 @@ class Checkpoint:
             change(model)
         assert np.abs(run.scores - logprobs_of(model, run.ids)).mean() > 20 * EXACT
 
-    def assert_repeatable(self, **options: Any) -> None:
-        """A request has the same bits alone as in a batch, in other chunks, preempted, cached or drafted for.
+    def assert_repeatable(self, **options: Any) -> Run:
+        """A token has the bits of a plain prefill in a batch, preempted, after a prefix hit and with drafts.
 
-        The test needs the marker `optimized`. `options` are those of the second engine.
+        The test needs the marker `optimized`, so one engine does it all, and gives a run for `assert_close`.
         """
-        prompts = random_prompts(5, 50, 37, 21)
+        *prompts, scored = random_prompts(5, 50, 37, 45, 50)
         # Replies of two tokens repeat themselves, so some drafts are right and some are wrong.
         params = SamplingParams(
             max_tokens=40, ignore_eos=True, temperature=4, seed=7, logprobs=20, logit_bias={5: 90, 9: 90}
         )
-
-        def bits(results: list[Any]) -> list[Any]:
-            return [(result.token_ids, result.logprobs, result.top_logprobs) for result in results]
-
-        with LLM(self.published, max_num_seqs=1, max_num_batched_tokens=16) as llm:
-            expected = bits(llm.generate(prompts, params))
+        sizes = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "max_model_len": 96, "kv_cache_tokens": 96}
+        with LLM(self.published, speculation="ngram", speculate="always", **sizes | options) as llm:
+            together = llm.generate(prompts, params)
             llm.generate([prompts[1]], dataclasses.replace(params, max_tokens=1))
-            again = llm.generate([prompts[1]], params)
-            assert again[0].usage.cached_tokens > 0 and bits(again) == expected[1:2]
-        sizes = {"max_num_seqs": 4, "max_num_batched_tokens": 13, "max_model_len": 96, "kv_cache_tokens": 144}
-        drafts = {"speculation": "ngram", "speculate": "always"}
-        with LLM(self.published, **sizes | drafts | options) as llm:
-            assert bits(llm.generate(prompts[::-1], params)[::-1]) == expected
+            (alone,) = llm.generate([prompts[1]], params)
+            assert alone.usage.cached_tokens > 0 and alone.token_ids == together[1].token_ids
             stats = llm.stats()
-        assert stats.preemptions > 0 and 0 < stats.accepted_tokens < stats.draft_tokens
+            assert stats.preemptions > 0 and 0 < stats.accepted_tokens < stats.draft_tokens
+            for prompt, result in zip([*prompts, prompts[1]], [*together, alone], strict=True):
+                (plain,) = llm.generate(
+                    [prompt + result.token_ids], SamplingParams(max_tokens=0, prompt_logprobs=20)
+                )
+                assert plain.usage.cached_tokens == 0
+                assert plain.prompt_logprobs[len(prompt) :] == result.logprobs
+                assert plain.prompt_top_logprobs[len(prompt) :] == result.top_logprobs
+            return Run.of(llm, scored)
 
-    @property
-    def _lora(self) -> dict[str, Path]:
-        return {"lora": self.published.with_name("adapter")} if self.adapter else {}
-
-    def _assert_close(self, run: Run) -> None:
+    def assert_close(self, run: Run) -> None:
         exact = logprobs_of(self.theirs(), run.ids)
         ours = np.split(np.abs(run.scores - exact), [run.prompt])
         if self.dtype == "float32":
@@ -209,6 +210,10 @@ class Checkpoint:
         for our_errors, their_errors in zip(ours, theirs, strict=True):
             print(f"median error {np.median(our_errors):.4f}; transformers' {np.median(their_errors):.4f}")
             assert np.median(our_errors) <= BOUND * np.median(their_errors)
+
+    @property
+    def _lora(self) -> dict[str, Path]:
+        return {"lora": self.published.with_name("adapter")} if self.adapter else {}
 
 
 def setting(kind: str, **changes: Any) -> Callable[[Any], None]:

@@ -153,7 +153,7 @@ class Decoder(nnx.Module):
         self.vocab = partition.axis("vocab", config.vocab_size)
         self.first, self.last = layers.start == 0, layers.stop == config.layers
         self.hidden = hidden = config.hidden
-        self.embedding_gain, self.logits_gain = config.embedding_gain, config.logits_gain
+        self.embedding_gain = config.embedding_gain
         self.logit_scale = LogitScale(config.logits_gain, config.logits_cap)
         self.layer_input_size = size = config.layer_input_size
         self.input_width = hidden.size + size * (config.layers - layers.start)  # unless it is the first

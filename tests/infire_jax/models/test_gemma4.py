@@ -1,6 +1,5 @@
 """Tiny Gemma 4 checkpoints against transformers."""
 
-import dataclasses
 import json
 
 import pytest
@@ -168,30 +167,25 @@ def test_no_stage_begins_between_a_layer_and_one_that_reads_its_keys(checkpoints
         )
 
 
-@pytest.fixture(scope="module")
-def bf16(tmp_path_factory):
-    """With the parts of all sizes of model."""
-    shared = {"num_hidden_layers": 3, "layer_types": [SLIDING, FULL, FULL], "num_kv_shared_layers": 1}
-    family = dataclasses.replace(
-        FAMILIES["mixture"], config=FAMILIES["mixture"].config | LAYER_INPUTS | shared
-    )
-    return family.write(tmp_path_factory.mktemp("bf16"), "bfloat16")
-
-
-@pytest.mark.slow
-def test_bf16_is_within_the_bound(bf16):
-    bf16.assert_matches()
-
-
 @pytest.mark.slow
 @pytest.mark.optimized
-def test_a_request_always_has_the_same_bits(bf16):
-    bf16.assert_repeatable()
+def test_in_bf16_a_request_always_has_the_same_bits_and_is_within_the_bound(tmp_path):
+    """With the parts of all sizes of model."""
+    shared = {"num_hidden_layers": 3, "layer_types": [SLIDING, FULL, FULL], "num_kv_shared_layers": 1}
+    family = Family(FAMILIES["mixture"].config | LAYER_INPUTS | shared, WRAPPER, adjust)
+    checkpoint = family.write(tmp_path, "bfloat16")
+    checkpoint.assert_close(checkpoint.assert_repeatable())
 
 
 @pytest.mark.slow
-def test_load_model_matches_with_an_adapter(checkpoints):
-    checkpoints["small"].with_lora().assert_load_model_matches(tensor_parallel_size=2)
+def test_load_model_matches_and_trains_an_adapter(checkpoints):
+    checkpoints["small"].with_lora().assert_load_model_matches(differentiate=True)
+
+
+@pytest.mark.slow
+def test_load_model_matches_on_shards(checkpoints):
+    checkpoints["small"].assert_load_model_matches(tensor_parallel_size=2)
+    checkpoints["mixture"].assert_load_model_matches()
 
 
 def test_the_published_names_are_those_that_transformers_loads(checkpoints):

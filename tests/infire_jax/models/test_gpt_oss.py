@@ -3,12 +3,12 @@
 import dataclasses
 
 import pytest
-from tests.quantised import MXFP4, to_mxfp4
 
 from infire_jax import MeshSpec, ShardingSpec
 from infire_jax.errors import CheckpointError
 from infire_jax.models import read_config
 from tests.families import TINY, Family, filling, setting
+from tests.quantised import MXFP4, to_mxfp4
 
 pytestmark = pytest.mark.transformers
 
@@ -95,9 +95,7 @@ def test_mxfp4_with_an_adapter_matches_on_shards_that_divide_nothing(tmp_path):
 
 @pytest.mark.slow
 def test_bf16_is_within_the_bound_from_a_prefill_mesh_to_a_pipeline(tmp_path):
-    sharding = ShardingSpec(
-        prefill=MeshSpec(devices=[0, 1], tensor=2), decode=MeshSpec(devices=[2, 3], pipeline=2)
-    )
+    sharding = ShardingSpec(prefill=MeshSpec(devices=[0]), decode=MeshSpec(devices=[1, 2], pipeline=2))
     DENSE.write(tmp_path, "bfloat16").assert_matches(sharding=sharding)
 
 
@@ -108,8 +106,9 @@ def test_load_model_matches_and_trains_an_adapter_beside_mxfp4(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.optimized
-def test_a_request_always_has_the_same_bits(tmp_path):
-    PACKED.write(tmp_path, "bfloat16").assert_repeatable()
+def test_with_mxfp4_a_request_always_has_the_same_bits_and_is_within_the_bound(tmp_path):
+    checkpoint = PACKED.write(tmp_path, "bfloat16")
+    checkpoint.assert_close(checkpoint.assert_repeatable())
 
 
 def test_the_defaults_are_those_of_transformers():
