@@ -1,8 +1,8 @@
 """Reshapes an array of pages for a kernel, without a copy.
 
-XLA's CPU back end puts a copy before each kernel's operand, and drops it later unless it has been fused with
-a reshape. So a call that does nothing stands between the two. It is a primitive, since `ffi_call` would ask
-for a layout and get such a copy itself, and since barriers are removed before fusion.
+XLA's CPU back end puts a copy before a kernel's operand or a result, and drops it later unless it has been
+fused with a reshape. So a call that does nothing stands between the two. It is a primitive, since `ffi_call`
+would ask for a layout and get such a copy itself, and since barriers are removed before fusion.
 """
 
 import jax

@@ -68,8 +68,8 @@ class StageCaches:
 
     @property
     def pools(self) -> list[Array]:
-        pages = self.layout.pages
-        return [view.reshape(-1, *page.shape[1:]) for view, page in zip(self.views, pages, strict=True)]
+        pairs = zip(self.views, self.layout.pages, strict=True)
+        return [viewed(view, (view.size // page.size, *page.shape[1:])) for view, page in pairs]
 
     def __getitem__(self, layer: int) -> Any:
         own, *others = self.layout.layers[layer]

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 from infire_jax import LLM, MeshSpec, SamplingParams, ShardingSpec
+from infire_jax.contracts.kv_transfer import KVBlock, Prefilled, PrefillJob
+from infire_jax.kv_transfer.sender import STATES_AHEAD
 from infire_jax.loading import bytes_of
 from tests.qwen3_5 import write_qwen3_5
 from tests.reference import random_prompts
-from tests.workers import Front, Worker, fall_idle
+from tests.workers import Front, Worker, eventually, fall_idle
 
 # Engines of one size share their programs. The pool has 33 pages, of which a state takes 8.
 SIZES = {"max_num_seqs": 2, "max_num_batched_tokens": 16, "max_model_len": 192, "kv_cache_tokens": 400}
@@ -118,10 +120,23 @@ def test_from_a_prefill_worker(model, expected):
         np.testing.assert_array_equal(np.float32(result.logprobs), np.float32(reply.logprobs))
 
 
-def test_a_step_updates_the_states_in_place(model):
+def test_only_a_few_copies_of_states_wait_for_their_readers(model):
+    with Worker(model, "prefill", **SIZES) as prefill:
+        engine = prefill.text_engine.engine
+        *ahead, last = (engine.prefill(PrefillJob("", (at, 2, 3), 0)) for at in range(STATES_AHEAD + 1))
+        eventually(lambda: all(each.items.qsize() == 2 for each in ahead) and last.sequence.computed == 2)
+        turn = engine.stats().progress
+        eventually(lambda: engine.stats().progress > turn or not engine.stats().stalled_seconds)
+        assert last.items.empty()
+        assert [type(item) for each in (*ahead, last) for item in each] == [KVBlock, Prefilled] * 5
+
+
+def test_a_step_updates_the_states_in_place(tmp_path):
+    """A head is larger than attention's page, so neither kernel takes the array in the shape that it has."""
+    model = write_qwen3_5(tmp_path, linear_key_head_dim=64)
     with LLM(model, **SIZES | {"kv_cache_tokens": 2**16}) as llm:
         stage = llm._engine.runners["both"].stages[0]
-        for name in ("decode", "extract_state", "insert_state"):
+        for name in ("decode", "insert", "extract_state", "insert_state"):
             memory = stage.programs.compiled(name, 1).memory_analysis()
             written = memory.output_size_in_bytes - memory.alias_size_in_bytes
             assert memory.temp_size_in_bytes + written < bytes_of(stage.pools) / 10
