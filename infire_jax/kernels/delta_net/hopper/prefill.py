@@ -1,8 +1,9 @@
 """The delta rule for chunks of prompts, on the tensor cores.
 
-A block takes half of the values of one head. It holds their state in registers, in float32, over a sequence's
+A block takes half of the values of one head. It holds their state on the chip, in float32, over a sequence's
 whole run, and does `rule.advance_chunk` for 64 tokens at a time. All of it is transposed, since registers can
 only be wgmma's left operand: a square tile has the earlier token for its row and the later for its column.
+Pallas puts a barrier on either side of each store.
 """
 
 import functools
@@ -14,9 +15,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Float32
 
+from infire_jax.kernels.attention.hopper.tiles import swizzled
 from infire_jax.kernels.delta_net.hopper.pool import COLUMN, DIM, HALF, ROW, TILE, Pool, Runs, launch, spread
 from infire_jax.kernels.delta_net.rule import CHUNK, Tokens
-from unweight.hopper.launch import divide, store_sums, swizzled
+from unweight.hopper.launch import divide, store_sums
 from unweight.hopper.tiles import Ref, load
 
 # Most of a step's sequence slots may be unused, and a block for each would take longer than a short prompt.
@@ -25,8 +27,9 @@ SQUARE = (CHUNK, CHUNK)
 
 
 class Staged(NamedTuple):
-    """Shared memory: wgmma's right operands, and vectors on their way from rows to columns."""
+    """Shared memory: the state, wgmma's right operands, and vectors on their way from rows to columns."""
 
+    state: Ref  # float32; in registers it would leave no room to invert the system
     q: Ref
     k: Ref
     system: Ref  # this and the next are float16, for its three more bits: no entry is much above 1
@@ -47,9 +50,10 @@ def recur(
     # A sequence's last chunk reads on into the next one's tokens, or this padding.
     q, k, v, log_decay, beta = (jnp.pad(x.reshape(count, -1), ((0, CHUNK), (0, 0))) for x in tokens)
     staged = Staged(
-        *[swizzled((CHUNK, DIM))] * 2,
-        *[swizzled(SQUARE, jnp.float16)] * 2,
-        *[swizzled(SQUARE)] * 2,
+        swizzled((HALF, DIM), jnp.dtype(jnp.float32)),
+        *[swizzled((CHUNK, DIM), jnp.dtype(jnp.bfloat16))] * 2,
+        *[swizzled(SQUARE, jnp.dtype(jnp.float16))] * 2,
+        *[swizzled(SQUARE, jnp.dtype(jnp.bfloat16))] * 2,
         *[plgpu.SMEM((CHUNK,), jnp.float32)] * 3,
     )
     found, pool = launch(
@@ -72,13 +76,11 @@ def _kernel(pool: Pool, runs: Runs, tokens: Tokens, out: Ref, staged: Staged, *,
     strip, spare = head * (DIM // HALF) + half, len(out) - (lane + 1) * CHUNK
     keys, values = pl.ds(key_head * DIM, DIM), pl.ds(strip * HALF, HALF)
 
-    def add_chunk(first: Array, live: Array, state: Array) -> Array:
+    def add_chunk(first: Array, live: Array) -> None:
         rows = pl.ds(first, CHUNK)
         gates = tokens.log_decay.at[head, rows], tokens.beta.at[head, rows]
         _stage(staged, tokens.q.at[rows, keys], tokens.k.at[rows, keys], *gates, live)
-        v = load(tokens.v.at[rows, values].transpose((1, 0)), plgpu.Layout.WGMMA_TRANSPOSED)
-        v = jnp.where(_places((HALF, CHUNK), 1) < live, plgpu.layout_cast(v, TILE), 0)
-        state, found = _advance(state, v, staged)
+        corrections, found = _read(tokens.v.at[rows, values], live, staged)
         # A store cannot be masked, so a last chunk goes to spare rows, from which its live ones are copied.
         store_sums(out, jnp.where(live < CHUNK, spare, first), strip, found)
 
@@ -86,7 +88,7 @@ def _kernel(pool: Pool, runs: Runs, tokens: Tokens, out: Ref, staged: Staged, *,
         def _(row: Array) -> None:
             out[first + row, values] = load(out.at[spare + row, values], COLUMN)
 
-        return state
+        _update(corrections, staged)
 
     @pl.loop(0, divide(len(runs.kept) - lane + lanes - 1, lanes)[0])
     def _(turn: Array) -> None:
@@ -95,13 +97,11 @@ def _kernel(pool: Pool, runs: Runs, tokens: Tokens, out: Ref, staged: Staged, *,
 
         @pl.when(length > 0)
         def _() -> None:
-            state = jax.lax.fori_loop(
-                0,
-                divide(length + CHUNK - 1, CHUNK)[0],
-                lambda chunk, state: add_chunk(start + chunk * CHUNK, length - chunk * CHUNK, state),
-                jnp.where(runs.fresh[seq] > 0, 0, pool.load_half(runs.sources[seq, head], half)),
-            )
-            pool.store_half(runs.targets[seq, head], half, state)
+            stored = pool.load_half(runs.sources[seq, head], half)
+            staged.state[...] = jnp.where(runs.fresh[seq] > 0, 0, stored)
+            chunks = divide(length + CHUNK - 1, CHUNK)[0]
+            pl.loop(0, chunks)(lambda chunk: add_chunk(start + chunk * CHUNK, length - chunk * CHUNK))
+            pool.store_half(runs.targets[seq, head], half, load(staged.state, TILE, optimized=True))
 
 
 def _stage(staged: Staged, q: Ref, k: Ref, log_decays: Ref, betas: Ref, live: Array) -> None:
@@ -118,40 +118,48 @@ def _stage(staged: Staged, q: Ref, k: Ref, log_decays: Ref, betas: Ref, live: Ar
     decay = jnp.where(row <= column, jnp.exp(_by_column(staged.running) - spread(running, SQUARE, 0)), 0)
     staged.scores[...] = (_times(staged.k, staged.q.transpose((1, 0))) * decay).astype(jnp.bfloat16)
     system = _times(staged.k, staged.k.transpose((1, 0))) * decay * _by_column(staged.betas)
-    staged.inverse[...] = _inverse(jnp.where(row < column, system, 0), staged).astype(jnp.bfloat16)
+    staged.inverse[...] = _inverse(system, staged).astype(jnp.bfloat16)
     plgpu.commit_smem()
 
 
 def _inverse(system: Float32[Array, "64 64"], staged: Staged) -> Float32[Array, "64 64"]:
-    """The inverse of the identity plus a strictly upper triangle, from diagonal blocks of doubling size.
+    """The inverse of the identity plus what lies above the diagonal, from blocks of doubling size.
 
     The corner of the inverse of [[A, B], [0, D]] is -inv(A) @ B @ inv(D). Unlike a series in powers of the
     triangle, that has no large terms to cancel where keys repeat.
     """
-    apart = _places(SQUARE, 0) ^ _places(SQUARE, 1)  # below `size` within a diagonal block of that size
+    row, column = _places(SQUARE, 0), _places(SQUARE, 1)
     staged.system[...] = system.astype(jnp.float16)
 
     def double(level: Array, inverse: Array) -> Array:
         staged.partial_inverse[...] = rounded = inverse.astype(jnp.float16)
         plgpu.commit_smem()
         corners = _times(_times(rounded, staged.system), staged.partial_inverse)
-        return jnp.where(apart >> level == 1, -corners, inverse)
+        return jnp.where((row >> level) ^ 1 == column >> level, -corners, inverse)
 
-    pairs = jnp.where(apart == 0, 1, jnp.where(apart == 1, -system, 0))
-    return jax.lax.fori_loop(1, CHUNK.bit_length() - 1, double, pairs)
+    identity = jnp.where(row == column, 1, jnp.zeros_like(system))
+    return jax.lax.fori_loop(0, CHUNK.bit_length() - 1, double, identity)
 
 
-def _advance(
-    state: Float32[Array, "64 128"], v: Float32[Array, "64 tokens"], staged: Staged
-) -> tuple[Float32[Array, "64 128"], Float32[Array, "64 tokens"]]:
-    running, whole = load(staged.running, ROW), staged.running[CHUNK - 1]
-    carried, left = (spread(jnp.exp(each), v.shape, 1) for each in (running, whole - running))
-    rounded = state.astype(jnp.bfloat16)
-    missed = _by_column(staged.betas) * (v - carried * _times(rounded, staged.k.transpose((1, 0))))
-    recalled = carried * _times(rounded, staged.q.transpose((1, 0)))
-    corrections = _times(missed, staged.inverse)
-    found = _times(corrections, staged.scores, onto=recalled)
-    return _times(corrections * left, staged.k, onto=state * jnp.exp(whole)), found
+def _read(values: Ref, live: Array, staged: Staged) -> tuple[Array, Array]:
+    """The tokens' corrections, and what their queries find, both as [values, tokens]."""
+    v = plgpu.layout_cast(load(values.transpose((1, 0)), plgpu.Layout.WGMMA_TRANSPOSED), TILE)
+    state = load(staged.state, TILE, optimized=True).astype(jnp.bfloat16)
+
+    def found_by(vectors: Ref) -> Array:
+        found = _times(state, vectors.transpose((1, 0)))
+        return found * spread(jnp.exp(load(staged.running, ROW)), SQUARE, 1)
+
+    missed = (v - found_by(staged.k)) * _by_column(staged.betas)
+    corrections = _times(jnp.where(_places(SQUARE, 1) < live, missed, 0), staged.inverse)
+    return corrections, _times(corrections, staged.scores, onto=found_by(staged.q))
+
+
+def _update(corrections: Float32[Array, "64 tokens"], staged: Staged) -> None:
+    whole = staged.running[CHUNK - 1]
+    remaining = spread(jnp.exp(whole - load(staged.running, ROW)), SQUARE, 1)
+    decayed = load(staged.state, TILE, optimized=True) * jnp.exp(whole)
+    staged.state[...] = _times(corrections * remaining, staged.k, onto=decayed)
 
 
 def _times(left: Float[Array, "64 k"] | Ref, right: Ref, onto: Array | None = None) -> Float32[Array, "64 n"]:

@@ -13,6 +13,7 @@ from infire_jax.kernels.attention.paged import PagedAttention
 from infire_jax.kernels.checks import KernelFault
 from infire_jax.kernels.delta_net.check import UNUSED, Problem, Run, problems
 from infire_jax.kernels.delta_net.cpu.kernel import CpuDeltaNet
+from infire_jax.kernels.delta_net.hopper import prefill
 from infire_jax.kernels.delta_net.hopper.kernel import HopperDeltaNet
 from infire_jax.kernels.delta_net.op import DeltaNetOp
 from infire_jax.kernels.delta_net.reference import DeltaNetKernel
@@ -46,21 +47,18 @@ def run(kernel, problem):
 
 @pytest.mark.parametrize("phase", ["prefill", "decode", "decode with drafts"])
 @pytest.mark.parametrize("kernel", KERNELS)
-def test_a_step_gives_the_recurrence_and_writes_only_its_targets(kernel, phase):
+def test_a_step_gives_the_recurrence_and_writes_only_its_targets(kernel, phase, monkeypatch):
+    monkeypatch.setattr(prefill, "LANES", 2)  # so that a block meets several sequences
     problem = problems(kernel.shape)[phase]
+    if phase == "prefill":  # one token repeats and nothing decays: the hardest triangle to invert
+        problem.projected[16:64] = problem.projected[16]
+        problem.projected[16:64, -2 * kernel.shape.heads :] = np.repeat([8, -20], kernel.shape.heads)
     problem.projected[sum(each.length for each in problem.runs) :] = np.nan
     out, pool = run(kernel, problem)
-    assert problem.error(out, pool) <= kernel.tolerance(problem.decode)
+    print(f"relative error {(error := problem.error(out, pool)):.1e}")
+    assert error <= kernel.tolerance(problem.decode)
     for slot in {1, 2, 3, 4} - {each.target for each in problem.runs}:
         np.testing.assert_equal(problem.state_in(pool, slot), problem.state_in(problem.pool, slot))
-
-
-@pytest.mark.parametrize("kernel", KERNELS)
-def test_prefill_is_stable_where_one_token_repeats_and_nothing_decays(kernel):
-    problem = problems(kernel.shape)["prefill"]
-    problem.projected[:] = problem.projected[0]
-    problem.projected[:, -2 * kernel.shape.heads :] = np.repeat([8, -20], kernel.shape.heads)
-    assert problem.error(*run(kernel, problem)) <= kernel.tolerance(False)
 
 
 @pytest.mark.parametrize("kernel", ON_CPU)
