@@ -33,7 +33,9 @@ class Transformers:
         return [[{name: value} for value in values] for name, values in lists.items()]
 
     def open(self, workload: Workload, settings: Settings, copies: int = 1) -> "Cached":
-        return Cached(self._load(settings["dtype"]), settings, workload.prompt_tokens + workload.new_tokens)
+        recurrent = "linear_attention" in (getattr(self._usual.config, "layer_types", None) or ())
+        session = Recomputed if recurrent else Cached
+        return session(self._load(settings["dtype"]), settings, workload.prompt_tokens + workload.new_tokens)
 
     def _load(self, dtype: str) -> Any:
         if (model := self._loaded.get(dtype)) is None:
@@ -81,3 +83,23 @@ class Cached:
         if self._settings["cache"] == "static":
             return self._transformers.StaticCache(config=self._model.config, max_cache_len=self._most)
         return self._transformers.DynamicCache(config=self._model.config)
+
+
+class Recomputed(Cached):
+    """For a recurrent state, which can be neither cut back nor tiled. Its tokens are computed again."""
+
+    def feed(self, tokens: Prompts) -> list[int]:
+        self._fed: Prompts = [
+            old + new for old, new in zip(self._fed or [[]] * len(tokens), tokens, strict=True)
+        ]
+        return super().feed(tokens)
+
+    def rewind(self, length: int) -> None:
+        kept = [each[:length] for each in self._fed] if length else []
+        super().rewind(0)
+        self._fed = []
+        if kept:
+            self.feed(kept)
+
+    def imitate(self, passage: list[int], copies: int) -> None:
+        self.feed([passage * copies])
