@@ -42,6 +42,22 @@ class Shared(NamedTuple):
     taken: Ref
 
 
+class PageReader:
+    """How the follower fills a stage: with a whole page, by the copy engine. Sparse attention gathers."""
+
+    def look_up(self, table: Ref, entry: Int[Array, ""]) -> Array:
+        return table[entry]
+
+    def fetch(self, pool: Ref, found: Array, stage: Ref, filled: Ref) -> None:
+        plgpu.copy_gmem_to_smem(pool.at[found], stage, filled)
+
+    def complete(self, filled: Ref) -> None:
+        """See that `filled` completes once its stage is full. The copy engine does that by itself."""
+
+
+WHOLE_PAGES = PageReader()
+
+
 def attend(
     q: Float[Array, "tokens heads dim"],
     pool: Float[Array, "pages 1 1 page_size dim"],
@@ -51,6 +67,7 @@ def attend(
     rank: int,
     multiprocessors: int,
     interpret: bool,
+    reader: PageReader = WHOLE_PAGES,
 ) -> Float[Array, "tokens heads rank"]:
     heads, dim = q.shape[1:]
     # A sequence's last tile reads on into the next one's queries, or this padding. Rows never mix.
@@ -61,8 +78,8 @@ def attend(
         stages = tiles.swizzled((STAGES, PAGE_SIZE, dim), pool.dtype)
         weights = tiles.swizzled((ROWS, PAGE_SIZE), pool.dtype)
         return tiles.launch(
-            functools.partial(_kernel, scale=scale),
-            "attention_latent",
+            functools.partial(_kernel, scale=scale, reader=reader),
+            "attention_latent" if reader is WHOLE_PAGES else "attention_sparse",
             interpret,
             out_type=(
                 jax.ShapeDtypeStruct((jobs, ROWS, rank), jnp.float32),
@@ -81,6 +98,7 @@ def attend(
 
     if batch.decode:
         plan, first_splits, counts = plan_decode(batch, firsts, heads, multiprocessors)
+        first_splits = jax.lax.optimization_barrier(first_splits)  # a slice would leave the CUDA graph
         merged = merge(*run(plan), first_splits, counts, pl.cdiv(heads, ROWS), min(heads, ROWS), interpret)
         return merged[:, :heads]
     plan, rows, written = plan_prefill(batch, firsts, heads, multiprocessors, ROWS, PAGE_SIZE)
@@ -102,6 +120,7 @@ def _kernel(
     shared: Shared,
     *,
     scale: float,
+    reader: PageReader,
 ) -> None:
     job, half = jax.lax.axis_index("job"), partials.shape[2] // 2
     span = Span(*(ref[job] for ref in plan.spans))
@@ -116,7 +135,8 @@ def _kernel(
         partials[job, :, :half], log_totals[job] = softmax.result(), softmax.log_total()
 
     def follow() -> None:
-        partials[job, :, half:] = _follow(span, tables.at[plan.seqs[job]], pool, ring, shared, half).result()
+        softmax = _follow(span, tables.at[plan.seqs[job]], pool, ring, shared, half, reader)
+        partials[job, :, half:] = softmax.result()
 
     pl.when(span.steps > 0)(lambda: jax.lax.cond(jax.lax.axis_index("warpgroup") == 0, lead, follow))
 
@@ -149,12 +169,14 @@ def _lead(
     return jax.lax.fori_loop(0, span.steps, add_page, Softmax.empty(half))
 
 
-def _follow(span: Span, table: Ref, pool: Ref, ring: Ring, shared: Shared, half: int) -> Softmax:
+def _follow(
+    span: Span, table: Ref, pool: Ref, ring: Ring, shared: Shared, half: int, reader: PageReader
+) -> Softmax:
     def look_up(step: Array) -> Array:
-        return table[jax.lax.div(span.start, PAGE_SIZE) + jnp.minimum(step, span.steps - 1)]
+        return reader.look_up(table, jax.lax.div(span.start, PAGE_SIZE) + jnp.minimum(step, span.steps - 1))
 
-    def fetch(page: Array, stage: Array) -> None:
-        plgpu.copy_gmem_to_smem(pool.at[page], ring.stages.at[stage], ring.filled.at[stage])
+    def fetch(found: Array, stage: Array) -> None:
+        reader.fetch(pool, found, ring.stages.at[stage], ring.filled.at[stage])
 
     def add_page(step: Array, softmax: Softmax) -> Softmax:
         stage, coming = jax.lax.rem(step, STAGES), look_up(step + STAGES)  # early, so no copy waits for it
@@ -162,6 +184,7 @@ def _follow(span: Span, table: Ref, pool: Ref, ring: Ring, shared: Shared, half:
         plgpu.barrier_wait(shared.written)
         peak, total = (tiles.load(ref, tiles.COLUMN) for ref in (shared.peak, shared.total))
         softmax = softmax.follow(peak, total).mix(shared.weights, ring.stages.at[stage, :, half : 2 * half])
+        pl.when(step + 1 < span.steps)(lambda: reader.complete(ring.filled.at[jax.lax.rem(step + 1, STAGES)]))
 
         @pl.when(step + STAGES < span.steps)
         def _() -> None:
@@ -173,4 +196,5 @@ def _follow(span: Span, table: Ref, pool: Ref, ring: Ring, shared: Shared, half:
         return softmax
 
     pl.loop(0, jnp.minimum(span.steps, STAGES))(lambda step: fetch(look_up(step), step))
+    reader.complete(ring.filled.at[0])
     return jax.lax.fori_loop(0, span.steps, add_page, Softmax.empty(half))
