@@ -6,6 +6,7 @@ from typing import Any
 from infire_jax.models.decoder import Decoder, ModelConfig
 from infire_jax.models.deepseek import read_deepseek
 from infire_jax.models.gemma4 import read_gemma4
+from infire_jax.models.glm_moe_dsa import read_glm_moe_dsa
 from infire_jax.models.gpt_oss import read_gpt_oss
 from infire_jax.models.granite_moe import read_granite_moe
 from infire_jax.models.llama import read_llama
@@ -28,6 +29,7 @@ FAMILIES: dict[str, Callable[[Settings], ModelConfig]] = {
     "gpt_oss": read_gpt_oss,
     "llama4_text": read_llama4,
     **dict.fromkeys(("deepseek_v3", "kimi_k2"), read_deepseek),
+    "glm_moe_dsa": read_glm_moe_dsa,
 }
 WITH_VISION = {  # and the family of the language model
     "qwen3_5": "qwen3_5_text",

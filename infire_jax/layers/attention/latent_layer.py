@@ -35,7 +35,9 @@ class LatentConfig:
     scale: float
 
 
-class LatentAttention(nnx.Module):
+class LatentProjections(nnx.Module):
+    """All of a latent attention layer but the attention itself, which is dense or sparse."""
+
     cache_spec = FULL
 
     def __init__(self, name: str, config: LatentConfig, hidden: Axis, partition: Partition) -> None:
@@ -66,21 +68,32 @@ class LatentAttention(nnx.Module):
     def input_dtype(self) -> np.dtype:
         return self.down.input_dtype
 
-    def __call__(
-        self, x: Float[Array, "tokens hidden"], rotate: Rotation, cache: Cache
-    ) -> tuple[Deferred, Cache]:
+    def project(self, x: Float[Array, "tokens hidden"], rotate: Rotation) -> tuple[Array, Array, Array]:
+        """Each head's query of the latent, the one key, and the queries' own latent if they have one."""
         config = self.config
         q, k = self.down(x)
-        if self.q_norm is not None and self.q_up is not None:
-            (q,) = self.q_up(self.q_norm(q))
+        low = q if self.q_norm is None else self.q_norm(q)
+        if self.q_up is not None:
+            (q,) = self.q_up(low)
         plain, turning = jnp.split(
             rearrange(q, "t (h d) -> t h d", h=self.heads.local), [config.plain_dim], -1
         )
         q = jnp.concatenate([by_head(self.keys, plain), rotate(turning)], axis=-1)
         latent, turning = jnp.split(k[:, None], [config.rank], axis=-1)
         k = jnp.concatenate([self.norm(latent), rotate(turning)], axis=-1).astype(self.down.dtype)
-        mixed, cache = cache.attend(q, k, k[..., : config.rank], config.scale)
-        return self.out.deferred(rearrange(by_head(self.values, mixed), "t h d -> t (h d)")), cache
+        return q, k, low
+
+    def output(self, mixed: Float[Array, "tokens heads rank"]) -> Deferred:
+        return self.out.deferred(rearrange(by_head(self.values, mixed), "t h d -> t (h d)"))
+
+
+class LatentAttention(LatentProjections):
+    def __call__(
+        self, x: Float[Array, "tokens hidden"], rotate: Rotation, cache: Cache
+    ) -> tuple[Deferred, Cache]:
+        q, k, _ = self.project(x, rotate)
+        mixed, cache = cache.attend(q, k, k[..., : self.config.rank], self.config.scale)
+        return self.output(mixed), cache
 
 
 def by_head(matrices: Stacked, x: Float[Array, "tokens heads in"]) -> Float[Array, "tokens heads out"]:

@@ -125,5 +125,4 @@ def test_the_kernels_compile_with_no_spills_and_fit_a_multiprocessor(heads, toke
 def test_the_temporaries_of_prefill_stay_bounded_at_a_million_positions():
     step, arguments = layer(8, 8192, 256, False)
     compiled = offline.compile(jax.jit(step, donate_argnums=0), *arguments)
-    print(compiled.memory_analysis().temp_size_in_bytes / 2**20)
     assert compiled.memory_analysis().temp_size_in_bytes < 768 * 2**20
