@@ -55,3 +55,19 @@ def test_a_pool_with_room_for_one_state_serves_without_snapshots():
     server = Server(pages=GROUPS.pages_for(34))
     assert server.cached([1] * 32, [1] * 32) == [0, 0]
     assert len(server.steps[0].chunks[0].positions) == 32
+
+
+def test_streams_whose_accepted_drafts_overfill_a_decode_step_take_turns():
+    scheduler, streams = Server().scheduler, [sequence_of([token], 20) for token in range(3)]
+    scheduler.add(*streams)
+    scheduler.plan([])
+    for stream in streams:
+        stream.advance(0, None)
+        for _ in range(3):
+            scheduler.accept_draft(stream)
+            stream.advance(0, None)
+    steps = [scheduler.plan([], rows=8) for _ in range(2)]
+    assert [[chunk.positions for chunk in step.chunks] for step in steps] == [
+        [range(1, 5)] * 2,
+        [range(5, 6), range(5, 6), range(1, 5)],
+    ]
