@@ -28,12 +28,13 @@ from acceptance.summary import line, summary, tally
 
 # Each part's share of the time. What one does not use goes to the next.
 SHARES = {
-    "attention": 0.09,
-    "matmuls": 0.21,
-    "experts": 0.13,
-    "collective": 0.05,
-    "engine": 0.3,
-    "serving": 0.22,
+    "attention": 0.08,
+    "matmuls": 0.19,
+    "experts": 0.12,
+    "collective": 0.04,
+    "engine": 0.27,
+    "serving": 0.2,
+    "families": 0.1,
 }
 NO_GPU = 3  # a part's exit status
 # While a profile is taken, XLA would otherwise launch a graph's kernels one by one.

@@ -3,9 +3,18 @@
 import dataclasses
 from typing import Any
 
-from unweight.formats import DENSE, INT4, WeightFormat
+import jax.numpy as jnp
+import numpy as np
+
+from infire_jax.kernels.attention.paged import HeadForm, KVShape
+from infire_jax.kernels.cache_op import CacheOp
+from infire_jax.kernels.delta_net.op import DeltaNetOp
+from infire_jax.kernels.delta_net.rule import DeltaShape
+from infire_jax.kernels.sparse.ops import SelectOp, SparseAttentionOp
+from unweight.formats import DENSE, FP8, INT4, MXFP4, WeightFormat
 from unweight.packed import Shape
 
+BF16 = np.dtype(jnp.bfloat16)
 LLAMA_8B = {
     "model_type": "llama",
     "hidden_size": 4096,
@@ -36,6 +45,15 @@ class Experts:
 
 
 @dataclasses.dataclass(frozen=True)
+class Family:
+    """What one device runs of a model, as far as Llama's kernels do not cover it."""
+
+    heads: tuple[KVShape, ...]
+    ops: tuple[CacheOp[Any], ...] = ()
+    matrices: tuple[Experts, ...] = ()  # a count of 1 is a plain matrix
+
+
+@dataclasses.dataclass(frozen=True)
 class Scale:
     model: dict[str, Any]  # a config.json
     batches: tuple[int, ...]  # of the matmuls
@@ -44,6 +62,7 @@ class Scale:
     served: tuple[int, ...]  # the same, with each kind of sampling
     prompt_tokens: int
     experts: dict[str, Experts]
+    families: dict[str, Family]
 
     @property
     def head_dim(self) -> int:
@@ -76,6 +95,37 @@ FULL = Scale(
         "Kimi gate_up": Experts(384, (2048, 7168), (8, 256, 16384), format=INT4),
         "Kimi down": Experts(384, (7168, 1024), (8, 256, 16384), format=INT4),
     },
+    families={
+        "Qwen3.5-27B": Family(
+            (
+                KVShape(
+                    4, 6, 256, BF16, normalised=True, form=HeadForm(rotated=64, norm_offset=1.0, gated=True)
+                ),
+            ),
+            (DeltaNetOp(DeltaShape(16, 3, 128, 128, taps=4, epsilon=1e-6), BF16),),
+        ),
+        "Gemma 4 26B-A4B": Family(
+            (
+                KVShape(8, 2, 256, BF16, normalised=True, form=HeadForm(values_normalised=True)),
+                KVShape(
+                    2,
+                    8,
+                    512,
+                    BF16,
+                    normalised=True,
+                    form=HeadForm(values_normalised=True, values_from_keys=True),
+                ),
+            )
+        ),
+        "gpt-oss-120b": Family(
+            (KVShape(8, 8, 64, BF16, sinks=True),), matrices=(Experts(128, (5760, 2880), (4, 8192), MXFP4),)
+        ),
+        "GLM-5.2 at tensor 8": Family(
+            (KVShape(1, 8, 576, BF16, rank=512),),
+            (SelectOp(32, 128, 2048, BF16), SparseAttentionOp(8, 576, 512, 2048, BF16)),
+            (Experts(1, (6144, 2048), (1, 512), FP8), Experts(256, (512, 6144), (8, 16384), FP8)),
+        ),
+    },
 )
 SMOKE = Scale(
     LLAMA_8B
@@ -87,4 +137,11 @@ SMOKE = Scale(
     served=(2,),
     prompt_tokens=16,
     experts={"gate_up": Experts(4, (64, 256), (8,), format=INT4)},
+    families={
+        "small": Family(
+            (KVShape(1, 2, 64, BF16, sinks=True),),
+            (DeltaNetOp(DeltaShape(1, 1, 128, 128, taps=4, epsilon=1e-6), BF16),),
+            (Experts(1, (64, 128), (1,), FP8), Experts(2, (64, 128), (4,), MXFP4)),
+        )
+    },
 )

@@ -12,6 +12,11 @@ def borrow(namespace, *tests):
         assert namespace.setdefault(test.__name__, copy) is copy, f"two tests are named {test.__name__}"
 
 
+def steered(kernel, interpret):
+    """The kernel, on the card or in the interpreter whatever its caller asks for."""
+    return lambda *given, **named: kernel(*given, **named | {"interpret": interpret})
+
+
 def all_that_take(fixture, module):
     tests = [value for name, value in vars(module).items() if name.startswith("test_")]
     return [test for test in tests if fixture in inspect.signature(test).parameters]

@@ -1,13 +1,15 @@
 """The engine and its sampler on one card, on models whose heads the kernels take."""
 
+import dataclasses
 import functools
 
 import pytest
 
 from infire_jax import LLM
+from tests import families, qwen3_5
 from tests.checkpoints import write_checkpoint
 from tests.gpu.borrowing import borrow
-from tests.infire_jax.models import test_llama, test_mixtures
+from tests.infire_jax.models import test_gemma4, test_glm_moe_dsa, test_gpt_oss, test_llama, test_mixtures
 from tests.infire_jax.runner import test_penalties, test_sampler
 from tests.reference import assert_within_bound, random_prompts
 
@@ -16,6 +18,17 @@ pytestmark = pytest.mark.gpu
 HEADS = {"head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
 LATENT = {"kv_lora_rank": 128, "qk_rope_head_dim": 64, "qk_nope_head_dim": 64, "v_head_dim": 64}
 MIXTURES = {"llama4_text": {"head_dim": 64}, "kimi_k2": LATENT}
+WIDE_HEADS = {"head_dim": 256, "global_head_dim": 512}
+DELTA_NET = {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256, "hidden_size": 128}
+INDEXER = {"index_n_heads": 32, "index_head_dim": 128, "index_topk": 128}
+# Each with the sizes that its kernels take.
+FAMILIES = {
+    "qwen3_5": (families.Family(qwen3_5.TEXT | {"model_type": "qwen3_5_text"}), DELTA_NET),
+    "gemma4": (test_gemma4.FAMILIES["mixture"], WIDE_HEADS),
+    "gemma4 with shared KV": (test_gemma4.FAMILIES["small"], WIDE_HEADS),
+    "gpt_oss in MXFP4": (test_gpt_oss.PACKED, {"head_dim": 64}),
+    "glm_moe_dsa in FP8": (test_glm_moe_dsa.FP8, LATENT | INDEXER),
+}
 
 
 @pytest.mark.transformers
@@ -32,6 +45,17 @@ def test_a_mixture_meets_the_bound(tmp_path, monkeypatch, without_fallback, fami
     test_mixtures.test_compressed_bf16_and_int4_are_as_close_to_float32_as_transformers_is(
         tmp_path, family, {}
     )
+
+
+@pytest.mark.transformers
+@pytest.mark.parametrize(("family", "sizes"), FAMILIES.values(), ids=FAMILIES)
+def test_a_family_with_kernels_of_its_own_meets_the_bound(
+    tmp_path, monkeypatch, without_fallback, family, sizes
+):
+    """The reply is long, since roundings change the indexer's choice, and so the median of a short one."""
+    monkeypatch.setattr(families, "SCORED", dataclasses.replace(families.SCORED, max_tokens=250))
+    checkpoint = dataclasses.replace(family, config=family.config | sizes).write(tmp_path, "bfloat16")
+    checkpoint.assert_matches(length=150)
 
 
 @pytest.mark.transformers

@@ -8,7 +8,7 @@ import pytest
 
 from infire_jax.kernels.attention.hopper import HopperAttention
 from infire_jax.kernels.checks.problem import TOLERANCE
-from tests.gpu.borrowing import all_that_take, borrow
+from tests.gpu.borrowing import all_that_take, borrow, steered
 from tests.infire_jax.kernels import test_fused as fused
 from tests.infire_jax.kernels.attention import test_hopper as cuts
 from tests.infire_jax.kernels.attention import test_kernels as attention
@@ -48,14 +48,10 @@ def on_the_card(backend, interpret, monkeypatch):
         monkeypatch.setattr(module, "assert_is_product", assert_is_product)
     monkeypatch.setattr(fused, "INTERPRET", interpret)
     monkeypatch.setattr(grouped, "matmul_grouped", lambda *given: matmul_grouped(*given[:-1], interpret))
-
-    def steered(kernel):
-        return lambda *given, **named: kernel(*given, **named | {"interpret": interpret})
-
-    monkeypatch.setattr(cuts, "HopperAttention", steered(HopperAttention))
+    monkeypatch.setattr(cuts, "HopperAttention", steered(HopperAttention, interpret))
     for module, name in (("add_norm", "add_norm"), ("rope", "rotate_and_store")):
         own = vars(getattr(fused, module))
-        monkeypatch.setattr(fused, module, SimpleNamespace(**own | {name: steered(own[name])}))
+        monkeypatch.setattr(fused, module, SimpleNamespace(**own | {name: steered(own[name], interpret)}))
 
 
 borrow(
@@ -73,4 +69,5 @@ borrow(
     cuts.test_any_cut_of_the_work_gives_the_reference,
     fused.test_terms_are_added_and_normalised_and_further_rows_are_not_read,
     fused.test_heads_are_rotated_and_only_the_live_tokens_are_stored,
+    fused.test_a_gated_fused_decode_passes_the_start_up_check,
 )

@@ -9,9 +9,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from acceptance import collective, http_streams, serving
+from acceptance import collective, families, http_streams, serving
 from acceptance.scale import FULL
 from tests.unweight.hopper.weights import LLAMA_8B
+from unweight.backend import Backend
+from unweight.hopper import Hopper
 
 ROOT = Path(__file__).parents[2]
 
@@ -41,6 +43,7 @@ def test_the_smoke_run_passes_with_nothing_built(tmp_path):
     assert records["attention, 2 x 1 tokens of 64"]["kernel_us"] > 0
     assert records["head 256x128, batch 128"]["speed_vs_dense"] > 0
     assert records["gate_up 4x64x256 INT4, 8 rows"]["gb_per_s"] > 0
+    assert {"small, Gated DeltaNet", "small, 64x128 FP8", "small, 2x64x128 MXFP4"} < set(records)
     assert records["dense decode at 1"]["unweight_vs_dense"] > 0
     assert records["all-reduce of 2 tokens on 2, in a graph"]["us"] > 0
     assert records["top-p step at 2"]["host_ms"] > 0 and "sampling_ms" in records["top-p step at 2"]
@@ -61,7 +64,7 @@ def test_without_a_gpu_it_says_so_and_fails(tmp_path):
 
 def test_a_part_that_runs_out_of_time_fails_and_the_next_is_tried(tmp_path):
     done = gpu_check(tmp_path, "--smoke", "--seconds", "0")
-    assert done.returncode == 1 and done.stdout.split("```")[1].count("ran out of time") == 6
+    assert done.returncode == 1 and done.stdout.split("```")[1].count("ran out of time") == 7
 
 
 def test_a_run_that_lacks_a_package_for_every_part_says_so_and_fails(tmp_path):
@@ -90,6 +93,14 @@ def test_a_cards_profile_is_counted_by_xlas_names():
 
 def test_nccl_fails_where_it_takes_more_of_a_card_than_the_engine_leaves():
     assert [collective.memory([7, 7], [7, 7 + gib * 2**30])["ok"] for gib in (2, 3)] == [True, False]
+
+
+@pytest.mark.parametrize("name", FULL.families)
+def test_a_family_is_checked_on_kernels_and_the_slow_path_is_a_failure(name):
+    card = SimpleNamespace(platform="gpu")
+    for backend, passes in [(Hopper(), True), (Backend(), False)]:
+        *_, last = families.checks_of(FULL.families[name], backend, card)
+        assert families.attempt(*last, [card])["ok"] == passes
 
 
 def test_the_shapes_are_those_of_llama_8b():

@@ -1,5 +1,6 @@
 """What the shared suite cannot see of the Hopper kernels: how work is cut, and what a card would be given."""
 
+import dataclasses
 import itertools
 import re
 
@@ -8,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from acceptance.scale import FULL
 from infire_jax.kernels.attention.hopper import HopperAttention, decode, jobs, latent, prefill
 from infire_jax.kernels.attention.paged import NULL_PAGE, Batch, KVShape, PagedAttention
-from unweight.hopper import offline
+from infire_jax.kernels.registry import choose_attention
+from unweight.hopper import Hopper, offline
 
 BF16, F16 = np.dtype(jnp.bfloat16), np.dtype(np.float16)
 PAGE, STEP_KEYS = HopperAttention().page_size, prefill.TILINGS[128].step_keys
@@ -179,6 +182,19 @@ def test_the_shapes_of_common_models_are_supported():
         assert HopperAttention().unsupported(*shape) is None
 
 
+@pytest.mark.parametrize("name", ["Qwen3.5-27B", "Gemma 4 26B-A4B", "gpt-oss-120b"])
+@pytest.mark.parametrize("tensor", [1, 2, 4, 8])
+def test_published_heads_have_kernels_at_every_tensor_size(name, tensor):
+    for whole in FULL.families[name].heads:
+        kv_heads = max(whole.kv_heads // tensor, 1)
+        shape = dataclasses.replace(
+            whole, kv_heads=kv_heads, group=whole.kv_heads * whole.group // tensor // kv_heads
+        )
+        kernel = choose_attention(Hopper(), [shape])
+        # A block of the fused kernel takes heads of 64 in pairs.
+        assert kernel.name == "hopper" and kernel.fuses(shape) == (kv_heads * shape.head_dim > 64)
+
+
 def test_another_page_size_is_refused():
     with pytest.raises(ValueError, match="pages of 64 tokens, not 16"):
         HopperAttention(page_size=16)
@@ -262,7 +278,9 @@ def test_prefill_compiles_and_has_the_registers_that_it_redistributes(shape):
 
 @pytest.mark.h100
 @pytest.mark.slow
-@pytest.mark.parametrize(("decoding", "kv_heads", "group"), [(True, 2, 8), (False, 1, 2)], ids=["decode", "prefill at tensor 8"])
+@pytest.mark.parametrize(
+    ("decoding", "kv_heads", "group"), [(True, 2, 8), (False, 1, 2)], ids=["decode", "prefill at tensor 8"]
+)
 def test_heads_of_512_compile_and_fit_a_multiprocessor(decoding, kv_heads, group):
     kernel = machine_code(decoding, kv_heads, group, 512, BF16)["attention_wide"]
     assert kernel.shared_bytes + RESERVED_SHARED_BYTES <= MULTIPROCESSOR_SHARED_BYTES
