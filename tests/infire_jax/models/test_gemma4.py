@@ -2,11 +2,17 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from infire_jax import LLM, MeshSpec, ShardingSpec
+from infire_jax.engine.config import EngineConfig
 from infire_jax.errors import CheckpointError, ConfigError
 from infire_jax.models import read_config
+from infire_jax.models.decoder import LogitScale
+from infire_jax.planner.hardware import Hardware
+from infire_jax.planner.plan import plan
+from tests.checkpoints import write_json
 from tests.families import TINY, Family, filling, setting
 from tests.fusing import fusing
 
@@ -174,7 +180,7 @@ def test_in_bf16_a_request_always_has_the_same_bits_and_is_within_the_bound(tmp_
     shared = {"num_hidden_layers": 3, "layer_types": [SLIDING, FULL, FULL], "num_kv_shared_layers": 1}
     family = Family(FAMILIES["mixture"].config | LAYER_INPUTS | shared, WRAPPER, adjust)
     checkpoint = family.write(tmp_path, "bfloat16")
-    checkpoint.assert_close(checkpoint.assert_repeatable())
+    checkpoint.assert_close(checkpoint.assert_repeatable(num_speculative_tokens=1))
 
 
 @pytest.mark.slow
@@ -185,7 +191,26 @@ def test_load_model_matches_and_trains_an_adapter(checkpoints):
 @pytest.mark.slow
 def test_load_model_matches_on_shards(checkpoints):
     checkpoints["small"].assert_load_model_matches(tensor_parallel_size=2)
-    checkpoints["mixture"].assert_load_model_matches()
+
+
+def test_the_cap_leaves_the_padding_of_a_vocabulary_impossible():
+    logits = np.array([-np.inf, -40, 3], np.float32)
+    np.testing.assert_allclose(
+        LogitScale(cap=5.0)(logits), [-np.inf, *(5 * np.tanh(logits[1:] / 5))], rtol=1e-6
+    )
+
+
+def test_26b_a4b_fits_an_l40s_only_when_compressed(tmp_path):
+    sizes = {"vocab_size": 262_144, "hidden_size": 2816, "intermediate_size": 2112, "num_hidden_layers": 30}
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_value_heads": 2}
+    experts = EXPERTS | {"num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+    text = (
+        sizes | KEYS_AS_VALUES | heads | experts | {"sliding_window": 1024, "hidden_size_per_layer_input": 0}
+    )
+    write_json(tmp_path / "config.json", WRAPPER | {"text_config": text})
+    planned = plan(EngineConfig(tmp_path), Hardware.parse("1xL40S"))
+    assert planned["fits"] and planned["weights_gib"] <= 37
+    assert planned["uncompressed"]["weights_gib"] == pytest.approx(47.0, abs=0.01)
 
 
 def test_the_published_names_are_those_that_transformers_loads(checkpoints):

@@ -5,8 +5,12 @@ import dataclasses
 import pytest
 
 from infire_jax import MeshSpec, ShardingSpec
+from infire_jax.engine.config import EngineConfig
 from infire_jax.errors import CheckpointError
 from infire_jax.models import read_config
+from infire_jax.planner.hardware import Hardware
+from infire_jax.planner.plan import plan
+from tests.checkpoints import write_json
 from tests.families import TINY, Family, filling, setting
 from tests.quantised import MXFP4, to_mxfp4
 
@@ -108,7 +112,7 @@ def test_load_model_matches_and_trains_an_adapter_beside_mxfp4(tmp_path):
 @pytest.mark.optimized
 def test_with_mxfp4_a_request_always_has_the_same_bits_and_is_within_the_bound(tmp_path):
     checkpoint = PACKED.write(tmp_path, "bfloat16")
-    checkpoint.assert_close(checkpoint.assert_repeatable())
+    checkpoint.assert_close(checkpoint.assert_repeatable(num_speculative_tokens=1))
 
 
 def test_the_defaults_are_those_of_transformers():
@@ -117,6 +121,14 @@ def test_the_defaults_are_those_of_transformers():
     sizes = {"model_type": "gpt_oss", "hidden_size": 64, "intermediate_size": 32, "vocab_size": 320}
     sizes |= {"num_hidden_layers": 3, "num_attention_heads": 16}
     assert read_config(sizes) == read_config(GptOssConfig.from_dict(dict(sizes)).to_dict())
+
+
+def test_120b_fits_an_h100(tmp_path):
+    sizes = {"vocab_size": 201_088, "hidden_size": 2880, "intermediate_size": 2880, "num_hidden_layers": 36}
+    config = sizes | {"model_type": "gpt_oss", "num_attention_heads": 64, "quantization_config": MXFP4}
+    write_json(tmp_path / "config.json", config)
+    planned = plan(EngineConfig(tmp_path), Hardware.parse("1xH100"))
+    assert planned["fits"] and 59 < planned["weights_gib"] <= 62
 
 
 def test_a_sliding_layer_needs_a_window():
