@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -48,7 +48,7 @@ class Problem:
         normal = functools.partial(np.random.default_rng(self.seed).standard_normal, dtype=np.float32)
         # From heads that remember a whole run to heads that forget within a few tokens.
         rates = np.linspace(-5, 0, shape.heads, dtype=np.float32)
-        vectors = (
+        vectors: tuple[Any, ...] = (
             normal((shape.channels, shape.taps)) / 2,
             rates,
             normal(shape.heads),
@@ -76,15 +76,17 @@ class Problem:
             )
 
         runs = self.runs
-        arrays = (
+        single = self.decode and self.tokens == len(runs) and all(run.length <= 1 for run in runs)
+        fields: tuple[Any, ...] = (
             np.cumsum([0, *(run.length for run in runs)], dtype=np.int32),
             np.array([run.kept for run in runs], np.int32),
             np.array([run.source is None for run in runs]),
             rows([run.target if run.source is None else run.source for run in runs]),
             rows([run.target for run in runs]),
+            self.decode,
+            single,
         )
-        single = self.decode and self.tokens == len(runs) and all(run.length <= 1 for run in runs)
-        return StateBatch(*arrays, decode=self.decode, single=single)  # type: ignore[arg-type]
+        return StateBatch(*fields)
 
     def state_in(self, pool: np.ndarray, slot: int) -> tuple[np.ndarray, np.ndarray]:
         """A slot's matrices, and its convolution's inputs as [taps - 1, channels]."""

@@ -68,7 +68,8 @@ class Run {
     float* unkept = strip_ + strip;  // the matrices once they have met a token that is not to be stored
     std::memset(zeros_, 0, own_ * sizeof(float));
     const bool fresh = step_.fresh[sequence_];
-    for (int64_t i = 0; i < behind_; ++i) Copy(fresh ? zeros_ : History(step_.sources) + i * own_, Input(i), 1);
+    for (int64_t i = 0; i < behind_; ++i)
+      Copy(fresh ? zeros_ : History(step_.sources) + i * own_, Input(i), 1);
 
     for (int64_t done = 0, count; done < length_; done += count) {
       count = Min(block, (done < kept_ ? kept_ : length_) - done);
@@ -170,8 +171,8 @@ class Run {
     const Floats decay = Splat(decays_[token]);
     Tile<2, kVectors> found;
     for (int64_t d = 0; d < dim; ++d) {
-      found.Add(q + d, dim,
-                [&](int v) UNWEIGHT_INLINE { return Load<Floats>(from.data + d * from.stride + v * kLanes); });
+      const float* row = from.data + d * from.stride;
+      found.Add(q + d, dim, [&](int v) UNWEIGHT_INLINE { return Load<Floats>(row + v * kLanes); });
     }
     Floats corrections[kVectors];
     UNWEIGHT_UNROLL for (int v = 0; v < kVectors; ++v) {
