@@ -44,6 +44,10 @@ NEEDS = {
     "pallas": ("JAX 0.12 or later", _jax_version() >= (0, 12)),
     "h100": ("a JAX CUDA plugin", any(_installed("jax_cuda12_plugin", "jax_cuda13_plugin"))),
     "grpcurl": ("grpcurl on PATH", shutil.which("grpcurl") is not None),
+    "large": (
+        "INFIRE_LARGE=1, transformers, a download of 6 GB and 20 GB of memory",
+        "INFIRE_LARGE" in os.environ,
+    ),
     "gpu": ("a GPU that JAX can use, and -m gpu", False),  # until `open_cards`
 }
 
