@@ -73,12 +73,17 @@ def parse_script(path, words):
     class Parsed(BaseException):
         pass
 
-    def stop(parser, *arguments, parse=argparse.ArgumentParser.parse_args):
-        parse(parser, *arguments)
-        raise Parsed
+    def stopping(parse):
+        def stop(parser, *arguments):
+            methods.undo()  # a parser calls these of itself and of its subcommands
+            parse(parser, *arguments)
+            raise Parsed
 
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Parsed):
-        patch.setattr(argparse.ArgumentParser, "parse_args", stop)
+        return stop
+
+    with pytest.MonkeyPatch.context() as patch, patch.context() as methods, pytest.raises(Parsed):
+        for name in ("parse_args", "parse_known_args"):
+            methods.setattr(argparse.ArgumentParser, name, stopping(getattr(argparse.ArgumentParser, name)))
         patch.setattr(sys, "argv", [path, *words])
         patch.setattr(sys, "path", sys.path.copy())
         runpy.run_path(str(ROOT / path), run_name="__main__")
