@@ -1,6 +1,7 @@
 """PEFT's format: adapter_config.json and adapter_model.safetensors."""
 
 import collections
+import dataclasses
 import json
 import os
 import re
@@ -126,8 +127,16 @@ def _setting_for(module: str, settings: Settings, patterns: str, default: str) -
     return settings, default
 
 
-def write_adapter(folder: str | os.PathLike[str], adapter: Adapter, every_name: Collection[str]) -> None:
-    """Write an adapter. `every_name` are the base's tensors, which tell how briefly to name the targets."""
+def write_adapter(
+    folder: str | os.PathLike[str], adapter: Adapter, every_name: Collection[str], root: str = "model"
+) -> None:
+    """Write an adapter. `every_name` are the base's tensors, which tell how briefly to name the targets.
+
+    `root` is the language model's name in transformers. Under any other, PEFT would find no factor.
+    """
+    if root != "model":
+        factors = {root + name.removeprefix("model"): each for name, each in adapter.factors.items()}
+        adapter = dataclasses.replace(adapter, factors=factors)
     tensors = {
         f"{PREFIX}{name}.lora_{part}.weight": np.ascontiguousarray(matrix, np.float32)
         for name, each in sorted(adapter.factors.items())
@@ -136,7 +145,10 @@ def write_adapter(folder: str | os.PathLike[str], adapter: Adapter, every_name: 
     metadata = {"format": "pt", FINGERPRINT: adapter.base_fingerprint or ""}
     infos = {name: TensorInfo(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
     header = dump_header(Shard(TENSORS, metadata, tuple(tensors)), infos)
-    config = json.dumps(_config(adapter, every_name), indent=2) + "\n"
+    settings = _config(adapter, every_name)
+    if root != "model":  # a short name would match the projections of a vision tower too
+        settings["target_modules"] = sorted(adapter.factors)
+    config = json.dumps(settings, indent=2) + "\n"
     files: dict[str, list[Any]] = {
         TENSORS: [header, *(as_bytes(each).data for each in tensors.values())],
         CONFIG: [config.encode()],

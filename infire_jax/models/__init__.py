@@ -17,7 +17,7 @@ from infire_jax.models.qwen3_moe import read_qwen3_moe
 from infire_jax.models.settings import Settings
 from infire_jax.models.smollm3 import read_smollm3
 
-__all__ = ["Decoder", "ModelConfig", "read_config", "text_settings"]
+__all__ = ["Decoder", "ModelConfig", "language_model_name", "read_config", "text_settings"]
 
 FAMILIES: dict[str, Callable[[Settings], ModelConfig]] = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), read_llama),
@@ -68,3 +68,8 @@ def text_settings(values: Mapping[str, Any]) -> Settings:
     shared = ("quantization_config", "tie_word_embeddings", "dtype", "torch_dtype")
     inherited = {key: values[key] for key in shared if key in values}
     return settings.table("text_config").over({"model_type": WITH_VISION[kind], **inherited})
+
+
+def language_model_name(values: Mapping[str, Any]) -> str:
+    """The language model's name in what `AutoModelForCausalLM` builds, which keeps Gemma 4's other parts."""
+    return "model.language_model" if values.get("model_type") == "gemma4" else "model"

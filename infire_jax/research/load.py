@@ -17,7 +17,7 @@ from infire_jax.loading import ModelSource, StagePlacement
 from infire_jax.lora import base
 from infire_jax.lora.fitting import check_fit
 from infire_jax.lora.peft import read_adapter
-from infire_jax.models import Decoder
+from infire_jax.models import Decoder, language_model_name
 from infire_jax.research.model import Model, Origin
 from infire_jax.text.chat_template import read_template_file
 from infire_jax.text.tokenizer import Tokenizer
@@ -53,7 +53,8 @@ class Loader:
             if self.adapter:
                 check_fit(self.adapter, model)
             fingerprint = base.fingerprint(model.base)
-        self.origin = Origin(source.name, fingerprint, model.config, tokenizer, stop_ids, mesh, commit)
+        root = language_model_name(source.settings)
+        self.origin = Origin(source.name, fingerprint, model.config, tokenizer, stop_ids, mesh, commit, root)
 
     def load(self) -> Model:
         config, mesh, whole = self._config, self.origin.mesh, Decoder(self.origin.config, self._partition)

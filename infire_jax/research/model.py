@@ -47,6 +47,7 @@ class Origin:
     stop_ids: frozenset[int]
     mesh: Mesh
     commit: str | None = None  # if a revision was asked for
+    root: str = "model"  # the language model's name in transformers
 
     @functools.cached_property
     def declared(self) -> Decoder:
@@ -157,7 +158,7 @@ class Model(nnx.Module):
     def save_lora(self, folder: str | os.PathLike[str]) -> None:
         """Write the adapter in PEFT's format, in place of any that the folder holds."""
         names = [name for stored in declared(self.origin.declared) for name in stored.shapes]
-        write_adapter(folder, self.adapter(), names)
+        write_adapter(folder, self.adapter(), names, self.origin.root)
 
     def adapter(self) -> Adapter:
         if not (updates := self.updates()):

@@ -5,9 +5,10 @@ import json
 import numpy as np
 import pytest
 
-from infire_jax import LLM, MeshSpec, ShardingSpec
+from infire_jax import LLM, MeshSpec, ShardingSpec, load_model
 from infire_jax.engine.config import EngineConfig
 from infire_jax.errors import CheckpointError, ConfigError
+from infire_jax.lora.peft import read_adapter
 from infire_jax.models import read_config
 from infire_jax.models.decoder import LogitScale
 from infire_jax.planner.hardware import Hardware
@@ -191,6 +192,26 @@ def test_load_model_matches_and_trains_an_adapter(checkpoints):
 @pytest.mark.slow
 def test_load_model_matches_on_shards(checkpoints):
     checkpoints["small"].assert_load_model_matches(tensor_parallel_size=2)
+
+
+@pytest.mark.slow
+def test_peft_finds_our_adapter_within_the_whole_model_and_leaves_its_vision_alone(checkpoints, tmp_path):
+    import peft
+    import torch
+    import transformers
+
+    folder = checkpoints["mixture"].published
+    model = load_model(folder, kernels="reference", weights="dense").with_lora(rank=2)
+    model.save_lora(tmp_path)
+    base = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    base.model.vision_tower = torch.nn.ModuleDict({"q_proj": torch.nn.Linear(2, 2)})
+    theirs = peft.get_peft_model_state_dict(peft.PeftModel.from_pretrained(base, tmp_path))
+    factors = model.adapter().factors
+    assert len(theirs) == 2 * len(factors)
+    for name, each in factors.items():
+        saved = f"base_model.model.model.language_model.{name.removeprefix('model.')}.lora_A.weight"
+        np.testing.assert_array_equal(theirs[saved], each.a)
+    assert read_adapter(tmp_path).digest() == model.adapter().digest()
 
 
 def test_the_cap_leaves_the_padding_of_a_vocabulary_impossible():
