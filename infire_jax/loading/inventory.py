@@ -72,8 +72,15 @@ def check_tensors(model: Decoder, tensors: TensorSource, draft_layers: int = 0) 
     """
     shapes = {name: shape for stored in declared(model) for name, shape in stored.shapes.items()}
     drafts = tuple(f"model.layers.{model.layers.stop + layer}." for layer in range(draft_layers))
+    # A layer that reads another's cache may still have been saved with projections for keys and values.
+    borrowed = tuple(
+        f"model.layers.{layer}.self_attn.{part}_"
+        for layer, spec in zip(model.layers, model.cache_specs, strict=True)
+        if spec.source is not None
+        for part in "kv"
+    )
     unused = [name for name in tensors.infos if name not in shapes and not name.endswith(REDUNDANT)]
-    unused = [name for name in unused if not name.startswith(drafts)]
+    unused = [name for name in unused if not name.startswith(drafts + borrowed)]
     with_their_codes = {f"{name}_scale_inv" for name in unused}  # of a matrix that is not needed at all
     if quantised := [name for name in unused if name.endswith(QUANTISED) and name not in with_their_codes]:
         raise CheckpointError(

@@ -4,16 +4,18 @@ import json
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from infire_jax import LLM, MeshSpec, ShardingSpec, load_model
 from infire_jax.engine.config import EngineConfig
 from infire_jax.errors import CheckpointError, ConfigError
+from infire_jax.loading import ModelSource
 from infire_jax.lora.peft import read_adapter
 from infire_jax.models import read_config
 from infire_jax.models.decoder import LogitScale
 from infire_jax.planner.hardware import Hardware
 from infire_jax.planner.plan import plan
-from tests.checkpoints import write_json
+from tests.checkpoints import write_files, write_json
 from tests.families import TINY, Family, filling, setting
 from tests.fusing import fusing
 
@@ -212,6 +214,18 @@ def test_peft_finds_our_adapter_within_the_whole_model_and_leaves_its_vision_alo
         saved = f"base_model.model.model.language_model.{name.removeprefix('model.')}.lora_A.weight"
         np.testing.assert_array_equal(theirs[saved], each.a)
     assert read_adapter(tmp_path).digest() == model.adapter().digest()
+
+
+def test_keys_and_values_of_layers_that_share_them_are_skipped_in_silence(checkpoints, tmp_path, caplog):
+    """Google's checkpoints have them, and those that transformers saves do not."""
+    folder = checkpoints["small"].reference
+    tensors = load_file(folder / "model.safetensors")
+    for part in ("k_proj", "v_proj", "k_norm"):
+        name = f"model.layers.{{}}.self_attn.{part}.weight"
+        tensors[name.format(3)] = tensors[name.format(1)]
+    write_files(tmp_path, json.loads((folder / "config.json").read_text()), tensors, shards=1)
+    with ModelSource(tmp_path).open():
+        assert "no use for" not in caplog.text
 
 
 def test_the_cap_leaves_the_padding_of_a_vocabulary_impossible():
