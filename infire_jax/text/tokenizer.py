@@ -24,6 +24,9 @@ from infire_jax.text.settings import TokenizerSettings, read_optional, read_sett
 from infire_jax.text.spelling import read_spelling
 from infire_jax.text.tokenizer_classes import apply_class
 
+# Gemma 4 ends a reply with one of these and not its `eos_token`, and only generation_config.json lists both.
+GEMMA_ENDS = ("<turn|>", "<|tool_response>")
+
 
 class Rendered(NamedTuple):
     """A chat as its template writes it, with stand-ins where the caller named a control token."""
@@ -53,7 +56,9 @@ class Tokenizer:
         self._special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self._has_channels = all(self.added_ids.get(name) in self._special_ids for name in CHANNEL_TOKENS)
         call = self.added_ids["<|call|>"] if self._has_channels else None  # it ends a reply that calls
-        self.stop_ids = frozenset(token_id for token_id in (self.eos_id, turn, call) if token_id is not None)
+        ends = [self.added_ids.get(name) for name in GEMMA_ENDS]
+        stops = (self.eos_id, turn, call, *(() if None in ends else ends))
+        self.stop_ids = frozenset(token_id for token_id in stops if token_id is not None)
         self._bytes: dict[int, bytes] = {}
         self.whole_texts: dict[int, str] = {}  # of the tokens met so far that are whole characters
 

@@ -3,7 +3,7 @@ import tokenizers
 
 from infire_jax.errors import CheckpointError
 from infire_jax.text.tokenizer import Tokenizer
-from tests.checkpoints import BOS_ID, EOS_ID, TURN_ID, edit_json, write_json
+from tests.checkpoints import BOS_ID, EOS_ID, TURN_ID, add_tokens, edit_json, write_json
 
 
 def test_a_prompt_and_a_chat_each_begin_with_exactly_one_bos(tiny_model):
@@ -40,6 +40,14 @@ def test_special_tokens_may_be_objects_in_the_older_file(folder):
     edit_json(folder / "tokenizer_config.json", remove=("eos_token",), pad_token=None, add_bos_token=True)
     write_json(folder / "special_tokens_map.json", {"eos_token": {"content": "<|end|>", "lstrip": False}})
     assert Tokenizer(folder).eos_id == EOS_ID
+
+
+def test_the_tokens_that_end_a_reply_of_gemma_are_stops_without_a_generation_config(folder):
+    add_tokens(folder, special=["<|tool_response>"])
+    assert Tokenizer(folder).stop_ids == {EOS_ID}  # another family may have one of them
+    add_tokens(folder, special=["<turn|>"])
+    tokenizer = Tokenizer(folder)
+    assert tokenizer.stop_ids == {EOS_ID, *tokenizer.encode("<turn|><|tool_response>", False)}
 
 
 def test_a_missing_tokenizer_is_named(folder):
