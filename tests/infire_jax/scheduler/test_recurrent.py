@@ -1,5 +1,7 @@
 """Which snapshots of a recurrent state are made, and who finds them. test_scheduler.py has the properties."""
 
+import dataclasses
+
 from infire_jax.contracts.cache_spec import FULL
 from infire_jax.scheduler.pages import PageAllocator
 from infire_jax.scheduler.scheduler import Limits, Scheduler
@@ -40,6 +42,16 @@ def test_requests_that_come_at_once_wait_for_the_snapshot_that_one_of_them_makes
     unrelated = Server()
     unrelated.cached([1] * 50, [2] * 50)
     assert len(unrelated.steps[0].chunks) == 2
+
+
+def test_no_snapshot_is_shared_or_awaited_across_cache_scopes():
+    server, sequences = Server(), [sequence_of([7] * 50, 2) for _ in range(4)]
+    for sequence, scope in zip(sequences, (b"a", b"b", b"c", b"a"), strict=True):
+        sequence.request = dataclasses.replace(sequence.request, cache_scope=scope)
+    steps = run(server.scheduler, sequences[:2], slots=server.slots)
+    run(server.scheduler, sequences[2:], slots=server.slots)
+    assert len(steps[0].chunks) == 2
+    assert [sequence.cached_tokens for sequence in sequences] == [0, 0, 0, 40]
 
 
 def test_a_snapshot_is_evicted_after_the_pages_of_its_reply():
