@@ -1,6 +1,7 @@
-"""The dimensions of Llama 4 Scout and Kimi K2.5, as a config.json spells them."""
+"""The dimensions of Llama 4 Scout, Kimi K2.5 and GLM-5.2, as a config.json spells them."""
 
 from tests.mixtures import INT4
+from tests.quantised import fp8_config
 
 SCOUT = {
     "model_type": "llama4",
@@ -28,6 +29,17 @@ KIMI = {
         "max_position_embeddings": 262_144,
         "quantization_config": INT4,
     },
+}
+GLM = {
+    "model_type": "glm_moe_dsa",
+    "vocab_size": 154_880,
+    "hidden_size": 6144,
+    "intermediate_size": 12_288,
+    "num_attention_heads": 64,
+    "num_hidden_layers": 78,
+    "indexer_types": ["full"] * 2 + ["full", "shared", "shared", "shared"] * 19,
+    "max_position_embeddings": 2**20,
+    "quantization_config": fp8_config(),
 }
 
 

@@ -1,4 +1,4 @@
-"""Plans for the two large models, from their dimensions. Nothing here runs on a card."""
+"""Plans for large models, from their dimensions. Nothing here runs on a card."""
 
 import json
 import math
@@ -15,7 +15,7 @@ from infire_jax.planner.plan import plan
 from infire_serve.cli import main
 from infire_sharding import Partition, parse_sharding, read_sharding
 from tests.checkpoints import write_json
-from tests.full_size import KIMI, SCOUT, changed
+from tests.full_size import GLM, KIMI, SCOUT, changed
 
 EXAMPLES = Path(__file__).parents[3] / "examples" / "sharding"
 GIB = 2**30
@@ -73,6 +73,14 @@ def test_kimi_leaves_over_30_gib_and_a_whole_context_on_eight_h100s(planned):
         planned(KIMI, "8xH100", tensor_parallel_size=2, pipeline_parallel_size=4)["stages"]
         == result["stages"]
     )
+
+
+def test_glm_in_fp8_leaves_a_whole_context_on_eight_h200s(planned):
+    result = planned(GLM, "8xH200")
+    assert result["fits"] and result["max_model_len"] == 2**20
+    assert result["weights_gib"] == pytest.approx(743.38e9 / GIB, rel=0.01)
+    token_bytes = result["sharding"]["tensor"] * 2 * (78 * 576 + 21 * 128)
+    assert result["kv_cache_gib"] * GIB == pytest.approx(token_bytes * result["kv_cache_tokens"], rel=1e-3)
 
 
 def test_what_does_not_fit_says_by_how_much_and_what_would(planned):

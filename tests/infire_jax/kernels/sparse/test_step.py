@@ -11,20 +11,10 @@ from infire_jax.planner.estimate import Subject, shares_of
 from infire_jax.runner.inputs import Buckets
 from infire_jax.runner.programs import Programs
 from infire_sharding import MeshSpec, stage_meshes
-from tests.quantised import fp8_config
+from tests.full_size import GLM
 from unweight.hopper import offline
 
-TWO_LAYERS = {
-    "model_type": "glm_moe_dsa",
-    "vocab_size": 154_880,
-    "hidden_size": 6144,
-    "intermediate_size": 12_288,
-    "num_attention_heads": 64,
-    "num_hidden_layers": 2,
-    "indexer_types": ["full", "shared"],
-    "max_position_embeddings": 2**20,
-    "quantization_config": fp8_config(),
-}
+TWO_LAYERS = GLM | {"num_hidden_layers": 2, "indexer_types": ["full", "shared"]}
 SEQUENCES, PAGES = 256, 2**16  # two passes of the indexer, and pools of 1 GiB or more
 
 
