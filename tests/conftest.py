@@ -130,7 +130,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_makereport(item):
     report = yield
     required = [marker for marker in item.config.getoption("require") if item.get_closest_marker(marker)]
-    if required and report.skipped and not hasattr(report, "wasxfail"):
+    lacks_card = item.get_closest_marker("gpu") and not NEEDS["gpu"][1]  # only `--require gpu` asks for one
+    if required and report.skipped and not lacks_card and not hasattr(report, "wasxfail"):
         report.outcome = "failed"
         report.longrepr = f"a required {required[0]} test was skipped: {report.longrepr}"
     return report

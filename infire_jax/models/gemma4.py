@@ -146,8 +146,9 @@ def read_gemma4(settings: Settings) -> Gemma4Config:
     if size and settings.count("vocab_size_per_layer_input") != shared["vocab_size"]:
         raise settings.unimplemented("vocab_size_per_layer_input", "it must equal vocab_size")
     cap = "final_logit_softcapping"
+    shared["context"] = min(context for _, context in ropes.values())
     return Gemma4Config(
-        **shared | {"context": min(context for _, context in ropes.values())},
+        **shared,
         embedding_gain=shared["hidden_size"] ** 0.5,
         logits_cap=None if settings.get(cap) is None else settings.positive(cap),
         layer_input_size=size,

@@ -81,7 +81,8 @@ class StateRows:
 
     @property
     def layout(self) -> LayerLayout:
-        return LayerLayout(*self.block.shape[1:], "float32", state=True)
+        _, heads, numbers = self.block.shape
+        return LayerLayout(heads, numbers, "float32", state=True)
 
     def view_shape(self, array: Array) -> tuple[int, ...]:
         lanes = ROW_BYTES // array.dtype.itemsize

@@ -55,7 +55,7 @@ class Problem:
             normal(shape.value_dim),
         )
         self.weights = Weights(*(each.astype(jnp.bfloat16) for each in vectors))
-        self.projected = normal((self.tokens, shape.width))
+        self.projected: np.ndarray = normal((self.tokens, shape.width))
 
         matrix, history = rows_of(shape.matrix_size), rows_of(shape.history_size)
         self._rows = shape.heads * matrix + shape.key_heads * history
@@ -112,7 +112,7 @@ class Problem:
             self.projected[own].astype(np.float64), [shape.channels, -2 * shape.heads], 1
         )
         inputs = np.vstack([history, x])
-        mixed = _silu(sum(inputs[tap : tap + run.length] * conv[:, tap] for tap in range(shape.taps)))
+        mixed = _silu(np.sum([inputs[tap : tap + run.length] * conv[:, tap] for tap in range(shape.taps)], 0))
         keys = shape.key_heads * shape.key_dim
         q, k, v = np.split(mixed, [keys, 2 * keys], axis=1)
         q, k = (x.reshape(run.length, -1, 1, shape.key_dim).repeat(shape.group, 1) for x in (q, k))

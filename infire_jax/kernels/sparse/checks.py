@@ -1,7 +1,8 @@
 """The start-up checks of sparse attention: a step of prefill and one of decode, on either side of top-k."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -59,7 +60,7 @@ def check_selector(
 ) -> None:
     """All inputs are small whole numbers, so the scores are exact in any order, and many are tied."""
     contexts, name = Contexts(kernel.top_k, attention, devices), f"the indexer of {heads} heads of {dim}"
-    draw = functools.partial(contexts.random.integers, -2, 3)
+    draw: Callable[..., Any] = functools.partial(contexts.random.integers, -2, 3)
     keys = [draw((length, dim)).astype(np.float32) for length in contexts.lengths]
     with blaming(name, devices):
         pool, select = contexts.pool([each.astype(kernel.dtype) for each in keys]), on_each(kernel, devices)
