@@ -200,8 +200,6 @@ def test_a_shape_matches_the_formula_or_is_refused(kernel, kv_heads, group, head
     ids=["Qwen3.5", "Gemma 4", "gpt-oss"],
 )
 def test_wide_heads_and_sinks_match_the_formula_past_a_window(kernel, kv_heads, group, head_dim, sinks):
-    if getattr(kernel.build(), "interpret", False):
-        pytest.skip("the interpreter is slow, and test_hopper.py gives it these heads")
     driver = Driver(kernel, kv_heads=kv_heads, group=group, head_dim=head_dim, window=128, sinks=sinks)
     driver.receive("a", 180)
     driver.prefill({"a": 21, "b": 1}, tokens=24, seqs=3)
