@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from infire_jax.engine.startup import budget
 from infire_jax.planner.estimate import Estimate, Subject, shares_of
-from infire_jax.planner.hardware import CARDS, CARDS_A_HOST, MOST_CARDS, Hardware
+from infire_jax.planner.hardware import BEFORE_HOPPER, CARDS, CARDS_A_HOST, MOST_CARDS, Hardware
 from infire_sharding import MeshSpec
 from unweight.formats import DENSE
 
@@ -47,10 +47,11 @@ def best(candidates: Sequence[Estimate]) -> Estimate:
 
 
 def would_fit(subject: Subject, hardware: Hardware) -> list[Hardware]:
-    """The fewest cards that hold the model, of the given kind and of each known one."""
+    """The fewest cards that hold the model, of the given kind and of each that has kernels."""
     weights = shares_of(subject, 1, 1).weights.of_stage(range(subject.model.layers))
     found: list[Hardware] = []
-    for card, size in ({hardware.card: hardware.card_bytes} | CARDS).items():
+    others = {card: size for card, size in CARDS.items() if card not in BEFORE_HOPPER}
+    for card, size in ({hardware.card: hardware.card_bytes} | others).items():
         if (room := size - budget.reserve_of(size, 1)) <= 0:
             continue
         counts = [*range(1, CARDS_A_HOST), *range(CARDS_A_HOST, MOST_CARDS + 1, CARDS_A_HOST)]
