@@ -61,7 +61,7 @@ def instructions_per_weight(sass: str, tiles: float, escapes_per_weight: float, 
     tile_loops = innermost("HGMMA", loops)
     copy_loops = innermost("UTMALDG", [loop for loop in loops if not count(loop, "HGMMA")])
     escape_loops = [loop for loop in loops if count(loop, "LDG") and not count(loop, ("HGMMA", "UTMALDG"))]
-    if bool(escape_loops) != (escapes_per_weight > 0) or len(tile_loops) != ("HGMMA" in sass):
+    if (escapes_per_weight and not escape_loops) or len(tile_loops) != ("HGMMA" in sass):
         raise ValueError(
             f"cannot account for {len(tile_loops)} loops over tiles and {len(escape_loops)} over escapes"
         )

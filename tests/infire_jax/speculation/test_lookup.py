@@ -13,7 +13,7 @@ def drafts_after(prompt, reply, count, stop_ids=b""):
         Sequence(Request("", tuple(prompt), Sampling(99, 0, stop_ids=frozenset(stop_ids))), 0, print),
         Lookup(),
     )
-    sequence.tokens += reply
+    sequence.tokens.extend(reply)
     return bytes(lookup.draft({sequence: count}, Penalties(), Masks())[sequence])
 
 
