@@ -7,6 +7,7 @@ from infire_jax import SamplingParams
 from infire_jax.kv_transfer.sender import BLOCKS_AHEAD
 from infire_jax.rpc import links
 from infire_jax.rpc import worker_pb2 as pb
+from infire_serve.worker.compression import Link
 from tests.checkpoints import write_checkpoint
 from tests.workers import Cable, Worker, eventually, fall_idle, status_of, stub_of
 
@@ -127,7 +128,7 @@ def test_a_reader_that_stalls_holds_back_the_sender_and_frees_it_by_cancelling(w
         assert fall_idle(wide)
 
 
-def test_auto_compresses_once_a_link_shows_that_it_is_slow(wide, fresh_prompt):
+def test_auto_compresses_once_a_link_shows_that_it_is_slow(wide, fresh_prompt, monkeypatch):
     def compressed_blocks():
         with Cable(wide, bytes_per_second=20e6) as cable, stub_of(cable.address) as stub:
             responses = stub.Prefill(pb.PrefillRequest(identity=identity_of(stub), token_ids=prompt))
@@ -135,6 +136,6 @@ def test_auto_compresses_once_a_link_shows_that_it_is_slow(wide, fresh_prompt):
 
     prompt = fresh_prompt(1537)
     assert compressed_blocks() == [False] * 12  # never on loopback
-    wide.service._links.to("ipv4:127.0.0.1:0").mode = "auto"  # as for another host
+    monkeypatch.setattr(wide.service._links, "to", lambda peer: Link("auto"))  # as for another host
     first, *_, last = compressed_blocks()
     assert (first, last) == (False, True)
