@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -45,7 +45,8 @@ class Problem:
 
     def __post_init__(self) -> None:
         shape, runs = self.shape, self.runs
-        normal = functools.partial(np.random.default_rng(self.seed).standard_normal, dtype=np.float32)
+        random = np.random.default_rng(self.seed)
+        normal: Callable[..., Any] = functools.partial(random.standard_normal, dtype=np.float32)
         # From heads that remember a whole run to heads that forget within a few tokens.
         rates = np.linspace(-5, 0, shape.heads, dtype=np.float32)
         vectors: tuple[Any, ...] = (
@@ -55,7 +56,7 @@ class Problem:
             normal(shape.value_dim),
         )
         self.weights = Weights(*(each.astype(jnp.bfloat16) for each in vectors))
-        self.projected: np.ndarray = normal((self.tokens, shape.width))
+        self.projected = normal((self.tokens, shape.width))
 
         matrix, history = rows_of(shape.matrix_size), rows_of(shape.history_size)
         self._rows = shape.heads * matrix + shape.key_heads * history
