@@ -41,7 +41,8 @@ lint: $(VENV)/.project $(VENV)/.locked-lint
 SANITIZED = build/sanitize
 KERNEL_TESTS = tests/unweight/cpu tests/unweight/test_backends.py tests/unweight/test_stacks.py \
 	tests/unweight/test_derivatives.py tests/infire_jax/kernels/attention/test_kernels.py \
-	tests/infire_jax/kernels/test_latent.py tests/infire_jax/kernels/test_repeatable.py
+	tests/infire_jax/kernels/test_latent.py tests/infire_jax/kernels/test_repeatable.py tests/unweight/test_scaled.py \
+	tests/infire_jax/kernels/delta_net/test_kernels.py tests/infire_jax/kernels/sparse/test_ops.py
 sanitize: $(VENV)/.locked-run $(VENV)/.locked-test
 	rm -rf $(SANITIZED)
 	mkdir -p $(SANITIZED)/source
