@@ -164,9 +164,3 @@ class Mixture(nnx.Module):
             outs = settled(outs * weights[..., None])
         # One by one, since XLA would choose the order of a sum by the batch's size.
         return functools.reduce(operator.add, jnp.unstack(outs, axis=1))
-
-
-def experts_apart(name: str, format: WeightFormat) -> tuple[Apart, Apart]:
-    """The sources of experts that each have tensors of their own, named as those of a dense layer."""
-    gate, up, down = (f"{name}.experts.{{}}.{part}_proj" for part in ("gate", "up", "down"))
-    return Apart((gate, up), format), Apart((down,), format)

@@ -109,10 +109,16 @@ class StoredStack:
         }
 
 
+def experts_apart(name: str, format: WeightFormat) -> tuple[Apart, Apart]:
+    """The sources of experts that each have tensors of their own, named as those of a dense layer."""
+    gate, up, down = (f"{name}.experts.{{}}.{part}_proj" for part in ("gate", "up", "down"))
+    return Apart((gate, up), format), Apart((down,), format)
+
+
 def experts_together(name: str, experts: int, width: int, hidden: int) -> tuple[Together, Together]:
     """The sources of experts that lie in `gate_up_proj` and `down_proj`, or else in tensors of their own."""
-    gate, up, down = (f"{name}.experts.{{}}.{part}_proj" for part in ("gate", "up", "down"))
+    gate_up, down = experts_apart(name, DENSE)
     return (
-        Together(f"{name}.experts.gate_up_proj", (experts, 2 * width, hidden), otherwise=Apart((gate, up))),
-        Together(f"{name}.experts.down_proj", (experts, hidden, width), otherwise=Apart((down,))),
+        Together(f"{name}.experts.gate_up_proj", (experts, 2 * width, hidden), otherwise=gate_up),
+        Together(f"{name}.experts.down_proj", (experts, hidden, width), otherwise=down),
     )

@@ -7,8 +7,9 @@ beside a shared one.
 import dataclasses
 
 from infire_jax.layers.attention.latent_layer import LatentAttention, LatentConfig
-from infire_jax.layers.mixture import Mixture, MixtureConfig, experts_apart
+from infire_jax.layers.mixture import Mixture, MixtureConfig
 from infire_jax.layers.mlp import SwiGLU
+from infire_jax.layers.stored import experts_apart
 from infire_jax.models.decoder import ModelConfig, read_decoder
 from infire_jax.models.mixture_settings import read_mixture
 from infire_jax.models.rope_settings import score_gain

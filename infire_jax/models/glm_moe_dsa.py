@@ -76,7 +76,7 @@ def read_glm_moe_dsa(settings: Settings) -> GlmConfig:
     }
     if settings.get("num_experts"):
         respelled["n_routed_experts"] = settings.count("num_experts")
-    base = read_deepseek(Settings({**settings.values, **respelled}, settings.prefix, settings.file))
+    base = read_deepseek(settings.changed(**respelled))
     return GlmConfig(
         **{field.name: getattr(base, field.name) for field in dataclasses.fields(base)},
         indexer=IndexerConfig(
@@ -105,7 +105,7 @@ def _full_layers(settings: Settings, layers: int) -> frozenset[int]:
     key = "indexer_types" if settings.get("indexer_types") else "index_topk_pattern"
     if key == "index_topk_pattern" and isinstance(pattern := settings.get(key), str):
         spelled = [{"F": "full", "S": "shared"}.get(letter, letter) for letter in pattern]
-        settings = Settings({key: spelled}, settings.prefix, settings.file)
+        settings = settings.changed(index_topk_pattern=spelled)
     kinds = settings.by_layer(key, periodic, "full", "shared")
     if kinds[0] != "full":
         at_fault = key if settings.get(key) else "index_skip_topk_offset"

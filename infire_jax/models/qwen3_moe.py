@@ -2,8 +2,9 @@
 
 import dataclasses
 
-from infire_jax.layers.mixture import Mixture, MixtureConfig, experts_apart
+from infire_jax.layers.mixture import Mixture, MixtureConfig
 from infire_jax.layers.mlp import SwiGLU
+from infire_jax.layers.stored import experts_apart
 from infire_jax.models.decoder import read_decoder
 from infire_jax.models.llama import LlamaConfig, read_heads
 from infire_jax.models.mixture_settings import read_mixture

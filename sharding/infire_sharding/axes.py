@@ -130,10 +130,6 @@ class Joined:
     def shard(self) -> Array | int:
         return max(self.axes, key=lambda axis: axis.ways).shard()
 
-    def split(self, x: Float[Array, "... local"]) -> list[Float[Array, "... _"]]:
-        """A device's part of each axis."""
-        return jnp.split(x, np.cumsum([axis.local for axis in self.axes[:-1]], dtype=int), axis=-1)
-
 
 @dataclasses.dataclass(frozen=True)
 class Partition:

@@ -232,6 +232,11 @@ class PagedAttention:
         return jnp.where((jnp.arange(len(q)) < batch.starts[-1])[:, None, None], out, 0)
 
 
+def owners_of(starts: Int[Array, " runs+1"], places: Int[Array, " n"]) -> Int[Array, " n"]:
+    """The run in which each place lies. One beyond the end counts as the last run's."""
+    return jnp.searchsorted(starts[1:-1], places, side="right", method="compare_all")
+
+
 def _cut_into_tiles(batch: Batch) -> tuple[Int[Array, " n"], Int[Array, "n size"], Int[Array, " tokens"]]:
     """Tiles of adjacent tokens of one sequence, which share the pages that are gathered for them.
 
@@ -242,8 +247,8 @@ def _cut_into_tiles(batch: Batch) -> tuple[Int[Array, " n"], Int[Array, "n size"
     size = min(max(count // seqs, 1), LARGEST_TILE)
     tile, token = jnp.arange((count + seqs * (size - 1)) // size), jnp.arange(count)
     tile_starts = jnp.cumulative_sum(-(-jnp.diff(starts) // size), include_initial=True)
-    sequences = jnp.searchsorted(tile_starts[1:-1], tile, side="right", method="compare_all")
+    sequences = owners_of(tile_starts, tile)
     tokens = (starts[sequences] + (tile - tile_starts[sequences]) * size)[:, None] + jnp.arange(size)
-    owners = jnp.searchsorted(starts[1:-1], token, side="right", method="compare_all")
+    owners = owners_of(starts, token)
     places = tile_starts[owners] * size + token - starts[owners]
     return sequences, jnp.minimum(tokens, starts[sequences + 1, None] - 1), places

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from einops import rearrange
 from jaxtyping import Array, Float32, Shaped
 
+from infire_jax.kernels.attention.paged import owners_of
 from infire_jax.kernels.delta_net import rule
 from infire_jax.kernels.delta_net.rule import CHUNK, DeltaShape, Heads, Tokens, Weights
 from infire_jax.kernels.state_pool import StateBatch, read_heads, write_heads
@@ -61,7 +62,7 @@ class DeltaNetKernel:
             return jnp.where(offset[..., None] >= 0, here, earlier)
 
         token = jnp.arange(len(x))
-        owner = jnp.searchsorted(starts[1:-1], token, side="right", method="compare_all")
+        owner = owners_of(starts, token)
         window = [inputs(owner, token - starts[owner] + back) for back in range(-behind, 0)]
         last = inputs(jnp.arange(len(states.kept))[:, None], states.kept[:, None] + jnp.arange(-behind, 0))
         last = rearrange(jnp.concatenate(shape.split(last), axis=-1), "s i h c -> s h (i c)")

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from infire_jax.kernels.attention.paged import Batch
+from infire_jax.kernels.attention.paged import Batch, owners_of
 
 QUERIES_AT_ONCE = 32  # each gathers its own keys, so this bounds the temporaries
 KEYS_PER_TURN = 2048
@@ -120,7 +120,7 @@ def attend_uncached(
 
 def sequences_of(batch: Batch) -> Int[Array, " tokens"]:
     tokens = jnp.arange(len(batch.positions))
-    return jnp.searchsorted(batch.starts[1:-1], tokens, side="right", method="compare_all")
+    return owners_of(batch.starts, tokens)
 
 
 def _for_each(function: Callable[[tuple[Array, ...]], Array], *queries: Array) -> Array:

@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Bool, Float, Int
 
 from infire_jax.kernels.attention.hopper.tiles import LOG2_E, LOWEST, PAGE_SIZE, ROWS
-from infire_jax.kernels.attention.paged import Batch
+from infire_jax.kernels.attention.paged import Batch, owners_of
 
 SMALLEST_SPLIT = 2  # steps; below this a block only adds to the merge
 
@@ -53,7 +53,7 @@ def plan_prefill(
     splits = jnp.clip(at_once // jnp.maximum(tile_starts[-1], 1), 1, most_splits)
 
     tile = last_tile - job // splits
-    seqs = jnp.searchsorted(tile_starts[1:-1], tile, side="right", method="compare_all")
+    seqs = owners_of(tile_starts, tile)
     first_rows = starts[seqs] * group + (tile - tile_starts[seqs]) * tile_rows
     owners = jnp.minimum((first_rows[:, None] + jnp.arange(tile_rows)) // group, starts[seqs + 1, None] - 1)
     row_firsts, row_lasts = firsts[owners], batch.positions[owners]
@@ -66,7 +66,7 @@ def plan_prefill(
     plan = JobPlan(seqs, first_rows, Span(start, last, steps), row_firsts, row_lasts)
 
     token, split = jnp.arange(tokens)[:, None], jnp.arange(most_splits)[:, None, None]
-    seqs = jnp.searchsorted(starts[1:-1], token, side="right", method="compare_all")
+    seqs = owners_of(starts, token)
     row = (token - starts[seqs]) * group + jnp.arange(group)
     job = jnp.clip((last_tile - tile_starts[seqs] - row // tile_rows) * splits + split, 0, len(job) - 1)
     written = (token < starts[-1]) & (split < splits) & (steps[job] > 0)
@@ -90,7 +90,7 @@ def plan_decode(
 
     most_splits = min(at_once + seqs - 1, seqs * max(batch.page_tables.shape[1] // SMALLEST_SPLIT, 1))
     split, tile = jnp.divmod(jnp.arange(most_splits * tiles), tiles)
-    seq = jnp.searchsorted(starts[1:-1], split, side="right", method="compare_all")
+    seq = owners_of(starts, split)
     begin, end = (
         firsts[seq] // PAGE_SIZE + (split - starts[seq] + i) * pages[seq] // jnp.maximum(counts[seq], 1)
         for i in (0, 1)

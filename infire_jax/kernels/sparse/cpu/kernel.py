@@ -10,9 +10,8 @@ from jaxtyping import Array
 from infire_jax.kernels.attention.paged import Batch
 from infire_jax.kernels.cpu_library import load_kernels
 from infire_jax.kernels.sparse.reference import Selector, SparseAttention
+from unweight.cpu.backend import DTYPES
 from unweight.cpu.library import PATHS
-
-DTYPES = ("bfloat16", "float16", "float32")  # numbered as in paths.h
 
 
 def unsupported() -> str | None:
