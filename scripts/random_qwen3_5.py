@@ -1,9 +1,9 @@
-"""Write a Qwen3.5 of random weights in the shape of Qwen3.5-0.8B's language model, for benchmarks.
+"""Write a Qwen3.5 of random weights for benchmarks.
 
     python scripts/random_qwen3_5.py ~/random-qwen3.5
     python scripts/bench_peers.py ~/random-qwen3.5 --against transformers --workloads decode prefill
 
-It has 752 million weights, in 1.5 GB. Its replies mean nothing, and its speed is that of the real model.
+It has 752 million weights, in 1.5 GB. Its replies mean nothing.
 """
 
 import argparse
